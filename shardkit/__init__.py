@@ -1,0 +1,1 @@
+"""Pack image datasets into sequential tar shards, and stream them into training."""

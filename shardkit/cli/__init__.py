@@ -1,0 +1,22 @@
+"""The `shardkit` command: a thin file for each subcommand."""
+
+import sys
+
+import typer
+
+from shardkit.errors import ShardkitError, UsageError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _shardkit() -> None:
+    """Pack image datasets into sequential tar shards, and see what the disk is doing."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardkit")
+    except ShardkitError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

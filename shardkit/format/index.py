@@ -1,0 +1,136 @@
+"""Reading the index by ranges, so that memory does not grow with the dataset."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardkit.errors import DataError
+from shardkit.format.manifest import Manifest, Shard
+from shardkit.format.record import RECORD, seals
+from shardkit.storage import Store
+
+INDEX_NAME = "index.bin"
+
+# Where a sample starts, counting bytes through all shards. The last mark is the dataset's end.
+MARK = np.dtype([("sample", "<i8"), ("position", "<i8")])
+
+_REMEDY = "`shardkit verify` lists all damage."
+_PREFETCH_LIMIT = 128 << 20
+
+
+class Index:
+    """Everything that it returns has been checked; damage raises DataError."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store, self.manifest = store, manifest
+        self.samples = manifest.samples
+        self._marks_at = self.samples * RECORD.itemsize
+        self._names_at = self._marks_at + manifest.index.marks * MARK.itemsize
+        with self._reading():
+            size = store.size(INDEX_NAME)
+        if size != (expected := self._names_at + manifest.index.names_size):
+            raise self._damaged(f"it has {size:,} bytes, not {expected:,}")
+        self.shard_starts = np.cumsum([0] + [shard.samples for shard in manifest.shards])
+
+    def shard_of(self, sample: int) -> Shard:
+        return self.manifest.shards[self._shard_number(sample)]
+
+    def by_shard(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+        """Split a range of samples at the shards' ends."""
+        while start < stop:
+            number = self._shard_number(start)
+            end = min(stop, int(self.shard_starts[number + 1]))
+            yield self.manifest.shards[number], start, end
+            start = end
+
+    def records(self, start: int, stop: int) -> np.ndarray:
+        """The records of a range of samples within one shard."""
+        with self._reading():
+            data = self.store.read(
+                INDEX_NAME, start * RECORD.itemsize, (stop - start) * RECORD.itemsize
+            )
+        records = np.frombuffer(data, RECORD)
+        shard = self.shard_of(start)
+        sound = (records["seal"] == seals(records, start)) & self._possible(records, shard)
+        if not sound.all():
+            sample = start + int(sound.argmin())
+            raise self._damaged(f"the entry of sample {sample} in shard {shard.name} is wrong")
+        return records
+
+    def name(self, sample: int, record: np.void) -> str:
+        """The source's own name for the sample with this record."""
+        offset, size = int(record["name_offset"]), int(record["name_size"])
+        if offset + size <= self.manifest.index.names_size:
+            with self._reading():
+                name = self.store.read(INDEX_NAME, self._names_at + offset, size)
+            if zlib.crc32(name) == record["name_checksum"]:
+                return name.decode(errors="surrogateescape")
+        shard = self.shard_of(sample)
+        raise self._damaged(f"the name of sample {sample} in shard {shard.name} is wrong")
+
+    def marks(self) -> np.ndarray:
+        with self._reading():
+            data = self.store.read(INDEX_NAME, self._marks_at, self._names_at - self._marks_at)
+        marks = np.frombuffer(data, MARK)
+        if not (
+            zlib.crc32(data) == self.manifest.index.marks_checksum
+            and len(marks) > 1
+            and marks[0]["sample"] == 0 <= marks[0]["position"]
+            and marks[-1].item() == (self.samples, self.manifest.size)
+            and all((marks[column][1:] > marks[column][:-1]).all() for column in MARK.names or ())
+        ):
+            raise self._damaged("its table of positions is wrong")
+        return marks
+
+    def prefetch(self) -> None:
+        """Read a modest index in one sweep, which saves a hard disk a seek for every chunk."""
+        if self._marks_at <= _PREFETCH_LIMIT:
+            with self._reading():
+                self.store.prefetch(INDEX_NAME, self._marks_at)
+
+    def describe(self, sample: int) -> str:
+        """Name a sample and its shard in a message."""
+        try:
+            name = f" ({self.name(sample, self.records(sample, sample + 1)[0])!r})"
+        except DataError:
+            name = ""
+        return f"sample {sample}{name} in shard {self.store.describe(self.shard_of(sample).name)}"
+
+    def sample_error(self, sample: int, cause: str) -> DataError:
+        return DataError(f"Cannot read {self.describe(sample)}: {cause}. {_REMEDY}")
+
+    def _shard_number(self, sample: int) -> int:
+        return int(self.shard_starts.searchsorted(sample, "right")) - 1
+
+    def _possible(self, records: np.ndarray, shard: Shard) -> np.ndarray:
+        """Anyone can forge a seal, so also check what allocations and reads rely on."""
+        offsets, width, height = records["offset"], records["width"], records["height"]
+        ends = offsets + records["size"]
+        images = self.manifest.index
+        possible: np.ndarray = (
+            (offsets < ends)
+            & (ends <= shard.size)
+            & (records["image_offset"].astype(np.int64) + records["image_size"] <= records["size"])
+            & (width >= max(1, images.min_width))
+            & (width <= images.max_width)
+            & (height >= max(1, images.min_height))
+            & (height <= images.max_height)
+            & (width.astype(np.int64) * height <= images.max_pixels)
+        )
+        possible[1:] &= offsets[1:] >= ends[:-1]
+        return possible
+
+    def _damaged(self, cause: str) -> DataError:
+        return DataError(
+            f"The index {self.store.describe(INDEX_NAME)} is damaged: {cause}. {_REMEDY}"
+        )
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = self.store.describe(INDEX_NAME)
+            raise DataError(f"Cannot read the index {where}: {error.strerror or error}.") from error

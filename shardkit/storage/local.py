@@ -1,0 +1,49 @@
+"""A folder on a mounted file system."""
+
+import io
+import os
+import stat
+
+from shardkit.storage import page_cache
+from shardkit.storage.store import ShortRead, Store
+
+
+class LocalStore(Store):
+    """Opens a file for each read, so there is no descriptor to leak, share or pickle."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.location = os.path.abspath(os.path.expanduser(folder))
+
+    def size(self, name: str) -> int:
+        status = os.stat(os.path.join(self.location, name))
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
+            raise OSError("it is not a regular file")
+        return status.st_size
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        with self._open(name) as file:
+            _fill(file, offset, out)
+
+    def stream_into(self, name: str, offset: int, out: memoryview, *, keep_cached: bool) -> None:
+        with self._open(name) as file:
+            page_cache.request(file.fileno(), offset, len(out))
+            _fill(file, offset, out)
+            if not keep_cached:
+                page_cache.evict(file.fileno(), offset, len(out))
+
+    def prefetch(self, name: str, size: int) -> None:
+        with self._open(name) as file:
+            page_cache.request(file.fileno(), 0, size)
+
+    def _open(self, name: str) -> io.FileIO:
+        return io.FileIO(os.path.join(self.location, name))
+
+
+def _fill(file: io.FileIO, offset: int, out: memoryview) -> None:
+    file.seek(offset)
+    done = 0
+    while done < len(out):
+        count = file.readinto(out[done:])
+        if not count:
+            raise ShortRead(offset + done)
+        done += count
