@@ -1,0 +1,154 @@
+"""What the packer needs from a source, whatever its kind.
+
+The package's entry point is
+
+    def open_source(location: str, options: SourceOptions) -> Detected
+
+It lists the source, but reads no more image bytes than it must. A source that is missing, empty,
+ambiguous or needs an absent library raises ShardkitError; a wrong option raises UsageError.
+"""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardkit.errors import ShardkitError
+
+# What a part should hold, where the format lets the source choose: whichever limit comes first.
+PART_BYTES = 8 << 20
+PART_ENTRIES = 1024
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The user's say in how a source is read. Each but `exclude` is a flag of `shardkit pack`."""
+
+    kind: str | None = None  # overrides detection
+    classes: str | None = None  # path of a text file with a name a line, or of a packed dataset
+    labels: str | None = None  # path of labels kept apart from the images: a devkit, a CSV, a .npy
+    image_column: str | None = None  # the column, array or member that holds the image or its path
+    label_column: str | None = None
+    exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One sample, as the source holds it.
+
+    `number` is its place in the source's logical order: ImageFolder's for a folder, row order for
+    a table, stream order for a stream. Numbers are unique in a source and in [0, 2**63), and may
+    have gaps (`file << 32 | row`). They alone decide the packed order, shuffled or not, so they
+    must not depend on inodes, listing order or the source's path.
+    """
+
+    number: int
+    name: str  # relative, with "/", undecodable bytes as surrogate escapes; it may repeat
+    image: bytes  # in any encoding that Pillow reads: wrap raw pixels as PPM
+    label: int | str | None = None  # an int is kept (-1 is none); a str goes to `Source.resolve`
+    fields: Mapping[str, bytes] = field(default_factory=dict)  # by lower-case member extension
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """A file or row that will not be packed. It is listed in skipped.jsonl."""
+
+    name: str
+    reason: str  # a lower-case clause without an absolute path: "the file is empty"
+    error: bool = True  # False if left out for its extension, which `--max-errors` does not count
+
+
+class Part(ABC):
+    """A stretch of a source that is read in one sweep, on the driver or on a cluster's worker.
+
+    It pickles small: absolute paths and offsets, no open file and no image bytes. A stream that
+    cannot be entered in the middle, such as a tar.gz, is a single part of any size.
+    """
+
+    # Unique in the source, and the same next time only if `read` will yield the same entries in
+    # the same order: finished work is filed under it. For example `digest(numbers)`.
+    identity: str
+    size: int  # about how many bytes `read` takes from storage
+    count: int | None  # about how many entries it yields, or None if only reading tells
+
+    @abstractmethod
+    def read(self, start: int = 0) -> Iterator[Item | Skip]:
+        """Yield the entries lazily, in storage order, passing cheaply over the first `start`.
+
+        Items and skips both count, and every call yields the same sequence. One unreadable or
+        oversized file is a Skip. Damage that hides an unknown number of samples, such as an
+        archive cut short, raises ShardkitError.
+        """
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What the string labels of a source turned out to mean."""
+
+    classes: list[str]  # in label order; empty if the labels have no names
+    labels: Mapping[str, int]  # for every string label that was seen; -1 for none
+    prefix: str = ""  # to cut from the start of every name: a wrapping folder, found out late
+
+
+@dataclass
+class Source:
+    """One split of a source. It stays on the driver, and takes under 400 bytes a sample."""
+
+    parts: Sequence[Part]  # in storage order: by inode for a folder, by offset within a file
+
+    # Changes when names, sizes or labels do. It goes into the manifest, so a copy of the source
+    # elsewhere must give the same one: no times, inodes or absolute paths.
+    fingerprint: str
+
+    # In label order: those of `--classes` if given, and the same for all splits. None if they are
+    # known only after reading, or if the labels have no names.
+    classes: list[str] | None = None
+
+    # A digest of modification times. It guards unfinished work against an edit that keeps a
+    # file's size, and never reaches the dataset.
+    stamp: str = ""
+
+    default_format: str = "jpeg"  # "png" for raw pixels
+
+    def resolve(self, seen: Collection[str], classes: list[str] | None) -> Labelling:
+        """Give the string labels their numbers, once every part has been read.
+
+        `seen` holds the label of every Item, those with a bad image too. `classes` is this
+        source's list, else that of an earlier split, else None. This may run in a later process
+        than the reading did, so it cannot rely on anything that `Part.read` left in memory.
+        """
+        names = sorted(seen) if classes is None else classes
+        labels = {name: label for label, name in enumerate(names)}
+        if unknown := sorted(set(seen) - labels.keys()):
+            more = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+            raise ShardkitError(
+                f"The class {unknown[0]!r}{more} is not in the class list. Correct its name, or "
+                "give --classes a list that has it."
+            )
+        return Labelling(names, labels)
+
+
+@dataclass(frozen=True)
+class Detected:
+    kind: str  # as `--kind` spells it
+    description: str  # for the user: "class folders in a zip archive"
+    splits: Mapping[str, Source]  # by folder under DEST, "train" first; {"": source} if unsplit
+
+
+def digest(values: Iterable[object]) -> str:
+    """A short hash of strings, bytes, numbers and tuples of them, the same in every process."""
+    hasher = hashlib.sha256()
+    for value in values:
+        hasher.update(ascii(value).encode() + b"\n")
+    return hasher.hexdigest()[:32]
+
+
+def file_fingerprint(path: str | os.PathLike[str]) -> str:
+    """A large file's size and both its ends: cheap, and the same for a copy."""
+    end = 64 << 10
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        head = file.read(end)
+        file.seek(max(0, size - end))
+        return digest([size, hashlib.sha256(head + file.read(end)).digest()])
