@@ -1,0 +1,137 @@
+"""Any picture to upright 8-bit RGB, through Pillow. Thread-safe; no Pillow setting is changed."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from shardkit.imaging.headers import UPRIGHT, exif_orientation, jpeg_header
+
+MAX_PIXELS = 2**28  # 16,384 squared; a phone's 200 megapixels fit
+
+# Pillow's other plug-ins read things that are not photographs, and some run programs.
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TIFF_BITS_PER_SAMPLE = 258
+
+
+class BadImage(Exception):
+    """The bytes are not a whole picture. The text is the reason."""
+
+
+def decode_rgb(data: bytes | memoryview) -> np.ndarray:
+    """The first frame, upright and laid on white: H,W,3 uint8. The array may be read-only."""
+    return decode_reduced(data, 0)[0]
+
+
+def decode_reduced(data: bytes | memoryview, side: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """Like `decode_rgb`, with the full upright width and height.
+
+    Unless `side` is 0, a JPEG is decoded at 1/2, 1/4 or 1/8 scale if no side falls below it.
+    """
+    with _failures_as_bad_image():
+        image = _open(data)
+        check_size(*image.size)
+        size = image.size
+        if side and image.format in ("JPEG", "MPO"):
+            image.draft(None, (side, side))
+        image.load()
+        if image.format == "TIFF":  # Pillow has turned it already
+            return np.asarray(_to_rgb(image)), image.size
+        orientation = exif_orientation(image.info.get("exif") or b"")
+        image = _to_rgb(image)
+        if orientation != UPRIGHT:
+            image = image.transpose(_TURNS[orientation])
+        return np.asarray(image), (size[::-1] if orientation >= 5 else size)
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadImage(f"{width} x {height} pixels is over the limit of {MAX_PIXELS:,}")
+    if width <= 0 or height <= 0:
+        raise BadImage("the image has no pixels")
+
+
+def _open(data: bytes | memoryview) -> Image.Image:
+    """`Image.open`, less its pixel limit, which is lower than ours and a global setting."""
+    prefix = bytes(data[:16])
+    if not prefix:
+        raise BadImage("the file is empty")
+    for register_plugins in (Image.preinit, Image.init):
+        register_plugins()
+        for name in _FORMATS:
+            factory, accepts = Image.OPEN.get(name, (None, None))
+            if factory and accepts and accepts(prefix) is True:
+                if name == "JPEG" and (header := jpeg_header(data)) and header.precision != 8:
+                    raise BadImage(f"{header.precision}-bit JPEG is not supported")
+                return factory(io.BytesIO(data), "")
+    raise BadImage(_what_else(prefix))
+
+
+def _what_else(prefix: bytes) -> str:
+    if prefix[4:8] == b"ftyp":
+        return "a HEIC image or a video, or AVIF that this Pillow cannot read"
+    if prefix.startswith(b"version https://"):
+        return "a Git LFS pointer, not the image: run `git lfs pull`"
+    if prefix.lstrip().startswith(b"<"):
+        return "not an image: it looks like HTML or XML"
+    return "not an image in a supported format"
+
+
+@contextlib.contextmanager
+def _failures_as_bad_image() -> Iterator[None]:
+    try:
+        yield
+    except BadImage:
+        raise
+    except MemoryError:  # it says nothing about the file, so the file must not be dropped
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"too many pixels: {error}") from error
+    except Exception as error:  # Pillow's plug-ins raise all kinds on damaged input
+        if "truncated" in str(error).lower():
+            raise BadImage("the image is truncated") from error
+        raise BadImage(f"the image is damaged: {error or type(error).__name__}") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey, which Pillow's own conversion would clip to white."""
+    values = np.asarray(image)
+    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16:
+        twelve = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE) == (12,)
+        grey = (values >> (4 if twelve else 8)).astype(np.uint8)
+    else:
+        grey = _stretch(values)
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(grey)
+
+
+def _stretch(values: np.ndarray) -> np.ndarray:
+    """Floats and wide integers have no fixed range: try the usual two, then the picture's own."""
+    with np.errstate(invalid="ignore"):
+        values = np.nan_to_num(values.astype(np.float64), copy=False, posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if low >= 0 and high <= 255:
+        low, high = 0, (1 if high <= 1 else 255)
+    return np.rint((values - low) * (255 / ((high - low) or 1))).astype(np.uint8)

@@ -1,0 +1,67 @@
+"""What a JPEG's markers and an EXIF block say, read without a decoder."""
+
+import struct
+from typing import NamedTuple
+
+UPRIGHT = 1
+
+_BASELINE, _START_OF_SCAN, _APP1 = 0xC0, 0xDA, 0xE1
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_ORIENTATION_TAG = 0x0112
+_EXIF_PREFIX = b"Exif\0\0"
+_INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i"}
+
+
+class JpegHeader(NamedTuple):
+    width: int  # as stored, before any rotation
+    height: int
+    precision: int
+    components: int
+    baseline: bool
+    orientation: int
+
+
+def jpeg_header(data: bytes | memoryview) -> JpegHeader | None:
+    """None for anything but a JPEG whose markers are in good order up to its first scan."""
+    if data[:2] != b"\xff\xd8":
+        return None
+    position, frame, baseline, orientation = 2, None, False, None
+    try:
+        while data[position] == 0xFF:
+            marker = data[position + 1]
+            if marker == 0xFF:  # padding
+                position += 1
+                continue
+            if marker == _START_OF_SCAN and frame:
+                precision, height, width, components = frame
+                turn = orientation or UPRIGHT
+                return JpegHeader(width, height, precision, components, baseline, turn)
+            start = position + 4
+            position += 2 + (data[position + 2] << 8 | data[position + 3])
+            if marker in _FRAMES:
+                if frame:
+                    return None
+                frame, baseline = struct.unpack_from(">BHHB", data, start), marker == _BASELINE
+            elif marker == _APP1 and not orientation and data[start : start + 6] == _EXIF_PREFIX:
+                orientation = exif_orientation(data[start:position])
+    except (IndexError, struct.error):
+        pass
+    return None
+
+
+def exif_orientation(exif: bytes | memoryview) -> int:
+    """From 1 to 8. A damaged block counts as upright, as it does in a browser."""
+    while exif[:6] == _EXIF_PREFIX:
+        exif = memoryview(exif)[6:]
+    order = "<" if exif[:2] == b"II" else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + _INTEGER_TYPES[kind], exif, entry + 8)
+                return value if 1 <= value <= 8 else UPRIGHT
+    except (KeyError, struct.error):
+        pass
+    return UPRIGHT

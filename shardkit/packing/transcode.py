@@ -1,0 +1,86 @@
+"""One source image to the image that is stored: the hot loop of a pack."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ImageFile
+
+from shardkit.format.record import Codec
+from shardkit.format.shard import StoredImage
+from shardkit.imaging import turbo
+from shardkit.imaging.convert import BadImage, check_size, decode_reduced
+from shardkit.imaging.encode import LONGEST_SIDE, encode
+from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header
+from shardkit.imaging.resize import resize
+
+EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
+_CODECS = {"jpeg": Codec.JPEG, "png": Codec.PNG, "webp": Codec.OTHER}
+
+# A scaled JPEG decode is a crude filter. With this much left to shrink, the real one hides it.
+_SCALING_MARGIN = 2
+
+
+def transcode(
+    data: bytes, *, size: int, format: str, quality: int, interpolation: str
+) -> StoredImage:
+    """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
+    header, pixels, flaw = jpeg_header(data), None, ""
+    keep = False
+    if header and _is_plain(header):
+        full = header.width, header.height
+        check_size(*full)
+        keep = format == "jpeg" and header.baseline and target_size(*full, size) == full
+        scalable = size and min(full) >= 2 * _SCALING_MARGIN * size
+        if turbo.library() and not scalable:
+            try:
+                pixels = turbo.decode(data, grey=keep)
+            except turbo.Irregular as complaint:
+                # Pillow forgives what is harmless, and encoding anew spares the readers.
+                keep, flaw = False, str(complaint)
+    if pixels is None:
+        with _strict_and_quiet_pillow():
+            pixels, full = decode_reduced(data, _SCALING_MARGIN * size)
+        if _ends_early(flaw, pixels):
+            raise BadImage("the image is truncated")
+    if keep:
+        return StoredImage(data, "jpg", *full, Codec.JPEG)
+
+    width, height = target_size(*full, size)
+    if max(width, height) > LONGEST_SIDE[format]:
+        limit = LONGEST_SIDE[format]
+        raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
+    if pixels.shape[:2] != (height, width):
+        pixels = resize(pixels, width, height, interpolation)
+    encoded = encode(pixels, format, quality)
+    return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format])
+
+
+def target_size(width: int, height: int, size: int) -> tuple[int, int]:
+    """As torchvision's `Resize(size)`, but never larger."""
+    if not 0 < size < min(width, height):
+        return width, height
+    if width <= height:
+        return size, int(size * height / width)
+    return int(size * width / height), size
+
+
+def _is_plain(header: JpegHeader) -> bool:
+    return header.precision == 8 and header.components in (1, 3) and header.orientation == UPRIGHT
+
+
+def _ends_early(flaw: str, pixels: np.ndarray) -> bool:
+    """A cut file that was given an end marker: libjpeg only warns, and fills in grey."""
+    return "premature end" in flaw.lower() and bool((pixels[-1] == 128).all())
+
+
+@contextlib.contextmanager
+def _strict_and_quiet_pillow() -> Iterator[None]:
+    """Training scripts often make Pillow accept cut files, and a pack may run inside one."""
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about metadata that is not used
+            yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
