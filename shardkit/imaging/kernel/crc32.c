@@ -1,0 +1,32 @@
+/* zlib's CRC-32. Carry-less multiplication is many times faster than most builds of zlib. */
+#include "kernel.h"
+#include <zlib.h>
+
+#ifdef SIMD
+/* Move 128 bits forward by the distance that `powers` stands for, and add the data there. */
+SIMD INLINE __m128i fold(__m128i sum, __m128i powers, __m128i data) {
+    return _mm_clmulepi64_si128(sum, powers, 0x00) ^ _mm_clmulepi64_si128(sum, powers, 0x11) ^ data;
+}
+
+SIMD static uint32_t checksum_simd(const uint8_t *data, size_t size) {
+    /* x to the powers 512 -/+ 32 and 128 -/+ 32, modulo the polynomial, bit-reflected. */
+    const __m128i by_64_bytes = _mm_set_epi64x(0x1c6e41596, 0x154442bd4);
+    const __m128i by_16_bytes = _mm_set_epi64x(0x0ccaa009e, 0x1751997d0);
+    __m128i sums[4];
+    memcpy(sums, data, sizeof sums);
+    sums[0] ^= _mm_cvtsi32_si128(-1);
+    for (data += 64, size -= 64; size >= 64; data += 64, size -= 64)
+        for (int i = 0; i < 4; i++)
+            sums[i] = fold(sums[i], by_64_bytes, _mm_loadu_si128((const __m128i *)data + i));
+    for (int i = 1; i < 4; i++) sums[0] = fold(sums[0], by_16_bytes, sums[i]);
+    /* What is left has the same checksum as the whole, so zlib can finish it. */
+    return crc32(crc32(0xffffffff, (const uint8_t *)sums, 16), data, size);
+}
+#endif
+
+uint32_t checksum(const uint8_t *data, size_t size) {
+#ifdef SIMD
+    if (use_simd && size >= 64) return checksum_simd(data, size);
+#endif
+    return crc32(0, data, size);
+}

@@ -1,0 +1,162 @@
+/* The kernel turns encoded samples into a batch's pixels, one row at a time:
+ *
+ *   module.c   the Python interface
+ *   queue.c    hands samples to threads that never take the GIL
+ *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with huffman.c, png.c)
+ *   resize.c   filters rows as they arrive, with the inner loops of rows.c
+ *
+ * A function that can fail returns a message, and NULL on success. */
+#ifndef SHARDKIT_KERNEL_H
+#define SHARDKIT_KERNEL_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define SIMD __attribute__((target("avx2,bmi2,pclmul")))
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define NO_MEMORY "out of memory"
+#define WRONG_SIZE "the image's size differs from the index's"
+enum { MAX_SIDE = 65535, MESSAGE_SIZE = 256, WEIGHT_BITS = 14 };
+enum { CODEC_JPEG = 1, CODEC_PNG = 2 };
+enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, FILTERS };
+
+extern bool use_simd;
+
+/* Memory that a thread reuses from sample to sample. Growing it discards its contents. */
+typedef struct {
+    void *data;
+    size_t size;
+} Scratch;
+
+static inline void *reserve(Scratch *scratch, size_t size) {
+    if (size > scratch->size) {
+        free(scratch->data);
+        scratch->data = calloc(size, 1);
+        scratch->size = scratch->data ? size : 0;
+    }
+    return scratch->data;
+}
+
+/* These three mirror the NumPy types in geometry.py and tasks.py. */
+typedef struct {
+    int32_t start, length, scaled, shift, size;
+} Axis;
+
+typedef struct {
+    Axis x, y;
+    int32_t flip;
+} View;
+
+typedef struct {
+    uint64_t start;
+    uint32_t size, checksum, image_offset, image_size;
+    int32_t width, height, codec;
+    View view;
+} Task;
+
+/* How pixels are filtered and stored: as bytes, through a 16-bit table, or as scaled floats. */
+typedef struct {
+    int filter, item_size;
+    union {
+        uint16_t table[3][256];
+        struct {
+            float scale[3], bias[3];
+        };
+    };
+} Style;
+
+/* Output i is the weighted sum of `counts[i]` inputs from `starts[i]` on. */
+typedef struct {
+    int first, end; /* the inputs that any output needs; `starts` count from `first` */
+    int stride;     /* weights per output: even, and padded with zeros */
+    int pairs;      /* the largest count, in pairs */
+    int32_t *starts, *counts;
+    int16_t *weights;
+    Scratch memory;
+} Taps;
+
+typedef struct {
+    Taps x, y;
+    const Style *style;
+    int width, height;      /* of the output */
+    int rows_in, rows_out;  /* so far */
+    bool copies_columns;    /* the horizontal filter changes nothing */
+    size_t line_padding;    /* readable bytes that must follow a pushed row */
+    size_t ring_stride;
+    uint8_t *out;
+    Scratch ring, lanes, sources, line;
+} Resizer;
+
+typedef struct Jpeg Jpeg;
+typedef struct Huffman Huffman;
+struct jpeg_decompress_struct;
+
+/* One thread's state. Zeroed is ready for use. */
+typedef struct {
+    Resizer resizer;
+    Jpeg *jpeg;
+    Scratch rows;
+} Worker;
+
+typedef struct Job {
+    const uint8_t *bytes;
+    const Task *tasks;
+    const int64_t *places; /* where each task's pixels go, in items from `out` */
+    uint8_t *out;
+    Style style;
+    size_t count, taken, finished;
+    size_t failed; /* the first task that failed, if there is a message */
+    char message[MESSAGE_SIZE];
+    struct Job *next;
+} Job;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t work, done;
+    Job *jobs;
+    bool closed;
+    double busy_seconds;
+} Queue;
+
+void queue_init(Queue *queue);
+void queue_put(Queue *queue, Job *job);
+void queue_work(Queue *queue);
+bool queue_wait(Queue *queue, Job *job, double seconds);
+void queue_cancel(Queue *queue, Job *job);
+void queue_close(Queue *queue);
+
+bool view_fits(const View *view, int width, int height);
+const char *decode_sample(Worker *worker, const Job *job, size_t index);
+const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width);
+void worker_free(Worker *worker);
+
+uint32_t checksum(const uint8_t *data, size_t size);
+const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height);
+const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int width, int height);
+void jpeg_free(Jpeg *jpeg);
+bool huffman_take_over(Huffman **huffman, struct jpeg_decompress_struct *info, int top, int right);
+void huffman_free(Huffman *huffman);
+
+/* Start, then push source rows y.first to y.end, each as RGB from column x.first to x.end. */
+const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out);
+void resizer_rewind(Resizer *resizer);
+void resizer_push(Resizer *resizer, const uint8_t *row);
+void resizer_free(Resizer *resizer);
+
+const char *prepare_columns(Resizer *resizer);
+void filter_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out);
+void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out, size_t size);
+void store_levels(const Style *style, const uint8_t *row, uint8_t *out, size_t size);
+void finish_stores(void);
+
+#endif

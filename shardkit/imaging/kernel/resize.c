@@ -1,0 +1,136 @@
+/* Pillow's antialiased resize, as a stream: each source row is filtered horizontally into a small
+ * ring, and each output row is written as soon as the ring holds all that it needs. */
+#include "kernel.h"
+#include <math.h>
+
+static const double SUPPORT[FILTERS] = {0.5, 0.5, 1, 2, 3};
+
+static double sinc(double x) { return x == 0 ? 1 : sin(M_PI * x) / (M_PI * x); }
+
+INLINE double response(int filter, double x) {
+    double a = fabs(x);
+    switch (filter) {
+    case BOX: return x > -0.5 && x <= 0.5;
+    case BILINEAR: return a < 1 ? 1 - a : 0;
+    case BICUBIC:
+        return a < 1 ? (1.5 * a - 2.5) * a * a + 1 : a < 2 ? ((2.5 - 0.5 * a) * a - 4) * a + 2 : 0;
+    default: return a < 3 ? sinc(a) * sinc(a / 3) : 0;
+    }
+}
+
+/* The weights for an output centred on `centre`. Returns their count, without zeros at the ends. */
+static int weigh(int filter, double centre, double spread, int length, double *exact,
+                 int16_t *weights, int *start) {
+    double reach = SUPPORT[filter] * spread, step = 1 / spread, total = 0;
+    int low = MAX((int)(centre - reach + 0.5), 0), high = MIN((int)(centre + reach + 0.5), length);
+    for (int i = low; i < high; i++) total += exact[i - low] = response(filter, (i - centre + 0.5) * step);
+    /* Rounding the running sum keeps the total exact, however many weights there are. */
+    double sum = 0, unit = total > 0 ? (1 << WEIGHT_BITS) / total : 0;
+    int given = 0, count = 0, kept = 0;
+    for (int i = low; i < high; i++) {
+        sum += exact[i - low];
+        int weight = (int)(sum * unit + 65536.5) - 65536 - given;
+        given += weight;
+        if (!weight && !kept) continue;
+        if (!kept) *start = i;
+        weights[kept++] = weight;
+        if (weight) count = kept;
+    }
+    return count;
+}
+
+static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip) {
+    double scale = (double)axis->length / axis->scaled, spread = MAX(scale, 1);
+    size_t outputs = (axis->size + 7) & ~7; /* the SIMD loop takes eight at a time */
+    size_t stride = taps->stride = 2 * (int)ceil(SUPPORT[filter] * spread) + 2;
+    size_t size = stride * sizeof(double) + outputs * (2 * sizeof(int32_t) + stride * sizeof(int16_t));
+    double *exact = reserve(&taps->memory, size);
+    if (!exact) return NO_MEMORY;
+    memset(exact, 0, size);
+    taps->starts = (int32_t *)(exact + stride);
+    taps->counts = taps->starts + outputs;
+    taps->weights = (int16_t *)(taps->counts + outputs);
+
+    int first = axis->length, end = 0, widest = 1;
+    double walked = scale / 2; /* Pillow's nearest adds up steps, which decides its ties */
+    for (int i = 0; filter == NEAREST && i < axis->shift; i++) walked += scale;
+    for (int i = MAX(0, -axis->shift); i < MIN(axis->size, axis->scaled - axis->shift); i++) {
+        int out = flip ? axis->size - 1 - i : i, start = 0, count = 1;
+        int16_t *weights = taps->weights + out * stride;
+        if (filter == NEAREST) {
+            start = MIN((int)walked, axis->length - 1);
+            walked += scale;
+            weights[0] = 1 << WEIGHT_BITS;
+        } else {
+            double centre = (axis->shift + i + 0.5) * scale;
+            count = weigh(filter, centre, spread, axis->length, exact, weights, &start);
+        }
+        taps->starts[out] = start;
+        taps->counts[out] = count;
+        first = MIN(first, start);
+        end = MAX(end, start + count);
+        widest = MAX(widest, count);
+    }
+    if (end <= first) return "the crop misses the image";
+    for (int i = 0; i < axis->size; i++) taps->starts[i] = taps->counts[i] ? taps->starts[i] - first : 0;
+    taps->first = axis->start + first;
+    taps->end = axis->start + end;
+    taps->pairs = (widest + 1) / 2;
+    return NULL;
+}
+
+const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out) {
+    const Axis *x = &view->x;
+    const char *error = plan_taps(&resizer->x, x, style->filter, view->flip);
+    if (error || (error = plan_taps(&resizer->y, &view->y, style->filter, false))) return error;
+    resizer->style = style;
+    resizer->out = out;
+    resizer->width = x->size;
+    resizer->height = view->y.size;
+    resizer->copies_columns =
+        x->length == x->scaled && !view->flip && x->shift >= 0 && x->shift + x->size <= x->scaled;
+    resizer->line_padding = 6 * resizer->x.pairs + 16;
+    resizer->ring_stride = (3 * (size_t)x->size + 32 + 63) & ~63;
+    resizer_rewind(resizer);
+    bool reserved = reserve(&resizer->ring, resizer->y.stride * resizer->ring_stride) &&
+                    reserve(&resizer->sources, resizer->y.stride * sizeof(uint8_t *)) &&
+                    reserve(&resizer->line, resizer->ring_stride);
+    return reserved ? prepare_columns(resizer) : NO_MEMORY;
+}
+
+void resizer_rewind(Resizer *resizer) { resizer->rows_in = resizer->rows_out = 0; }
+
+static uint8_t *ring_row(const Resizer *resizer, int row) {
+    return (uint8_t *)resizer->ring.data + row % resizer->y.stride * resizer->ring_stride;
+}
+
+void resizer_push(Resizer *resizer, const uint8_t *row) {
+    const Taps *y = &resizer->y;
+    size_t size = 3 * (size_t)resizer->width, item_size = resizer->style->item_size;
+    uint8_t *filtered = ring_row(resizer, resizer->rows_in++);
+    if (resizer->copies_columns) memcpy(filtered, row, size);
+    else filter_columns(resizer, row, filtered);
+
+    for (; resizer->rows_out < resizer->height; resizer->rows_out++) {
+        size_t i = resizer->rows_out;
+        int start = y->starts[i], count = y->counts[i];
+        if (start + count > resizer->rows_in) break;
+        const uint8_t **sources = resizer->sources.data;
+        for (int tap = 0; tap < count; tap++) sources[tap] = ring_row(resizer, start + tap);
+        sources[count] = filtered; /* completes an odd pair, with a weight of zero */
+        uint8_t *out = resizer->out + i * size * item_size;
+        uint8_t *line = item_size == 1 ? out : resizer->line.data;
+        if (count == 1) memcpy(line, sources[0], size);
+        else filter_rows(sources, y->weights + i * y->stride, count, line, size);
+        if (item_size > 1) store_levels(resizer->style, line, out, size);
+    }
+}
+
+void resizer_free(Resizer *resizer) {
+    free(resizer->x.memory.data);
+    free(resizer->y.memory.data);
+    free(resizer->ring.data);
+    free(resizer->lanes.data);
+    free(resizer->sources.data);
+    free(resizer->line.data);
+}

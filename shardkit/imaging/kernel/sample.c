@@ -1,0 +1,45 @@
+/* One sample's way from encoded bytes to its place in the batch. */
+#include "kernel.h"
+
+static bool axis_fits(const Axis *axis, int side) {
+    return axis->start >= 0 && axis->length > 0 && axis->length <= side - axis->start &&
+           axis->size > 0 && axis->size <= MAX_SIDE && axis->scaled > 0 && axis->scaled <= 1 << 30 &&
+           axis->shift > -axis->size && axis->shift < axis->scaled;
+}
+
+bool view_fits(const View *view, int width, int height) {
+    return width > 0 && width <= MAX_SIDE && height > 0 && height <= MAX_SIDE &&
+           axis_fits(&view->x, width) && axis_fits(&view->y, height);
+}
+
+/* The job's sizes were checked against its buffers when it was made. */
+const char *decode_sample(Worker *worker, const Job *job, size_t index) {
+    const Task *task = &job->tasks[index];
+    const uint8_t *sample = job->bytes + task->start;
+    if (checksum(sample, task->size) != task->checksum) return "its checksum does not match";
+    uint8_t *out = job->out + job->places[index] * job->style.item_size;
+    const char *error = resizer_start(&worker->resizer, &task->view, &job->style, out);
+    if (error) return error;
+    error = (task->codec == CODEC_JPEG ? decode_jpeg : decode_png)(
+        worker, sample + task->image_offset, task->image_size, task->width, task->height);
+    finish_stores();
+    return error;
+}
+
+/* Feed a started resizer from an RGB picture. Rows are copied, because it reads past their ends. */
+const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width) {
+    Resizer *resizer = &worker->resizer;
+    size_t size = 3 * (size_t)(resizer->x.end - resizer->x.first);
+    uint8_t *row = reserve(&worker->rows, size + resizer->line_padding);
+    if (!row) return NO_MEMORY;
+    for (size_t y = resizer->y.first; y < (size_t)resizer->y.end; y++)
+        resizer_push(resizer, memcpy(row, pixels + 3 * (y * width + resizer->x.first), size));
+    finish_stores();
+    return NULL;
+}
+
+void worker_free(Worker *worker) {
+    resizer_free(&worker->resizer);
+    jpeg_free(worker->jpeg);
+    free(worker->rows.data);
+}

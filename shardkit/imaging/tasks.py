@@ -1,0 +1,19 @@
+"""What a decoder is told about each sample."""
+
+import numpy as np
+
+from shardkit.imaging.geometry import VIEW
+
+TASK = np.dtype(
+    [
+        ("start", "u8"),  # of the sample's bytes, in the buffer that comes with the tasks
+        ("size", "u4"),
+        ("checksum", "u4"),
+        ("image_offset", "u4"),  # from `start`
+        ("image_size", "u4"),
+        ("width", "i4"),
+        ("height", "i4"),
+        ("codec", "i4"),
+        ("view", VIEW),
+    ]
+)
