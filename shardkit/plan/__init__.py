@@ -1,0 +1,1 @@
+"""Order, rank split and read schedule: arrays in, arrays out. No I/O, no threads."""

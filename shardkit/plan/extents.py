@@ -1,0 +1,48 @@
+"""How many bytes lie between samples, and so how large chunks and windows may be."""
+
+import numpy as np
+
+from shardkit.plan.split import Layout
+
+SLOTS = 2  # the buffer holds the window in use, and the next one arriving
+
+# A hard disk reads about 1.3 MB in the time of a seek, so 12 MiB keeps 90% of its speed.
+_CHUNK_BYTES = 12 << 20
+_CHUNKS_PER_WINDOW = 4  # at least
+_CHUNKS_PER_RANK = 6  # at least, so that a rank's share is a new mix each epoch
+_ORDERED_WINDOW_BYTES = 64 << 20  # without shuffling, a larger window only delays the first batch
+
+
+class Extents:
+    """The index's marks: sample `samples[i]` starts `positions[i]` bytes into the dataset."""
+
+    def __init__(self, samples: np.ndarray, positions: np.ndarray) -> None:
+        self.samples, self.positions = map(np.ascontiguousarray, (samples, positions))
+        self.count, self.size = int(samples[-1]), int(positions[-1])
+        self.widest_gap = int(np.diff(positions).max())
+
+    @property
+    def smallest_buffer(self) -> int:
+        return SLOTS * (self.widest_gap + 1)
+
+    def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """An upper bound on the bytes of each range of samples."""
+        first = self.samples.searchsorted(starts, "right") - 1
+        return self.positions[self.samples.searchsorted(stops)] - self.positions[first]
+
+    def window_bytes(self, buffer_bytes: int, shuffle: bool) -> int:
+        slot = buffer_bytes // SLOTS
+        return slot if shuffle else min(slot, _ORDERED_WINDOW_BYTES + self.widest_gap)
+
+    def chunk_edges(self, layout: Layout, window_bytes: int, phase: int) -> np.ndarray:
+        """The samples at which chunks start, and the count. Each chunk is smaller than a window."""
+        chunk_bytes = min(
+            _CHUNK_BYTES,
+            (window_bytes - self.widest_gap) // _CHUNKS_PER_WINDOW,
+            self.size // (layout.world_size * _CHUNKS_PER_RANK),
+        )
+        chunk_bytes = max(chunk_bytes, 1)
+        chunks = (self.positions + phase % chunk_bytes) // chunk_bytes
+        is_edge = np.diff(chunks, prepend=-1) > 0
+        is_edge[-1] = True
+        return self.samples[is_edge]

@@ -1,0 +1,30 @@
+"""Random numbers as pure functions of a key and a counter, the same on every NumPy version."""
+
+import hashlib
+
+import numpy as np
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def key(*parts: int | str) -> int:
+    """A 64-bit key. Hashing keeps (seed 1, epoch 0) apart from (seed 0, epoch 1)."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def words(key: int, counters: np.ndarray) -> np.ndarray:
+    """SplitMix64's output at each counter. Distinct counters give distinct words."""
+    x = counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def uniform(key: int, counters: np.ndarray) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (words(key, counters) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(key: int, count: int) -> np.ndarray:
+    return words(key, np.arange(count)).argsort()  # no ties, so any sort agrees

@@ -1,0 +1,90 @@
+"""One rank's endless run of windows and batches, from any position."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardkit.plan import randomness
+from shardkit.plan.extents import Extents
+from shardkit.plan.leg import Leg, Window
+from shardkit.plan.ranges import Ranges
+from shardkit.plan.split import Layout, Split
+
+History = tuple[tuple[Layout, int], ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """An epoch, and the steps taken in it under each layout. It is the same on all ranks."""
+
+    epoch: int = 0
+    history: History = ()
+
+    def under(self, layout: Layout) -> tuple[History, int]:
+        """The legs that are over, and the steps already taken in the one that `layout` reads."""
+        if self.history and self.history[-1][0] == layout:
+            return self.history[:-1], self.history[-1][1]
+        return self.history, 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """What must stay the same for a position to keep its meaning."""
+
+    shuffle: bool
+    seed: int
+    drop_last: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    extents: Extents
+    order: Order
+    layout: Layout
+    rank: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._split(()).steps
+
+    def steps_left(self, position: Position) -> int:
+        over, steps = position.under(self.layout)
+        return self._split(over).steps - steps
+
+    def advance(self, position: Position) -> Position:
+        """The position one step on. An epoch's last step leads to the next epoch's start."""
+        if self.steps_left(position) <= 1:
+            return Position(position.epoch + 1)
+        over, steps = position.under(self.layout)
+        return Position(position.epoch, (*over, (self.layout, steps + 1)))
+
+    def batch_sizes(self, position: Position) -> Iterator[int]:
+        for _, over, taken in self._legs(position, endless=self.steps_per_epoch > 0):
+            split = self._split(over)
+            for step in range(taken, split.steps):
+                yield split.taken(self.rank, step + 1) - split.taken(self.rank, step)
+
+    def windows(self, position: Position) -> Iterator[Window]:
+        has_samples = bool(self._split(()).stretch(self.rank))
+        for epoch, over, taken in self._legs(position, endless=has_samples):
+            unread = Ranges.upto(self.extents.count)
+            for number, (layout, steps) in enumerate(over):
+                unread = self._leg(epoch, number, unread, layout).unread_after(steps)
+            yield from self._leg(epoch, len(over), unread, self.layout).windows(self.rank, taken)
+
+    def _legs(self, position: Position, endless: bool) -> Iterator[tuple[int, History, int]]:
+        yield position.epoch, *position.under(self.layout)
+        if endless:
+            for epoch in itertools.count(position.epoch + 1):
+                yield epoch, (), 0
+
+    def _leg(self, epoch: int, number: int, unread: Ranges, layout: Layout) -> Leg:
+        key = randomness.key("order", self.order.seed, epoch, number)
+        split = Split(unread.count, layout, self.order.drop_last)
+        return Leg(self.extents, unread, split, epoch, key if self.order.shuffle else None)
+
+    def _split(self, over: History) -> Split:
+        samples = self.extents.count
+        for layout, steps in over:
+            samples = Split(samples, layout, self.order.drop_last).left(steps)
+        return Split(samples, self.layout, self.order.drop_last)

@@ -1,0 +1,67 @@
+"""A position as small JSON, and back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from shardkit.errors import DataError, UsageError
+from shardkit.plan.extents import Extents
+from shardkit.plan.schedule import Order, Position
+from shardkit.plan.split import Layout, Split
+
+STATE_VERSION = 1
+MAX_WORLD_SIZE = 1 << 16
+_LAYOUT_KEYS = [field.name for field in dataclasses.fields(Layout)]
+
+
+def save_state(position: Position, dataset: str, order: Order) -> dict[str, Any]:
+    return {
+        "version": STATE_VERSION,
+        "dataset": dataset,
+        **dataclasses.asdict(order),
+        "epoch": position.epoch,
+        "history": [
+            {**dataclasses.asdict(layout), "steps": steps} for layout, steps in position.history
+        ],
+    }
+
+
+def load_state(state: Any, dataset: str, order: Order, extents: Extents) -> Position:
+    if (version := _number(state, "version", 1)) > STATE_VERSION:
+        raise DataError(
+            f"The reader state has version {version}, and this shardkit reads up to version "
+            f"{STATE_VERSION}. Upgrade shardkit."
+        )
+    for name, value in {"dataset": dataset, **dataclasses.asdict(order)}.items():
+        if name not in state:
+            raise _damaged(f"{name!r} is missing")
+        if state[name] != value:
+            raise UsageError(
+                f"The reader state was saved with {name}={state[name]!r}, and this reader has "
+                f"{name}={value!r}. Use the same {name}, or start an epoch with set_epoch()."
+            )
+    if not isinstance(state.get("history"), list | tuple):
+        raise _damaged("'history' is not a list")
+    history, samples = [], extents.count
+    for entry in state["history"]:
+        layout = Layout(*(_number(entry, name, 1) for name in _LAYOUT_KEYS))
+        steps = _number(entry, "steps", 1)
+        split = Split(samples, layout, order.drop_last)
+        if layout.world_size > MAX_WORLD_SIZE or layout.buffer_bytes < extents.smallest_buffer:
+            raise _damaged(f"no reader of this dataset has {layout}")
+        if steps >= split.steps:
+            raise _damaged("it counts more steps than the epoch has")
+        history.append((layout, steps))
+        samples = split.left(steps)
+    return Position(_number(state, "epoch", 0), tuple(history))
+
+
+def _number(mapping: Any, name: str, least: int) -> int:
+    value = mapping.get(name) if isinstance(mapping, Mapping) else None
+    if type(value) is not int or not least <= value < 2**62:
+        raise _damaged(f"{name!r} is missing or has an impossible value")
+    return value
+
+
+def _damaged(cause: str) -> DataError:
+    return DataError(f"The reader state is damaged: {cause}. Pass what state_dict() returned.")
