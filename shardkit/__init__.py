@@ -1,1 +1,25 @@
-"""Pack image datasets into sequential tar shards, and stream them into training."""
+"""Pack image datasets into sequential tar shards, and stream them into training.
+
+Only the names in `__all__` are public.
+"""
+
+from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
+from shardkit.imaging.crops import CenterCrop, RandomResizedCrop
+from shardkit.imaging.levels import IMAGENET
+from shardkit.reading.batch import Batch
+from shardkit.reading.dataset import Dataset, Sample
+from shardkit.reading.reader import Reader
+
+__all__ = [
+    "IMAGENET",
+    "Batch",
+    "CenterCrop",
+    "DataError",
+    "Dataset",
+    "RandomResizedCrop",
+    "Reader",
+    "Sample",
+    "ShardkitError",
+    "ShardkitWarning",
+    "UsageError",
+]

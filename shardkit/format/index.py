@@ -1,5 +1,6 @@
 """Reading the index by ranges, so that memory does not grow with the dataset."""
 
+import bisect
 import contextlib
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from shardkit.errors import DataError
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import RECORD, seals
 from shardkit.storage import Store
+from shardkit.storage.store import ShortRead
 
 INDEX_NAME = "index.bin"
 
@@ -33,6 +35,7 @@ class Index:
         if size != (expected := self._names_at + manifest.index.names_size):
             raise self._damaged(f"it has {size:,} bytes, not {expected:,}")
         self.shard_starts = np.cumsum([0] + [shard.samples for shard in manifest.shards])
+        self._checked: set[str] = set()
 
     def shard_of(self, sample: int) -> Shard:
         return self.manifest.shards[self._shard_number(sample)]
@@ -59,16 +62,20 @@ class Index:
             raise self._damaged(f"the entry of sample {sample} in shard {shard.name} is wrong")
         return records
 
-    def name(self, sample: int, record: np.void) -> str:
-        """The source's own name for the sample with this record."""
-        offset, size = int(record["name_offset"]), int(record["name_size"])
-        if offset + size <= self.manifest.index.names_size:
+    def names(self, first: int, records: np.ndarray) -> Iterator[str]:
+        """The source's own names for the samples with these records, numbered from `first`."""
+        start, size = int(records[0]["name_offset"]), int(records["name_size"].sum())
+        data = bytearray()
+        if start + size <= self.manifest.index.names_size:
             with self._reading():
-                name = self.store.read(INDEX_NAME, self._names_at + offset, size)
-            if zlib.crc32(name) == record["name_checksum"]:
-                return name.decode(errors="surrogateescape")
-        shard = self.shard_of(sample)
-        raise self._damaged(f"the name of sample {sample} in shard {shard.name} is wrong")
+                data = self.store.read(INDEX_NAME, self._names_at + start, size)
+        entries = records[["name_offset", "name_size", "name_checksum"]].tolist()
+        for sample, (offset, length, checksum) in enumerate(entries, first):
+            name = data[offset - start : offset - start + length]
+            if zlib.crc32(name) != checksum:
+                shard = self.shard_of(sample)
+                raise self._damaged(f"the name of sample {sample} in shard {shard.name} is wrong")
+            yield name.decode(errors="surrogateescape")
 
     def marks(self) -> np.ndarray:
         with self._reading():
@@ -93,13 +100,43 @@ class Index:
     def describe(self, sample: int) -> str:
         """Name a sample and its shard in a message."""
         try:
-            name = f" ({self.name(sample, self.records(sample, sample + 1)[0])!r})"
+            name = f" ({next(self.names(sample, self.records(sample, sample + 1)))!r})"
         except DataError:
             name = ""
         return f"sample {sample}{name} in shard {self.store.describe(self.shard_of(sample).name)}"
 
     def sample_error(self, sample: int, cause: str) -> DataError:
         return DataError(f"Cannot read {self.describe(sample)}: {cause}. {_REMEDY}")
+
+    def read_error(self, shard: Shard, offset: int, error: OSError) -> DataError:
+        """Name the first sample that a failed read from `offset` on has cost."""
+        offset = error.end if isinstance(error, ShortRead) else offset
+        number = self.manifest.shards.index(shard)
+        samples = range(*self.shard_starts[number : number + 2])
+
+        def end_of(sample: int) -> int:
+            (record,) = self.records(sample, sample + 1)
+            return int(record["offset"]) + int(record["size"])
+
+        sample = samples[bisect.bisect_right(samples[:-1], offset, key=end_of)]
+        missing = isinstance(error, FileNotFoundError)
+        return self.sample_error(
+            sample, "the shard is missing" if missing else error.strerror or str(error)
+        )
+
+    def check_shard(self, shard: Shard) -> None:
+        """Make sure, once, that the shard is there and has its size."""
+        if shard.name in self._checked:
+            return
+        try:
+            size = self.store.size(shard.name)
+            if size < shard.size:
+                raise ShortRead(size)
+            if size > shard.size:
+                raise OSError(f"the shard has {size:,} bytes, not {shard.size:,}")
+        except OSError as error:
+            raise self.read_error(shard, 0, error) from error
+        self._checked.add(shard.name)
 
     def _shard_number(self, sample: int) -> int:
         return int(self.shard_starts.searchsorted(sample, "right")) - 1

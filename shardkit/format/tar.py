@@ -1,6 +1,6 @@
 """Tar members: the plain USTAR that we write, and the members of one sample of any tar."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)
@@ -56,12 +56,14 @@ def members(span: memoryview) -> Iterator[tuple[str, int, int]]:
         position += stored_size(size)
 
 
-def read_fields(span: memoryview) -> dict[str, bytes]:
-    """A sample's members, by extension."""
-    return {
-        split_name(name)[1]: bytes(span[start : start + size])
-        for name, start, size in members(span)
-    }
+def read_fields(span: memoryview, wanted: Container[str] | None = None) -> dict[str, bytes]:
+    """A sample's members by extension: all, or the `wanted` ones."""
+    fields = {}
+    for name, start, size in members(span):
+        extension = split_name(name)[1]
+        if wanted is None or extension in wanted:
+            fields[extension] = bytes(span[start : start + size])
+    return fields
 
 
 def _text(raw: bytes) -> str:

@@ -1,0 +1,1 @@
+"""Dataset, Reader, and the threads that carry out a plan."""

@@ -1,0 +1,46 @@
+"""Every rule about epochs, restarts and loaded positions."""
+
+import warnings
+
+from shardkit.errors import ShardkitWarning
+from shardkit.plan.schedule import Position
+
+
+class Cursor:
+    def __init__(self, shuffle: bool) -> None:
+        self._shuffle = shuffle
+        self.current_pass: object = None  # an iterator ends when this is no longer its own
+        self.move_to(Position())
+
+    def move_to(self, position: Position) -> None:
+        """Passes start here until this epoch ends."""
+        self.position = self._start = position
+        self.current_pass = None
+        self._delivered = self._restarts = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.position.epoch:
+            self.move_to(Position(epoch))
+        self._delivered = self._restarts = 0  # a repeat is now the caller's own choice
+
+    def begin_pass(self) -> object:
+        """End the pass under way, and go back to where it started."""
+        self._restarts += self._delivered > 0
+        # One look at one batch is a peek. More is a loop that breaks early.
+        if self._shuffle and self._delivered and max(self._delivered, self._restarts) > 1:
+            warnings.warn(
+                f"Epoch {self.position.epoch} was left unfinished and starts again, with the same "
+                "samples. If the loop breaks early on purpose, call set_epoch(epoch) before it.",
+                ShardkitWarning,
+                stacklevel=3,
+            )
+        self.position, self._delivered = self._start, 0
+        self.current_pass = object()
+        return self.current_pass
+
+    def delivered(self, position: Position) -> None:
+        if position.epoch == self.position.epoch:
+            self.position = position
+            self._delivered += 1
+        else:
+            self.move_to(position)

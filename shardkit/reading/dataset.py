@@ -1,0 +1,103 @@
+"""Samples one at a time, by number or in stored order."""
+
+import operator
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError
+from shardkit.format import tar
+from shardkit.format.index import Index
+from shardkit.format.manifest import read_manifest
+from shardkit.imaging.convert import BadImage, decode_rgb
+from shardkit.storage import open_store
+
+_RECORDS_PER_READ = 4096
+_BYTES_PER_READ = 8 << 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    index: int
+    key: str  # the source's own name for it
+    label: int
+    fields: dict[str, bytes] = field(repr=False)  # every member, by extension
+    _image: bytes = field(repr=False)
+    _shard: str = field(repr=False, compare=False)
+
+    def image(self) -> np.ndarray:
+        """The picture as H,W,3 uint8."""
+        try:
+            return np.require(decode_rgb(self._image), requirements=["C", "W"])
+        except BadImage as error:
+            raise DataError(
+                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self._shard}: {error}."
+            ) from error
+
+
+class Dataset:
+    """A packed dataset. It holds no open files, so it pickles and survives a fork."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        store = open_store(path)
+        self._index = Index(store, read_manifest(store))
+
+    @property
+    def classes(self) -> list[str]:
+        """Class names, in label order."""
+        return list(self._index.manifest.classes)
+
+    def __len__(self) -> int:
+        return self._index.samples
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._index.store.location!r}, samples={len(self)})"
+
+    def __getitem__(self, index: int) -> Any:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"sample {number} is outside a dataset of {len(self)}")
+        number %= len(self)
+        return next(self._samples(number, self._index.records(number, number + 1)))
+
+    def __iter__(self) -> Iterator[Any]:
+        for block in range(0, len(self), _RECORDS_PER_READ):
+            for _, start, stop in self._index.by_shard(
+                block, min(block + _RECORDS_PER_READ, len(self))
+            ):
+                records = self._index.records(start, stop)
+                _, cuts = np.unique(records["offset"] // _BYTES_PER_READ, return_index=True)
+                for first, part in zip(cuts, np.split(records, cuts[1:]), strict=True):
+                    yield from self._samples(start + int(first), part)
+
+    def _samples(self, first: int, records: np.ndarray) -> Iterator[Sample]:
+        """Neighbours in one shard, from one read."""
+        index = self._index
+        shard = index.shard_of(first)
+        start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
+        index.check_shard(shard)
+        try:
+            data = memoryview(index.store.read(shard.name, start, end - start))
+        except OSError as error:
+            raise index.read_error(shard, start, error) from error
+        names = index.names(first, records)
+        for number, (record, name) in enumerate(zip(records, names, strict=True), first):
+            span = data[int(record["offset"]) - start :][: int(record["size"])]
+            if zlib.crc32(span) != record["checksum"]:
+                raise index.sample_error(number, "its checksum does not match")
+            try:
+                fields = tar.read_fields(span)
+            except ValueError:
+                raise index.sample_error(number, "its tar headers are damaged") from None
+            image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
+            where = index.store.describe(shard.name)
+            yield Sample(number, name, int(record["label"]), fields, image, where)
+
+
+def index_of(dataset: Dataset) -> Index:
+    """For the rest of shardkit: the index is no part of the public interface."""
+    return dataset._index

@@ -1,0 +1,107 @@
+"""What the pipeline asks of a decoder.
+
+A batch's samples may lie in several windows, which need not fit in the buffer together. So a batch
+is *assembled* from parts, and each part's bytes are given up as soon as they are decoded.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardkit.format.manifest import IndexSummary
+from shardkit.imaging.levels import Levels
+
+BATCHES_AHEAD = 3  # assemblies that have begun and are not yet delivered or cancelled
+
+# Waits for up to so many seconds, and says whether something has finished, well or badly.
+Wait = Callable[[float], bool]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The batches that a reader wants."""
+
+    batch_size: int
+    shape: tuple[int, int] | None  # every picture's height and width; None if they differ
+    interpolation: str
+    levels: Levels
+    transform: Callable[[Any], Any] | None
+    device: Any  # None for NumPy, else a torch.device
+    threads: int
+    seed: int
+    images: IndexSummary  # the sizes of the stored pictures
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Samples as stored. Nobody has checked their checksums yet: that is the decoder's job."""
+
+    epoch: int
+    buffer: np.ndarray  # uint8; overwritten once the parts that use it have finished
+    tasks: np.ndarray  # TASK
+    indices: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
+        columns = self.tasks[rows], self.indices[rows], self.labels[rows]
+        return Encoded(self.epoch, self.buffer, *columns)
+
+    def span(self, row: int) -> memoryview:
+        """All of one sample's bytes."""
+        task = self.tasks[row]
+        return self.buffer.data[int(task["start"]) :][: int(task["size"])]
+
+
+class BadSample(Exception):
+    """Sample `index` cannot be decoded. The reader turns this into a DataError that names it."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+
+class Assembly(ABC):
+    """One batch in the making. The pipeline adds its parts; the training loop takes the result."""
+
+    @abstractmethod
+    def add(self, part: Encoded) -> Wait:
+        """Start on the next samples. The answer tells when their bytes are no longer needed."""
+
+    @abstractmethod
+    def wait(self, seconds: float) -> bool:
+        """After the last part: whether `result` can answer without blocking."""
+
+    @abstractmethod
+    def result(self) -> tuple[Any, Any]:
+        """Images and labels, as the caller gets them. Raises BadSample."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Nobody will ask for the result. Must not block for long: a finalizer may call it."""
+
+
+class Decoder(ABC):
+    """Lives as long as its reader, through any number of restarted passes."""
+
+    name = "cpu"  # for `reader.decoder`
+
+    @abstractmethod
+    def begin(self, count: int) -> Assembly:
+        """A batch of `count` samples, which may be 0."""
+
+    @abstractmethod
+    def busy_seconds(self) -> float:
+        """Time spent decoding, divided by the number of threads that share the work."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def stats(self) -> dict[str, Any]:
+        """More entries for `reader.stats()`."""
+        return {}

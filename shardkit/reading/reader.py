@@ -1,0 +1,192 @@
+"""The reader: a thin handle on a cursor and an engine."""
+
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.imaging.crops import Crop
+from shardkit.imaging.levels import Levels, Normalize
+from shardkit.plan.extents import Extents
+from shardkit.plan.schedule import Order, Schedule
+from shardkit.plan.state import load_state, save_state
+from shardkit.reading.batch import Batch
+from shardkit.reading.cursor import Cursor
+from shardkit.reading.dataset import Dataset, index_of
+from shardkit.reading.engine import Engine
+from shardkit.reading.settings import Settings, batch_size_within, torch_device, whole_number
+
+
+class Reader:
+    """Streams a packed dataset in batches, in constant memory. docs/python.md has the details.
+
+    Args:
+        dataset: A path, a URL or a `Dataset`.
+        batch_size: Samples in each of this rank's batches.
+        shuffle, seed, drop_last: As in PyTorch.
+        crop: A `RandomResizedCrop` or `CenterCrop`. None keeps the stored sizes.
+        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8.
+        dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
+        transform: Called with each PIL image, after the crop.
+        fields: Other members to deliver, such as ("txt",).
+        device: None for NumPy arrays; "cpu" or "cuda" for torch tensors.
+        decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
+        threads: Decode threads. By default, this rank's share of the usable cores.
+        buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
+        rank, world_size: By default from torch.distributed, else RANK and WORLD_SIZE.
+        max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
+        page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
+        timeout: Seconds after which a stuck read is an error. None waits for ever.
+    """
+
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str] | Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        crop: Crop | None = None,
+        normalize: Normalize | None = None,
+        dtype: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+        fields: Iterable[str] = (),
+        device: Any = None,
+        decoder: str = "auto",
+        threads: int | None = None,
+        buffer_bytes: int = 512 << 20,
+        rank: int | None = None,
+        world_size: int | None = None,
+        max_pixels: int | None = None,
+        page_cache: str = "auto",
+        timeout: float | None = 300.0,
+    ) -> None:
+        self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        index = index_of(self.dataset)
+        batch_size = whole_number("batch_size", batch_size)
+        if max_pixels is not None and crop is None:
+            batch_size = batch_size_within(
+                whole_number("max_pixels", max_pixels), batch_size, index
+            )
+        marks = index.marks()
+        self._settings = Settings(
+            index=index,
+            extents=Extents(marks["sample"], marks["position"]),
+            order=Order(bool(shuffle), whole_number("seed", seed, -math.inf), bool(drop_last)),
+            batch_size=batch_size,
+            crop=crop,
+            levels=Levels.choose(normalize, dtype),
+            transform=transform,
+            fields=(fields,) if isinstance(fields, str) else tuple(fields),
+            device=torch_device(device),
+            decoder=decoder,
+            threads=None if threads is None else whole_number("threads", threads),
+            buffer_bytes=whole_number("buffer_bytes", buffer_bytes),
+            rank=None if rank is None else whole_number("rank", rank, 0),
+            world_size=None if world_size is None else whole_number("world_size", world_size),
+            page_cache=page_cache,
+            timeout=timeout,
+        )
+        self._cursor = Cursor(bool(shuffle))
+        self._engine: Engine | None = None
+        self._closed = False
+        for concern in self._settings.concerns():
+            warnings.warn(concern, ShardkitWarning, stacklevel=2)
+
+    @property
+    def batch_size(self) -> int:
+        return self._settings.batch_size
+
+    @property
+    def decoder(self) -> str:
+        """The decoder in use: "cpu" or "gpu"."""
+        return self._running_engine().decoder.name
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._cursor.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to an epoch's start. Naming the current epoch keeps a loaded position."""
+        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch: small JSON, the same on all ranks."""
+        settings = self._settings
+        return save_state(self._cursor.position, settings.identity, settings.order)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        settings = self._settings
+        self._cursor.move_to(load_state(state, settings.identity, settings.order, settings.extents))
+
+    def stats(self) -> dict[str, Any]:
+        """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use."""
+        return self._running_engine().stats()
+
+    def close(self) -> None:
+        """Stop all threads and free all buffers. Batches that were delivered stay valid."""
+        self._closed = True
+        if self._engine:
+            self._finalizer()
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, the same on all ranks."""
+        return self._settings.schedule().steps_per_epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._check_open()
+        engine, schedule = self._running_engine(), self._settings.schedule()
+        this_pass = self._cursor.begin_pass()
+        engine.pipeline_at(
+            schedule, self._cursor.position
+        )  # reading starts before the first next()
+        return self._batches(engine, schedule, this_pass)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None, "_finalizer": None}
+
+    def _batches(self, engine: Engine, schedule: Schedule, this_pass: object) -> Iterator[Batch]:
+        cursor = self._cursor
+        try:
+            while cursor.current_pass is this_pass:
+                self._check_open()
+                if engine.inherited:
+                    raise ShardkitError("An iterator does not survive a fork: call iter() again.")
+                if not schedule.steps_left(cursor.position):
+                    cursor.delivered(schedule.advance(cursor.position))
+                    return
+                yield self._deliver(engine, schedule)
+        finally:
+            if (
+                cursor.current_pass is this_pass
+            ):  # abandoned or failed: what was read ahead is of no use
+                engine.stop_pipeline()
+
+    def _deliver(self, engine: Engine, schedule: Schedule) -> Batch:
+        pipeline = engine.pipeline_at(schedule, self._cursor.position)
+        batch = pipeline.next_batch()
+        self._cursor.delivered(pipeline.position)
+        return batch
+
+    def _running_engine(self) -> Engine:
+        """Started on first use, so that a reader can be made before ranks and devices are set."""
+        if self._engine is None or self._engine.inherited:
+            self._check_open()
+            self._engine = Engine(self._settings)
+            self._finalizer = weakref.finalize(self, self._engine.close)
+        return self._engine
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ShardkitError("The reader is closed. Make a new one.")

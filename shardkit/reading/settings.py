@@ -1,0 +1,154 @@
+"""A reader's arguments, checked."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from shardkit.errors import UsageError
+from shardkit.format.index import Index
+from shardkit.imaging.crops import Crop
+from shardkit.imaging.levels import Levels
+from shardkit.plan.extents import SLOTS, Extents
+from shardkit.plan.schedule import Order, Schedule
+from shardkit.plan.split import Layout
+from shardkit.reading import ranks
+from shardkit.reading.decoders import DECODERS
+from shardkit.reading.decoders.base import Recipe
+
+PAGE_CACHE = ("auto", "keep", "drop")
+
+
+@dataclass(frozen=True)
+class Settings:
+    index: Index
+    extents: Extents
+    order: Order
+    batch_size: int
+    crop: Crop | None
+    levels: Levels
+    transform: Callable[[Any], Any] | None
+    fields: tuple[str, ...]
+    device: Any
+    decoder: str
+    threads: int | None
+    buffer_bytes: int
+    rank: int | None
+    world_size: int | None
+    page_cache: str
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        if self.crop is not None and not isinstance(self.crop, Crop):
+            raise UsageError(
+                f"`crop` must be shardkit's RandomResizedCrop or CenterCrop, not {self.crop!r}. "
+                "Pass other transforms as `transform`."
+            )
+        if self.transform is not None and not callable(self.transform):
+            raise UsageError(f"`transform` must be callable, not {self.transform!r}.")
+        _choice("decoder", self.decoder, DECODERS)
+        _choice("page_cache", self.page_cache, PAGE_CACHE)
+        for name in self.fields:
+            _choice("fields", name, self.index.manifest.fields)
+        if self.decoder == "gpu" and (self.device is None or self.device.type != "cuda"):
+            raise UsageError('decoder="gpu" needs device="cuda".')
+        if self.levels.dtype == "bfloat16" and self.device is None:
+            raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors.')
+        if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
+            raise UsageError(f"`timeout` must be None or positive seconds, not {self.timeout!r}.")
+        if self.buffer_bytes < self.extents.smallest_buffer:
+            raise UsageError(
+                f"buffer_bytes={self.buffer_bytes:,} is too small for the samples of "
+                f"{self.index.store.location}: the least is {self.extents.smallest_buffer:,}."
+            )
+
+    @property
+    def identity(self) -> str:
+        """The dataset's contents, wherever it is stored."""
+        return self.index.manifest.index.sha256
+
+    def concerns(self) -> Iterator[str]:
+        """What the user should be warned of."""
+        schedule, where = self.schedule(), self.index.store.location
+        if not schedule.steps_per_epoch:
+            yield (
+                f"{where} has {self.index.samples} samples, less than one batch for each rank, so "
+                "with drop_last=True every epoch is empty."
+            )
+        window = self.extents.window_bytes(self.buffer_bytes, shuffle=True)
+        if self.order.shuffle and not self.index.manifest.shuffled and self.extents.size > window:
+            yield (
+                f"{where} was not shuffled when it was packed, and the shuffle window holds only "
+                f"{window / self.extents.size:.0%} of it, so batches may hold few classes. Pack it "
+                f"without --no-shuffle, or raise buffer_bytes to {SLOTS * self.extents.size:,}."
+            )
+
+    def schedule(self) -> Schedule:
+        """Asked afresh each time, as trainers often start their process group after the reader."""
+        rank, world_size = ranks.find_rank(self.rank, self.world_size)
+        layout = Layout(world_size, self.batch_size, self.buffer_bytes)
+        return Schedule(self.extents, self.order, layout, rank)
+
+    def recipe(self) -> Recipe:
+        images = self.index.manifest.index
+        largest = images.max_height, images.max_width
+        stored = largest if largest == (images.min_height, images.min_width) else None
+        return Recipe(
+            batch_size=min(self.batch_size, self.index.samples),
+            shape=self.crop.shape if self.crop else stored,
+            interpolation=self.crop.interpolation if self.crop else "bilinear",
+            levels=self.levels,
+            transform=self.transform,
+            device=self.device,
+            threads=self.threads or ranks.share_of_cores(self.schedule().layout.world_size),
+            seed=self.order.seed,
+            images=images,
+        )
+
+    def keeps_cached(self, world_size: int) -> bool:
+        if self.page_cache == "auto":
+            return ranks.fits_in_cache(self.extents.size, world_size, self.buffer_bytes)
+        return self.page_cache == "keep"
+
+
+def whole_number(name: str, value: Any, least: float = 1) -> int:
+    exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not exact or isinstance(value, bool) or int(value) < least:
+        bound = f" of at least {least}" if least > -math.inf else ""
+        raise UsageError(f"`{name}` must be a whole number{bound}, not {value!r}.")
+    return int(value)
+
+
+def batch_size_within(max_pixels: int, batch_size: int, index: Index) -> int:
+    images = index.manifest.index
+    if images.max_pixels > max_pixels:
+        raise UsageError(
+            f"max_pixels={max_pixels:,} is too small for {index.describe(images.largest_sample)}, "
+            f"which has {images.max_pixels:,}. Raise it, or pass a `crop`."
+        )
+    return min(batch_size, max_pixels // max(images.max_pixels, 1))
+
+
+def torch_device(device: Any) -> Any:
+    if device is None:
+        return None
+    try:
+        import torch
+    except ImportError:
+        raise UsageError(
+            f"device={device!r} needs PyTorch: install it, or leave `device` out for NumPy arrays."
+        ) from None
+    kind = str(device).partition(":")[0]
+    if isinstance(device, int):
+        return torch.device("cuda", device)
+    _choice("device", kind, ("cpu", "cuda"))
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device={device!r} is not valid: {error}") from None
+
+
+def _choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,60 @@
+"""The cores and memory that this process may use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or (
+            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(limits)
+
+
+def memory_for_cache(root: Path = Path("/")) -> int | None:
+    """The bytes that the page cache could hold for this process, or None where that is unknown."""
+    kilobytes = _entry(root / "proc/meminfo", "MemAvailable:")
+    if not kilobytes:
+        return None
+    limits = [kilobytes * 1024]
+    for group in _cgroups(root, "memory"):
+        used = sum(_entry(group / "memory.stat", name) for name in _UNRECLAIMABLE)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limits += [int(word) - used for word in _words(group / name) if word.isdigit()]
+    return max(min(limits), 0)
+
+
+_UNRECLAIMABLE = ("anon", "total_rss")  # as cgroups 2 and 1 call it
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, whose limits all apply."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controllers and controller)
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _entry(path: Path, name: str) -> int:
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words else 0
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
