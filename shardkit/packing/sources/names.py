@@ -1,0 +1,68 @@
+"""What a file's or a folder's name says about it."""
+
+import re
+from collections.abc import Iterable
+
+IMAGE_EXTENSIONS = (
+    *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
+    *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "qoi"),
+)
+SIDECAR_EXTENSIONS = ("txt", "json", "caption", "xml", "yaml", "yml")
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+WORDNET_ID = re.compile(r"n\d{8}")
+
+_IMAGE_EXTENSIONS = frozenset(IMAGE_EXTENSIONS)
+_CLUTTER = {"__macosx", "lost+found", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
+_CLUTTER |= {"$recycle.bin", "system volume information"}
+
+
+def extension(name: str) -> str:
+    """What follows the base name's last dot, in lower case."""
+    _, dot, tail = name.rpartition(".")
+    return tail.lower() if dot and "/" not in tail else ""
+
+
+def base_name(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def is_image(name: str) -> bool:
+    return extension(name) in _IMAGE_EXTENSIONS
+
+
+def is_clutter(component: str) -> bool:
+    """Hidden, or left behind by an operating system: never a sample, a class or a skip."""
+    return component.startswith(".") or component.lower() in _CLUTTER
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def archive_stem(name: str) -> str:
+    suffix = next((suffix for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix)), "")
+    return name[: len(name) - len(suffix)]
+
+
+def split_in(path: str) -> str | None:
+    """The split that a path mentions last, as in `data/imagenet-train-0001.tar`."""
+    words = re.findall("[a-z]+", path.lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+
+
+def split_order(splits: Iterable[str]) -> list[str]:
+    return sorted(splits, key=lambda split: (split != "train", split != "val", split))
+
+
+def folder_order(name: str) -> str:
+    """A sort key for ImageFolder's order: by class, then by folder, then by file."""
+    folder, _, base = name.rpartition("/")
+    return f"{folder.replace('/', chr(0), 1)}\0\0{base}"
