@@ -28,6 +28,7 @@ from shardkit.reading.decoders.base import (
     BadSample,
     Decoder,
     Encoded,
+    FailedTransform,
     Wait,
 )
 from shardkit.reading.decoders.cpu import hand_over
@@ -89,6 +90,9 @@ class Pipeline:
         self._await(pending.assembly.wait)
         try:
             images, labels = pending.assembly.result()
+        except FailedTransform as error:
+            what = self._index.describe(error.index) if error.index >= 0 else "an empty batch"
+            raise ShardkitError(f"`transform` failed on {what}: {error.cause}") from error.__cause__
         except BadSample as error:
             raise self._index.sample_error(error.index, error.cause) from error.__cause__
         self._begun.remove(pending.assembly)

@@ -104,6 +104,7 @@ class Settings:
             threads=self.threads or ranks.share_of_cores(self.schedule().layout.world_size),
             seed=self.order.seed,
             images=images,
+            timeout=self.timeout,
         )
 
     def keeps_cached(self, world_size: int) -> bool:

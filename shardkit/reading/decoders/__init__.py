@@ -16,5 +16,7 @@ def open_decoder(recipe: Recipe, wanted: str) -> Decoder:
 def open_host_decoder(recipe: Recipe) -> Decoder:
     """A decoder whose batches are in host memory."""
     if recipe.transform is not None:
-        raise UsageError("`transform` is not supported yet.")
+        from shardkit.reading.decoders.transform.decoder import TransformDecoder
+
+        return TransformDecoder(recipe)
     return CpuDecoder(recipe)

@@ -33,6 +33,7 @@ class Recipe:
     threads: int
     seed: int
     images: IndexSummary  # the sizes of the stored pictures
+    timeout: float | None = None  # for one call of `transform`
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class BadSample(Exception):
     def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
         self.index, self.cause = index, cause
+
+
+class FailedTransform(BadSample):
+    """The caller's `transform` failed on a sample that may well be sound. Index -1 is no sample."""
 
 
 class Assembly(ABC):

@@ -1,0 +1,153 @@
+"""Batches of a transform's results, in host memory."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardkit.reading.decoders.base import Assembly, Decoder, Encoded, Recipe, Wait
+from shardkit.reading.decoders.cpu import BATCHES_HELD, hand_over
+from shardkit.reading.decoders.transform.pool import Job, Pool
+from shardkit.reading.decoders.transform.results import Leaf, collate, join_plain
+from shardkit.reading.decoders.transform.worker import NO_SAMPLE
+from shardkit.reading.memory import Recycler
+
+_MOST_SAMPLES_PER_JOB = 8
+_SMALLEST_RECYCLED = 1 << 16
+_NO_LABELS = np.empty(0, np.int64)
+
+
+class TransformDecoder(Decoder):
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._pool = Pool(recipe)
+        self._memory = _Memory(recipe.batch_size)
+
+    def begin(self, count: int) -> Assembly:
+        return _Transformed(self._recipe, self._pool, self._memory, count)
+
+    def busy_seconds(self) -> float:
+        return self._pool.busy_seconds()
+
+    def close(self) -> None:
+        self._pool.close()
+        self._memory.clear()
+
+
+class _Memory:
+    """A recycler for each of a result's arrays, made once that array's size is known."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.lock = threading.Lock()
+        self._batch_size = batch_size
+        self._recyclers: dict[int, tuple[int, Recycler]] = {}
+
+    def stack_for(self, leaf: Leaf) -> np.ndarray:
+        shape = (self._batch_size, *leaf.shape)
+        size = math.prod(shape) * np.dtype(leaf.storage).itemsize
+        if size < _SMALLEST_RECYCLED:
+            return np.empty(shape, leaf.storage)
+        known = self._recyclers.get(leaf.number)
+        if known is None or known[0] != size:
+            known = self._recyclers[leaf.number] = size, Recycler(size, BATCHES_HELD)
+        return known[1].take().view(leaf.storage).reshape(shape)
+
+    def clear(self) -> None:
+        while self._recyclers:
+            self._recyclers.popitem()[1][1].clear()
+
+
+class _Stacks:
+    """One batch's memory. Results are received straight into their rows."""
+
+    def __init__(self, memory: _Memory) -> None:
+        self._memory = memory
+        self.by_number: dict[int, tuple[Leaf, np.ndarray]] = {}
+
+    def place(self, first: int, samples: list[list[Leaf]]) -> list[list[np.ndarray]]:
+        with self._memory.lock:
+            for leaf in set(samples[0]).intersection(*samples[1:]):
+                if leaf.number not in self.by_number:
+                    self.by_number[leaf.number] = leaf, self._memory.stack_for(leaf)
+        return [
+            [self._row(leaf, row) for leaf in leaves] for row, leaves in enumerate(samples, first)
+        ]
+
+    def of(self, leaf: Leaf) -> np.ndarray | None:
+        owner, stack = self.by_number.get(leaf.number, (None, None))
+        return stack if owner == leaf else None
+
+    def _row(self, leaf: Leaf, row: int) -> np.ndarray:
+        stack = self.of(leaf)
+        return np.empty(leaf.shape, leaf.storage) if stack is None else stack[row, ...]
+
+
+class _Transformed(Assembly):
+    def __init__(self, recipe: Recipe, pool: Pool, memory: _Memory, count: int) -> None:
+        self._recipe, self._pool, self._count = recipe, pool, count
+        self._stacks = _Stacks(memory)
+        self._jobs: list[Job] = []
+        self._rows = 0
+        if not count:
+            self._submit(Encoded(0, *[_NO_LABELS] * 4))
+
+    def add(self, part: Encoded) -> Wait:
+        share = math.ceil(self._recipe.batch_size / (2 * self._recipe.threads))
+        step = min(share, _MOST_SAMPLES_PER_JOB)
+        for first in range(0, len(part), step):
+            self._submit(_detached(part[first : first + step]))
+        return lambda seconds: True
+
+    def wait(self, seconds: float) -> bool:
+        for job in self._jobs:
+            if not self._pool.wait(job, seconds):
+                return False
+            if job.failure:
+                break
+        return True
+
+    def result(self) -> tuple[Any, Any]:
+        for job in self._jobs:
+            if job.failure:
+                raise job.failure.exception()
+        indices = [index for job in self._jobs for index in job.part.indices.tolist()]
+        outlines = [outline for job in self._jobs for outline in job.outlines]
+        labels = np.concatenate([job.part.labels for job in self._jobs])
+        images = collate(outlines, indices or [NO_SAMPLE], self._join)
+        return images, hand_over(labels, self._recipe.device)
+
+    def cancel(self) -> None:
+        for job in self._jobs:
+            job.cancelled = True
+
+    def _submit(self, part: Encoded) -> None:
+        self._jobs.append(Job(part, functools.partial(self._stacks.place, self._rows)))
+        self._rows += len(part)
+        self._pool.submit(self._jobs[-1])
+
+    def _join(self, values: Sequence[Any]) -> Any:
+        """One place in the result, for all samples: stacked if they agree, else a list."""
+        first, device = values[0], self._recipe.device
+        if not isinstance(first, Leaf):
+            return join_plain(values, device)[: self._count]
+        stack = self._stacks.of(first)
+        if stack is not None and all(leaf == first for leaf in values):
+            return first.deliver(stack[: self._count], device)
+        rows = [row for job in self._jobs for row in job.arrays]
+        arrays = [row[leaf.number] for leaf, row in zip(values, rows, strict=True)]
+        if len({(leaf.shape, leaf.storage, leaf.picture) for leaf in values}) == 1:
+            return first.deliver(np.stack(arrays), device)  # a dict's keys came in another order
+        return [
+            leaf.deliver(each.copy(), device) for leaf, each in zip(values, arrays, strict=True)
+        ]
+
+
+def _detached(part: Encoded) -> Encoded:
+    """The same samples in a buffer of their own."""
+    tasks = part.tasks.copy()
+    tasks["start"] = np.cumsum(tasks["size"], dtype=np.uint64) - tasks["size"]
+    buffer = np.frombuffer(b"".join(map(part.span, range(len(part)))), np.uint8)
+    return Encoded(part.epoch, buffer, tasks, part.indices.copy(), part.labels.copy())

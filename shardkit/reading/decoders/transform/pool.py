@@ -1,0 +1,176 @@
+"""Worker processes, each tended by a thread that feeds it jobs and takes in its answers."""
+
+import contextlib
+import dataclasses
+import pickle
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shardkit.errors import ShardkitError
+from shardkit.reading import threads
+from shardkit.reading.decoders.base import Encoded, FailedTransform, Recipe
+from shardkit.reading.decoders.transform import wire
+from shardkit.reading.decoders.transform.process import Process, pickled_for_spawning
+from shardkit.reading.decoders.transform.results import Leaf
+from shardkit.reading.decoders.transform.worker import NO_SAMPLE, Failure
+
+_JOBS_IN_FLIGHT = 2  # a worker goes on to the next while its answer is being taken
+
+
+@dataclass(eq=False)
+class Job:
+    """A few samples of one batch. Once it is done it has results, or a failure."""
+
+    part: Encoded
+    place: Callable[[list[list[Leaf]]], list[list[np.ndarray]]]  # memory for each sample's leaves
+    outlines: list[Any] = field(default_factory=list)
+    arrays: list[list[np.ndarray]] = field(default_factory=list)
+    failure: Failure | None = None
+    cancelled: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Pool:
+    def __init__(self, recipe: Recipe) -> None:
+        self._timeout = recipe.timeout
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._tenders: list[_Tender] = []
+        self._threads: list[threading.Thread] = []
+        pickled = pickled_for_spawning(recipe)
+        Image.init()  # an import that another thread is in the middle of never ends in a fork
+        try:
+            try:
+                for _ in range(recipe.threads):
+                    self._tenders.append(_Tender(Process(recipe, pickled), self._jobs))
+            finally:  # only now, so that these threads are not there at any fork
+                self._threads += [threads.start("tend", each.run) for each in self._tenders]
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise ShardkitError(
+                    f"Cannot start {recipe.threads} processes for `transform`: {error}. "
+                    "Lower `threads`, or raise the limit on processes, files or memory."
+                ) from error
+            raise
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def wait(self, job: Job, seconds: float) -> bool:
+        if job.done.wait(seconds):
+            return True
+        if self._timeout is not None:
+            for tender in self._tenders:
+                tender.count_wait(seconds, self._timeout)
+        return False
+
+    def busy_seconds(self) -> float:
+        return sum(tender.busy_seconds for tender in self._tenders) / len(self._tenders)
+
+    def close(self) -> None:
+        for tender in self._tenders:
+            tender.closed = True
+            tender.process.hang_up()
+            self._jobs.put(None)
+        threads.join(self._threads)
+
+
+class _Tender:
+    """Only its own thread signals and reaps the process, so its id cannot have been reused."""
+
+    def __init__(self, process: Process, jobs: SimpleQueue[Job | None]) -> None:
+        self.process, self._jobs = process, jobs
+        self.closed = False
+        self.busy_seconds = 0.0
+        self._sent: deque[Job] = deque()
+        self._progress, self._stalled_seconds, self._stuck = (NO_SAMPLE, 0), 0.0, False
+
+    def run(self) -> None:
+        try:
+            self.process.introduce()
+            while self._feed():
+                started = time.perf_counter()
+                self._take_answer(self._sent[0])
+                self.busy_seconds += time.perf_counter() - started
+                self._sent.popleft().done.set()
+        except BaseException as error:
+            failure = self._inquest(error)
+            while self._sent:
+                _fail(self._sent.popleft(), failure)
+            while not self.closed and (job := self._jobs.get()):
+                _fail(job, failure)
+        else:
+            self.process.end()
+
+    def count_wait(self, seconds: float, timeout: float) -> None:
+        """Counted rather than clocked, so that a job that was suspended is not taken for stuck."""
+        with contextlib.suppress(OSError, ValueError):  # it has ended
+            progress = self.process.progress()
+            stalled = self._sent and progress == self._progress
+            self._stalled_seconds = self._stalled_seconds + seconds if stalled else 0.0
+            self._progress = progress
+            if self._stalled_seconds > timeout:
+                self._stuck = True
+                self.process.hang_up()
+
+    def _feed(self) -> bool:
+        """Send what there is, and wait for a job if none is in flight. False once closed."""
+        with contextlib.suppress(Empty):
+            while len(self._sent) < _JOBS_IN_FLIGHT:
+                if (job := self._jobs.get(block=not self._sent)) is None:
+                    return False
+                if not job.cancelled:
+                    self._sent.append(job)
+                    wire.send(self.process.channel, pickle.dumps(job.part))
+                del job  # or an idle thread would keep a batch alive
+        return True
+
+    def _take_answer(self, job: Job) -> None:
+        answer = wire.receive(self.process.channel)
+        if isinstance(answer, Failure):
+            job.failure = answer
+            return
+        job.outlines, leaves = map(list, zip(*map(pickle.loads, answer), strict=True))
+        job.arrays = job.place(leaves)
+        wire.receive_into(self.process.channel, (each for row in job.arrays for each in row))
+
+    def _inquest(self, error: BaseException) -> Failure:
+        stuck = self._stuck
+        if stuck:
+            self.process.ask_for_traceback()
+        code, index, last_words = self.process.end()
+        if stuck:
+            cause = (
+                f"it has not returned after {self._stalled_seconds:.0f} s. "
+                "See where it is stuck above, or raise `timeout`"
+            )
+        elif isinstance(error, EOFError | ConnectionError):
+            cause = f"its worker process {_fate(code)}. This reader cannot go on: make a new one"
+        else:
+            return Failure.of_transform(NO_SAMPLE, error)
+        return Failure(FailedTransform, index, cause, last_words)
+
+
+def _fail(job: Job, failure: Failure) -> None:
+    if failure.index == NO_SAMPLE and len(job.part):
+        failure = dataclasses.replace(failure, index=int(job.part.indices[0]))
+    job.failure = failure
+    job.done.set()
+
+
+def _fate(code: int | None) -> str:
+    if code is None:
+        return "died"
+    if code >= 0:
+        return f"exited with code {code}"
+    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return f"died of signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,142 @@
+"""What a transform returns: taken apart in the worker, and stacked in the reader.
+
+A result travels as an *outline*, which is the result with a `Leaf` in place of each array.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shardkit.errors import UsageError
+from shardkit.imaging.geometry import make_views
+from shardkit.imaging.levels import Levels
+from shardkit.imaging.resize import render
+from shardkit.reading.decoders.base import FailedTransform, Recipe
+from shardkit.reading.decoders.cpu import hand_over
+
+
+@dataclass(frozen=True)
+class Leaf:
+    number: int  # among its result's arrays
+    shape: tuple[int, ...]
+    storage: str
+    picture: bool = False  # travels as H,W,3 and is delivered as 3,H,W
+    bfloat16: bool = False  # travels as its bits
+
+    def deliver(self, values: np.ndarray, device: Any) -> Any:
+        """One sample's values or a stack of them, as the caller gets them."""
+        if self.picture:
+            values = np.moveaxis(values, -1, -3)
+        if values.dtype == np.uint16 and not self.bfloat16 and device is not None:
+            return sys.modules["torch"].from_numpy(values)
+        return hand_over(values, device)
+
+
+def take_apart(result: Any, recipe: Recipe) -> tuple[Any, list[Leaf], list[np.ndarray]]:
+    """A result's outline, its leaves and their contiguous arrays."""
+    leaves: list[Leaf] = []
+    arrays: list[np.ndarray] = []
+
+    def outline(value: Any) -> Any:
+        if (parts := _parts(value)) is not None:
+            return _like(value, {key: outline(part) for key, part in parts.items()})
+        if (found := _array_of(value, recipe.levels)) is None:
+            return value
+        array, picture, bfloat16 = found
+        if bfloat16 and recipe.device is None:
+            raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors')
+        leaves.append(Leaf(len(leaves), array.shape, array.dtype.str, picture, bfloat16))
+        arrays.append(array)
+        return leaves[-1]
+
+    if result is None:
+        raise UsageError("it returned None. Return the image, or a tensor or an array")
+    shape = outline(result)
+    if recipe.levels != Levels() and {leaf.picture for leaf in leaves} != {True}:
+        raise UsageError(
+            "`normalize` and `dtype` apply to PIL images, and it returned something else. "
+            "Leave them out, or let the transform end with a PIL image"
+        )
+    return shape, leaves, arrays
+
+
+def collate(
+    outlines: Sequence[Any], indices: Sequence[int], join: Callable[[Sequence[Any]], Any]
+) -> Any:
+    """One result of the samples' common form, with `join` of their values at each place."""
+    first, form = outlines[0], _form(outlines[0])
+    for other, index in zip(outlines, indices, strict=True):
+        if _form(other) != form:
+            raise FailedTransform(
+                index,
+                f"it returned {_form(other)} where sample {indices[0]} gave {form}. "
+                "Return the same views for every sample",
+            )
+    if (parts := _parts(first)) is None:
+        return join(outlines)
+    columns = {key: collate([each[key] for each in outlines], indices, join) for key in parts}
+    return _like(first, columns)
+
+
+def join_plain(values: Sequence[Any], device: Any) -> Any:
+    """Numbers become an array; anything else stays a list."""
+    if all(isinstance(value, Number | np.bool_) for value in values):
+        array = np.array(values)
+        if array.dtype.kind in "biufc":
+            return Leaf(0, (), array.dtype.str).deliver(array, device)
+    return list(values)
+
+
+def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | None:
+    """A copy of an array's values, whether it is a picture, and whether it holds bfloat16.
+
+    A copy, because a transform may return the same scratch memory for the next sample.
+    """
+    if isinstance(value, Image.Image):
+        return _values_of(value, levels), True, levels.dtype == "bfloat16"
+    torch, bfloat16 = sys.modules.get("torch"), False
+    if torch and isinstance(value, torch.Tensor):
+        if bfloat16 := value.dtype == torch.bfloat16:
+            value = value.detach().view(torch.uint16)
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return np.array(value, value.dtype.newbyteorder("="), order="C"), False, bfloat16
+    return None
+
+
+def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
+    pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    if levels == Levels():
+        return pixels
+    width, height = image.size
+    whole = make_views(1, (0, width, width, 0, width), (0, height, height, 0, height))
+    values = np.empty(pixels.shape, levels.storage)
+    render(pixels, whole.tobytes(), "bilinear", levels, values)
+    return values
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+def _like(container: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(container, Mapping):
+        return parts
+    if hasattr(container, "_make"):  # a named tuple
+        return container._make(parts.values())
+    return tuple(parts.values()) if isinstance(container, tuple) else list(parts.values())
+
+
+def _form(outline: Any) -> str:
+    if isinstance(outline, dict):
+        return f"the keys {sorted(outline, key=str)}"
+    if isinstance(outline, tuple | list):
+        return f"a sequence of {len(outline)}"
+    return "an array" if isinstance(outline, Leaf) else "a plain value"

@@ -1,0 +1,168 @@
+"""What runs inside a worker process."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import itertools
+import os
+import pickle
+import random
+import signal
+import socket
+import struct
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shardkit.errors import UsageError
+from shardkit.imaging.levels import Levels
+from shardkit.plan import randomness
+from shardkit.reading import threads
+from shardkit.reading.decoders.base import BadSample, Encoded, FailedTransform, Recipe
+from shardkit.reading.decoders.cpu import CpuDecoder
+from shardkit.reading.decoders.transform import wire
+from shardkit.reading.decoders.transform.results import take_apart
+
+# A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
+PROGRESS = struct.Struct("qq")
+NO_SAMPLE = -1
+DUMP_SIGNAL = signal.SIGUSR2
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception on its way to the reader."""
+
+    kind: type[BadSample]
+    index: int
+    cause: str
+    traceback: str = ""
+    original: bytes = b""
+
+    @classmethod
+    def of_transform(cls, index: int, error: BaseException) -> "Failure":
+        cause = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+        original = b""
+        with contextlib.suppress(Exception):
+            original = pickle.dumps(error)
+        text = "".join(traceback.format_exception(error))
+        ours = isinstance(error, UsageError)
+        return cls(FailedTransform, index, str(error) if ours else cause, text, original)
+
+    def exception(self) -> BadSample:
+        error = self.kind(self.index, self.cause)
+        if self.traceback:
+            origin: BaseException = WorkerTraceback("\n" + self.traceback.rstrip())
+            error.__cause__ = origin
+            with contextlib.suppress(Exception):  # not every exception survives pickling
+                original = pickle.loads(self.original)
+                original.__cause__, error.__cause__ = origin, original
+        return error
+
+
+class WorkerTraceback(Exception):
+    """Where in the worker process the exception arose."""
+
+
+def serve(load: Callable[[], Recipe], channel: socket.socket, notes: int) -> None:
+    """Answer requests until the reader has gone."""
+    faulthandler.enable(notes)
+    faulthandler.register(DUMP_SIGNAL, notes)
+    answers: SimpleQueue[tuple[bytes, list[np.ndarray]] | None] = SimpleQueue()
+
+    def work() -> None:
+        try:
+            worker = _Worker(load(), notes)
+            while True:
+                answers.put(worker.answer(wire.receive(channel)))
+                flush_output()
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            os.write(notes, traceback.format_exc().encode(errors="replace"))
+        finally:
+            answers.put(None)
+
+    # A new thread has none of the forking thread's state: no autocast or inference mode, and no
+    # OpenMP pool whose threads stayed behind. This one sends, so that work goes on meanwhile.
+    threads.start("transform", work)
+    while answer := answers.get():
+        wire.send(channel, *answer)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+class _Worker:
+    def __init__(self, recipe: Recipe, notes: int) -> None:
+        assert recipe.transform is not None
+        self._recipe, self._transform, self._notes = recipe, recipe.transform, notes
+        plain = dataclasses.replace(recipe, shape=None, levels=Levels(), device=None, threads=1)
+        self._decoder = CpuDecoder(plain)
+        self._calls = itertools.count(1)
+        self._torch: Any = None
+        self._notice_torch()
+
+    def answer(self, part: Encoded) -> tuple[bytes, list[np.ndarray]]:
+        """Each sample's pickled outline and leaves, with their arrays; or a Failure."""
+        indices = part.indices.tolist() or [NO_SAMPLE]
+        try:
+            pictures = self._decode(part)
+        except BadSample as error:
+            return pickle.dumps(Failure(BadSample, error.index, error.cause)), []
+        header, arrays = [], []
+        for index, picture in zip(indices, pictures, strict=True):
+            self._note(index)
+            try:
+                result = self._call(picture, part.epoch, index)
+                outline, leaves, values = take_apart(result, self._recipe)
+                header.append(pickle.dumps((outline, leaves)))
+            except BaseException as error:
+                return pickle.dumps(Failure.of_transform(index, error)), []
+            finally:
+                self._note(NO_SAMPLE)
+            arrays += values
+        return pickle.dumps(header), arrays
+
+    def _decode(self, part: Encoded) -> list[np.ndarray]:
+        if not len(part):  # an empty batch takes its form from a blank picture's result
+            stored = self._recipe.images.max_height, self._recipe.images.max_width
+            return [np.zeros((*(self._recipe.shape or stored), 3), np.uint8)]
+        assembly = self._decoder.begin(len(part))
+        assembly.add(part)
+        while not assembly.wait(60):
+            pass
+        return [picture.transpose(1, 2, 0) for picture in assembly.result()[0]]
+
+    def _call(self, picture: np.ndarray, epoch: int, index: int) -> Any:
+        # A key each: all three are Mersenne Twisters, and equal seeds could give equal draws.
+        for_python, for_numpy, for_torch = (
+            randomness.key("transform", name, self._recipe.seed, epoch, index)
+            for name in ("python", "numpy", "torch")
+        )
+        random.seed(for_python)
+        np.random.seed(divmod(for_numpy, 1 << 32))
+        if self._torch:
+            self._torch.default_generator.manual_seed(for_torch)
+        result = self._transform(Image.fromarray(picture))
+        # A transform that imported torch just now has drawn from it unseeded.
+        return self._call(picture, epoch, index) if self._notice_torch() else result
+
+    def _notice_torch(self) -> bool:
+        if self._torch or not sys.modules.get("torch"):
+            return False
+        self._torch = sys.modules["torch"]
+        self._torch.set_num_threads(1)
+        return True
+
+    def _note(self, index: int) -> None:
+        os.pwrite(self._notes, PROGRESS.pack(index, next(self._calls)), 0)
