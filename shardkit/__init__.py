@@ -6,6 +6,7 @@ Only the names in `__all__` are public.
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
 from shardkit.imaging.crops import CenterCrop, RandomResizedCrop
 from shardkit.imaging.levels import IMAGENET
+from shardkit.packing.pipeline import pack
 from shardkit.reading.batch import Batch
 from shardkit.reading.dataset import Dataset, Sample
 from shardkit.reading.reader import Reader
@@ -22,4 +23,5 @@ __all__ = [
     "ShardkitError",
     "ShardkitWarning",
     "UsageError",
+    "pack",
 ]

@@ -81,6 +81,11 @@ class Part(ABC):
         archive cut short, raises ShardkitError.
         """
 
+    def prefetch(self) -> None:
+        """Pull the part into the page cache, where a worker on this machine is about to read it."""
+        for _ in self.read():
+            pass
+
 
 @dataclass(frozen=True)
 class Labelling:

@@ -1,0 +1,143 @@
+"""`shardkit pack`"""
+
+import json
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+from tqdm import tqdm
+
+from shardkit.packing import pipeline
+from shardkit.packing.destination import SKIPPED_NAME
+from shardkit.packing.options import NAMES, PackOptions
+from shardkit.packing.report import PackedDataset
+
+
+def _option(panel: str, metavar: str | None, help: str, default: object = False) -> Any:
+    """Every option defaults to None, so that a config file's value can stand."""
+    shown = default if default is False else str(default)
+    return typer.Option(metavar=metavar, help=help, show_default=shown, rich_help_panel=panel)
+
+
+def pack(
+    context: typer.Context,
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A folder, archive, list of files, WebDataset, parquet, RecordIO, LMDB or array.",
+        ),
+    ],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    size: Annotated[
+        int | None,
+        _option("Images", "N", "The short side; never enlarged. 0 keeps it.", PackOptions.size),
+    ] = None,
+    quality: Annotated[
+        int | None, _option("Images", "N", "Of JPEG and WebP, 1 to 100.", PackOptions.quality)
+    ] = None,
+    format: Annotated[
+        str | None, _option("Images", "NAME", "jpeg, png or webp.", "jpeg; png for raw pixels")
+    ] = None,
+    interpolation: Annotated[
+        str | None,
+        _option("Images", "NAME", "nearest, box, bilinear, bicubic or lanczos.", "bicubic"),
+    ] = None,
+    shard_size: Annotated[
+        str | None, _option("Shards", "SIZE", "The size that shards stay near or under.", "256MB")
+    ] = None,
+    shuffle: Annotated[
+        bool | None, _option("Shards", None, "Shuffle across all shards.", "shuffle")
+    ] = None,
+    seed: Annotated[int | None, _option("Shards", "N", "Of the shuffle.", PackOptions.seed)] = None,
+    kind: Annotated[
+        str | None, _option("Source", "NAME", "The kind of source.", "detected")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        _option(
+            "Source", "FILE|DATASET", "Class names in label order, one a line, or a dataset's."
+        ),
+    ] = None,
+    labels: Annotated[
+        str | None, _option("Source", "FILE", "Labels kept apart: a devkit, a CSV or an array.")
+    ] = None,
+    image_column: Annotated[
+        str | None, _option("Source", "NAME", "The column, array or member with the image.")
+    ] = None,
+    label_column: Annotated[
+        str | None, _option("Source", "NAME", "The column, array or member with the label.")
+    ] = None,
+    max_errors: Annotated[
+        int | None,
+        _option("Source", "N", "Fail past this many bad files.", "100 or 1%, whichever is more"),
+    ] = None,
+    workers: Annotated[
+        int | None, _option("Running", "N", "Ray workers; 0 runs without Ray.", "one per core")
+    ] = None,
+    ray_address: Annotated[
+        str | None, _option("Running", "ADDRESS", "Run on this Ray cluster, with shared storage.")
+    ] = None,
+    parallel_reads: Annotated[
+        bool | None,
+        _option("Running", None, "Let all workers read: bad for a hard disk.", "on a cluster"),
+    ] = None,
+    config: Annotated[
+        str | None, _option("Running", "FILE", "Options in TOML, YAML or JSON. Flags override it.")
+    ] = None,
+    overwrite: Annotated[
+        bool | None, typer.Option("--overwrite", help="Replace a dataset in DEST.")
+    ] = None,
+    repair: Annotated[
+        bool | None, typer.Option("--repair", help="Rebuild the damaged files of DEST.")
+    ] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Resize and shuffle a source of images into tar shards. Run it again to carry on."""
+    options = {name: context.params[name] for name in NAMES}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = pipeline.pack(source, dest, config=config, progress=not quiet, **options)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from the finished work.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if as_json:
+        print(json.dumps(result.as_dict()))
+        return
+    for dataset in result.datasets:
+        print(_summary(dataset).encode(errors="backslashreplace").decode())
+    if new := sum(d.samples - d.resumed for d in result.datasets if d.status == "packed"):
+        how = f"on {_count(result.workers, 'Ray worker')}" if result.workers else "without Ray"
+        rate = new / max(result.seconds, 0.01)
+        print(f"Took {result.seconds:,.1f} s {how}: {rate:,.0f} images/s.")
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    tqdm.write(f"Warning: {message}", sys.stderr)
+
+
+def _summary(dataset: PackedDataset) -> str:
+    if dataset.status == "repaired":
+        return f"Repaired {dataset.path}: rebuilt {', '.join(dataset.repaired)}."
+    if dataset.status == "sound":
+        return f"{dataset.path} is sound: there is nothing to repair."
+    classes = f" of {_count(dataset.classes, 'class', 'classes')}" if dataset.classes else ""
+    contents = (
+        f"{_count(dataset.samples, 'image')}{classes} in {_count(dataset.shards, 'shard')}, "
+        f"{tqdm.format_sizeof(dataset.bytes, 'B')}"
+    )
+    lead = "Packed {}" if dataset.status == "packed" else "{} is already packed"
+    summary = f"{lead.format(dataset.path)}: {contents}."
+    if dataset.skipped:
+        summary += (
+            f"\nSkipped {_count(dataset.skipped - dataset.left_out, 'bad file')} and left out "
+            f"{_count(dataset.left_out, 'other file')}: see {dataset.path}/{SKIPPED_NAME}"
+        )
+    return summary
+
+
+def _count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -1,0 +1,96 @@
+"""Options from a TOML, YAML or JSON file."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardkit.errors import UsageError
+from shardkit.packing.options import PATH_OPTIONS, check_values
+
+Pairs = Iterable[tuple[Any, Any]]
+
+
+def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's options, checked. Its paths are relative to the file."""
+    path = Path(location).expanduser()
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise UsageError(f"The config {path} must be named .toml, .yaml, .yml or .json.")
+    try:
+        values = check_values(_by_option(parse(_decode(path.read_bytes()))))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"In the config {path}: {str(error).rstrip('.')}.") from None
+    for name in values.keys() & PATH_OPTIONS:
+        values[name] = str(path.parent / values[name].replace("\\", "/"))
+    return values
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")  # Notepad's "ANSI"
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _by_option(pairs: Pairs) -> dict[str, Any]:
+    """Take `shard-size`, `Shard_Size` and `--shard-size` alike, but only one of them."""
+    values = {}
+    for key, value in pairs:
+        name = re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower())
+        if name == "no_shuffle" and isinstance(value, bool):
+            name, value = "shuffle", not value
+        if name in values:
+            raise ValueError(f"{key!r} is given twice. Keep one")
+        values[name] = value
+    return values
+
+
+class _JsonObject(list[tuple[str, Any]]):
+    """Keeps repeated keys, which a dict would hide."""
+
+
+def _json(text: str) -> Pairs:
+    pairs = json.loads(text, object_pairs_hook=_JsonObject)
+    if not isinstance(pairs, _JsonObject):
+        raise ValueError('expected an object such as {"size": 256}')
+    return pairs
+
+
+def _toml(text: str) -> Pairs:
+    return tomllib.loads(text).items()
+
+
+def _yaml(text: str) -> Pairs:
+    import yaml
+
+    try:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise ValueError("expected lines such as `size: 256`")
+        pairs = []
+        for key, value in root.value:
+            if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
+                raise ValueError(f"line {key.start_mark.line + 1} must hold one name and one value")
+            # Numbers stay as typed: YAML would read 075 as octal.
+            special = value.tag.endswith((":bool", ":null"))
+            pairs.append((key.value, loader.construct_object(value) if special else value.value))
+        return pairs
+    except (yaml.YAMLError, KeyError) as error:
+        raise ValueError(" ".join(str(error).split())) from None
+
+
+_PARSERS = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}

@@ -1,0 +1,152 @@
+"""DEST: all that looks at it, removes from it or publishes into it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from shardkit.errors import DataError, ShardkitError, UsageError
+from shardkit.format import tar
+from shardkit.format.index import INDEX_NAME
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, read_manifest
+from shardkit.packing.workspace import Workspace
+from shardkit.storage import LocalStore, Store
+from shardkit.storage.publish import publishing, sync_folder
+
+SKIPPED_NAME = "skipped.jsonl"
+WORK_NAME = ".packing"
+_SHARD_NAME = re.compile(r"shard-[0-9]{6,}\.tar")
+_HARMLESS = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".gitignore"}
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
+
+
+class Destination:
+    """A folder with a dataset for each split. The split "" is the folder itself."""
+
+    def __init__(self, location: str) -> None:
+        if not location or "://" in location:
+            raise UsageError(f"The destination must be a folder's path, not {location!r}.")
+        self.root = Path(os.path.abspath(os.path.expanduser(location)))
+        self.workspace = Workspace(self.root / WORK_NAME)
+
+    def store(self, split: str) -> Store:
+        return LocalStore(self.root / split)
+
+    def manifest(self, split: str) -> Manifest | None:
+        try:
+            return read_manifest(self.store(split))
+        except NoDataset:
+            return None
+
+    def contains(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root))
+
+    def occupied(self, splits: Collection[str]) -> list[str]:
+        """The splits where an earlier pack has published files: `splits`, and others of its own.
+
+        Raises if a folder that we are to write in belongs to someone else.
+        """
+        if self.root.exists() and not self.root.is_dir():
+            raise ShardkitError(f"The destination {self.root} is a file. Choose a folder.")
+        if Workspace(self.root.parent / WORK_NAME).has(self.root.name):
+            raise ShardkitError(
+                f"{self.root} belongs to an unfinished pack into {self.root.parent}. Finish that "
+                "one, or choose another destination."
+            )
+        inside = [name for name in self._list("") if name != WORK_NAME]
+        others = [name for name in inside if name not in splits and self._is_split(name)]
+        packed = sorted(split for split in {"", *splits, *others} if self._is_packed(split))
+        strangers = [name for name in inside if name not in splits]
+        if strangers and not packed and self.workspace.job() is None:
+            raise self._not_ours("", strangers)
+        for split in filter(None, splits):
+            names = self._list(split)
+            if WORK_NAME in names or (
+                names and split not in packed and not self.workspace.has(split)
+            ):
+                raise self._not_ours(split, names)
+        return packed
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Shut out other packs. A folder made for a pack that came to nothing is removed."""
+        new = not self.root.exists()
+        try:
+            with self.workspace.locked():
+                yield
+        finally:
+            if new:
+                with contextlib.suppress(OSError):
+                    self.root.rmdir()
+
+    def clear(self, split: str) -> None:
+        """Remove our own files, and no others."""
+        listed = set()
+        with contextlib.suppress(DataError):
+            if manifest := self.manifest(split):
+                listed = {shard.name for shard in manifest.shards}
+        names = [
+            name
+            for name in filter(_SHARD_NAME.fullmatch, self._list(split))
+            if name in listed or (not listed and self._is_our_shard(split, name))
+        ]
+        folder = self.root / split
+        # The manifest goes first.
+        for name in [MANIFEST_NAME, INDEX_NAME, SKIPPED_NAME, *names]:
+            (folder / name).unlink(missing_ok=True)
+        sync_folder(folder)
+        if split:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def publish(self, split: str, files: Iterable[Path], manifest: Manifest | None = None) -> None:
+        """Move finished files in from the workspace, and then write the manifest."""
+        folder = self.root / split
+        folder.mkdir(exist_ok=True)
+        for path in files:
+            path.replace(folder / path.name)
+        sync_folder(folder)
+        if manifest:
+            with publishing(folder / MANIFEST_NAME, self.workspace.scratch) as file:
+                file.write(manifest.encode())
+
+    def _list(self, split: str) -> list[str]:
+        try:
+            return sorted(set(os.listdir(self.root / split)) - _HARMLESS)
+        except FileNotFoundError:
+            return []
+
+    def _is_split(self, name: str) -> bool:
+        """Packed as a split of this folder, rather than by a command of its own."""
+        try:
+            manifest = self.manifest(name)
+        except DataError:
+            return False
+        return manifest is not None and manifest.origin.get("split") == name
+
+    def _is_packed(self, split: str) -> bool:
+        with contextlib.suppress(DataError):
+            if manifest := self.manifest(split):
+                return "options" in manifest.origin
+        return self._is_our_shard(split, shard_name(0))
+
+    def _is_our_shard(self, split: str, name: str) -> bool:
+        """Told by its first header, for want of a manifest."""
+        store = self.store(split)
+        try:
+            head = bytes(store.read(name, 0, min(tar.BLOCK, store.size(name))))
+            key = re.match(rb"[0-9]{10}\.[a-z]+", head)
+            return key is not None and head == tar.header(key[0].decode(), int(head[124:135], 8))
+        except (OSError, ValueError):
+            return False
+
+    def _not_ours(self, split: str, names: list[str]) -> ShardkitError:
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        return ShardkitError(
+            f"The destination {self.root / split} holds something else ({names[0]}{more}). "
+            "Choose a new or empty folder: --overwrite replaces only what shardkit packed."
+        )

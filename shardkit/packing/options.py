@@ -1,0 +1,126 @@
+"""The options of a pack, checked once, whether they come from flags, a file or Python."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardkit.errors import UsageError
+from shardkit.format.record import MAX_SIDE
+from shardkit.imaging.resize import INTERPOLATIONS
+
+FORMATS = ("jpeg", "png", "webp")
+PATH_OPTIONS = ("classes", "labels")
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """Each is a flag of `shardkit pack`. docs/packing.md describes them."""
+
+    size: int = 256
+    quality: int = 90
+    format: str | None = None  # None leaves it to the source: JPEG, or PNG for raw pixels
+    interpolation: str = "bicubic"
+    shard_size: int = 256_000_000
+    seed: int = 0
+    shuffle: bool = True
+
+    kind: str | None = None
+    classes: str | None = None
+    labels: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+
+    max_errors: int | None = None
+    workers: int | None = None
+    ray_address: str | None = None
+    parallel_reads: bool | None = None
+    overwrite: bool = False
+    repair: bool = False
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(PackOptions))
+
+_RANGES = {
+    "size": (0, MAX_SIDE),
+    "quality": (1, 100),
+    "seed": (0, 2**64 - 1),
+    "max_errors": (0, 2**63),
+    "workers": (0, 1_000_000),
+}
+_CHOICES = {"format": FORMATS, "interpolation": INTERPOLATIONS}
+_SWITCHES = ("shuffle", "parallel_reads", "overwrite", "repair")
+
+
+def make_options(values: Mapping[str, Any]) -> PackOptions:
+    options = PackOptions(**check_values(values))
+    if options.overwrite and options.repair:
+        raise UsageError("--overwrite and --repair exclude each other. Choose one.")
+    if options.ray_address and options.workers == 0:
+        raise UsageError("--workers 0 runs without Ray, so it cannot go with --ray-address.")
+    return options
+
+
+def check_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values in their proper types. None stands for the default, and is left out."""
+    checked = {}
+    for name, value in values.items():
+        if name not in NAMES:
+            raise UsageError(f"There is no option {name!r}. {_suggest(name, NAMES)}")
+        if value is not None:
+            checked[name] = _check(name, value)
+    return checked
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_bytes(text: str) -> int | None:
+    """Read "256MB" (powers of 1,000), "1.5 GiB" (powers of 1,024) or a plain number."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        return None
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return round(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _check(name: str, value: Any) -> Any:
+    def wrong(expected: str) -> UsageError:
+        return UsageError(f"{flag(name)} must be {expected}, not {value!r}.")
+
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    word = text.strip().lower()
+    if name in _RANGES:
+        low, high = _RANGES[name]
+        if not re.fullmatch(r"[0-9]{1,20}", word) or not low <= int(word) <= high:
+            span = f"from {low} to {high:,}" if high <= MAX_SIDE else f"from {low} up"
+            raise wrong(f"a whole number {span}")
+        return int(word)
+    if name in _CHOICES:
+        word = "jpeg" if word == "jpg" else word
+        if word not in _CHOICES[name]:
+            raise wrong("one of " + ", ".join(_CHOICES[name]))
+        return word
+    if name in _SWITCHES:
+        if word not in ("true", "false"):
+            raise wrong("true or false")
+        return word == "true"
+    if name == "shard_size":
+        size = parse_bytes(word)
+        if size is None or size < 1000:  # "256" is a slip, and would give a shard for each sample
+            raise wrong("a size of 1KB or more, with its unit, such as 256MB")
+        return size
+    if not isinstance(value, str | os.PathLike) or not word:
+        raise wrong("a path" if name in PATH_OPTIONS else "a text")
+    return os.path.expanduser(text) if name in PATH_OPTIONS else text
+
+
+def _suggest(name: str, names: Iterable[str]) -> str:
+    if close := difflib.get_close_matches(str(name), list(names), 1):
+        return f"Did you mean {close[0]!r}?"
+    return f"The options are {', '.join(names)}."

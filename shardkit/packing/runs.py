@@ -1,0 +1,155 @@
+"""Runs: temporary files of finished samples, sorted by key.
+
+A run holds its samples, a table of them, notes in JSON and a footer. It is not synced to disk,
+which would cost a hard disk several seeks; checksums catch what a power cut does to it.
+"""
+
+import dataclasses
+import heapq
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from shardkit.errors import ShardkitError
+from shardkit.format.record import Codec
+from shardkit.format.shard import StoredImage
+from shardkit.packing.sources.base import Skip
+from shardkit.storage import LocalStore
+from shardkit.storage.store import ShortRead
+
+# `payload` is what the image and the fields will take in a shard, without their tar headers.
+ROW = np.dtype([("key", "<u8"), ("size", "<u4"), ("payload", "<u4"), ("checksum", "<u4")])
+_FOOTER = struct.Struct("<QQI")  # rows, bytes of notes, checksum of both sections
+_READ_BYTES = 4 << 20
+
+Row = tuple[int, int, bytes | memoryview]  # key, payload, encoded sample
+
+
+@dataclass
+class Notes:
+    """What a run knows besides its samples."""
+
+    covers: list[tuple[str, int, int]] = field(default_factory=list)  # part, start, stop
+    source_bytes: int = 0
+    skips: list[Skip] = field(default_factory=list)
+    label_names: set[str] = field(default_factory=set)
+    top_label: int = -1  # the highest integer label
+    extensions: set[str] = field(default_factory=set)  # of the images
+    fields: set[str] = field(default_factory=set)
+
+    def add(self, other: "Notes") -> None:
+        self.covers += other.covers
+        self.source_bytes += other.source_bytes
+        self.skips += other.skips
+        self.label_names |= other.label_names
+        self.top_label = max(self.top_label, other.top_label)
+        self.extensions |= other.extensions
+        self.fields |= other.fields
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    table: np.ndarray
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Consecutive samples of a run."""
+
+    path: Path
+    offset: int
+    table: np.ndarray
+
+
+class DamagedRun(ShardkitError):
+    """Its argument is the run's path."""
+
+
+def encode_sample(
+    name: str, label: int | str | None, image: StoredImage, fields: Mapping[str, bytes]
+) -> bytes:
+    sizes = {extension: len(data) for extension, data in fields.items()}
+    picture = [image.extension, image.width, image.height, image.codec]
+    head = json.dumps([name, label, sizes, *picture]).encode()
+    return b"".join([len(head).to_bytes(4), head, *fields.values(), image.data])
+
+
+def decode_sample(
+    data: bytes | memoryview,
+) -> tuple[str, int | str | None, StoredImage, dict[str, bytes]]:
+    position = 4 + int.from_bytes(data[:4])
+    name, label, sizes, extension, width, height, codec = json.loads(bytes(data[4:position]))
+    fields = {}
+    for field_name, size in sizes.items():
+        fields[field_name] = bytes(data[position : position + size])
+        position += size
+    return name, label, StoredImage(data[position:], extension, width, height, Codec(codec)), fields
+
+
+def write_run(path: Path, rows: Iterable[Row], notes: Notes) -> Run:
+    table = bytearray()
+    with open(path, "xb", buffering=1 << 20) as file:
+        for key, payload, data in rows:
+            table += struct.pack("<QIII", key, len(data), payload, zlib.crc32(data))
+            file.write(data)
+        text = json.dumps(dataclasses.asdict(notes), default=list).encode()
+        footer = _FOOTER.pack(len(table) // ROW.itemsize, len(text), zlib.crc32(table + text))
+        file.write(table + text + footer)
+    return Run(path, np.frombuffer(table, ROW), notes)
+
+
+def load_run(path: Path) -> Run | None:
+    """None if the file is not a whole run."""
+    with open(path, "rb") as file:
+        end = os.fstat(file.fileno()).st_size - _FOOTER.size
+        if end < 0:
+            return None
+        file.seek(end)
+        rows, text_size, checksum = _FOOTER.unpack(file.read())
+        start = end - text_size - rows * ROW.itemsize
+        if start < 0 or not text_size:
+            return None
+        file.seek(start)
+        tail = file.read(end - start)
+    if zlib.crc32(tail) != checksum:
+        return None
+    notes = Notes(**json.loads(tail[-text_size:]))
+    notes.covers = [(part, first, stop) for part, first, stop in notes.covers]
+    notes.skips = [Skip(**skip) for skip in vars(notes)["skips"]]
+    notes.label_names, notes.fields = set(notes.label_names), set(notes.fields)
+    notes.extensions = set(notes.extensions)
+    return Run(path, np.frombuffer(tail, ROW, rows).copy(), notes)
+
+
+def merged(slices: Sequence[Slice]) -> Iterator[Row]:
+    """All the slices' samples by rising key, holding a few megabytes of each slice."""
+    return heapq.merge(*map(_read, slices), key=lambda row: row[0])
+
+
+def _read(piece: Slice) -> Iterator[Row]:
+    store, table, offset = LocalStore(piece.path.parent), piece.table, piece.offset
+    ends = offset + table["size"].cumsum(dtype=np.int64)
+    first = 0
+    while first < len(table):
+        stop = min(len(table), int(ends.searchsorted(offset + _READ_BYTES)) + 1)
+        block = np.empty(int(ends[stop - 1]) - offset, np.uint8).data
+        try:
+            store.stream_into(piece.path.name, offset, block, keep_cached=True)
+        except ShortRead:
+            raise DamagedRun(piece.path) from None
+        position = 0
+        for key, size, payload, checksum in table[first:stop].tolist():
+            data = block[position : position + size]
+            if zlib.crc32(data) != checksum:
+                raise DamagedRun(piece.path)
+            yield key, payload, data
+            position += size
+        first, offset = stop, offset + position
