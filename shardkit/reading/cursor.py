@@ -23,6 +23,12 @@ class Cursor:
             self.move_to(Position(epoch))
         self._delivered = self._restarts = 0  # a repeat is now the caller's own choice
 
+    def follow_epoch(self, epoch: int) -> None:
+        """`set_epoch` for trainers that call it after iter(): an unstarted pass goes along."""
+        unstarted = None if self._delivered else self.current_pass
+        self.set_epoch(epoch)
+        self.current_pass = self.current_pass or unstarted
+
     def begin_pass(self) -> object:
         """End the pass under way, and go back to where it started."""
         self._restarts += self._delivered > 0

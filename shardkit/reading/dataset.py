@@ -1,13 +1,15 @@
 """Samples one at a time, by number or in stored order."""
 
+import functools
 import operator
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from shardkit.errors import DataError
 from shardkit.format import tar
@@ -40,9 +42,19 @@ class Sample:
 
 
 class Dataset:
-    """A packed dataset. It holds no open files, so it pickles and survives a fork."""
+    """A packed dataset. It holds no open files, so it pickles and survives a fork.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
+    `transform` is called with a PIL image and `target_transform` with the label.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[int], Any] | None = None,
+    ) -> None:
+        self.transform, self.target_transform = transform, target_transform
         store = open_store(path)
         self._index = Index(store, read_manifest(store))
 
@@ -50,6 +62,18 @@ class Dataset:
     def classes(self) -> list[str]:
         """Class names, in label order."""
         return list(self._index.manifest.classes)
+
+    @functools.cached_property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
+
+    @functools.cached_property
+    def targets(self) -> list[int]:
+        """Every sample's label, read from the index on first use."""
+        labels: list[int] = []
+        for _, start, stop in self._index.by_shard(0, len(self)):
+            labels += self._index.records(start, stop)["label"].tolist()
+        return labels
 
     def __len__(self) -> int:
         return self._index.samples
@@ -62,7 +86,7 @@ class Dataset:
         if not -len(self) <= number < len(self):
             raise IndexError(f"sample {number} is outside a dataset of {len(self)}")
         number %= len(self)
-        return next(self._samples(number, self._index.records(number, number + 1)))
+        return self._item(next(self._samples(number, self._index.records(number, number + 1))))
 
     def __iter__(self) -> Iterator[Any]:
         for block in range(0, len(self), _RECORDS_PER_READ):
@@ -72,7 +96,16 @@ class Dataset:
                 records = self._index.records(start, stop)
                 _, cuts = np.unique(records["offset"] // _BYTES_PER_READ, return_index=True)
                 for first, part in zip(cuts, np.split(records, cuts[1:]), strict=True):
-                    yield from self._samples(start + int(first), part)
+                    yield from map(self._item, self._samples(start + int(first), part))
+
+    def _item(self, sample: Sample) -> Any:
+        if self.transform is None and self.target_transform is None:
+            return sample
+        image, label = Image.fromarray(sample.image()), sample.label
+        return (
+            image if self.transform is None else self.transform(image),
+            label if self.target_transform is None else self.target_transform(label),
+        )
 
     def _samples(self, first: int, records: np.ndarray) -> Iterator[Sample]:
         """Neighbours in one shard, from one read."""

@@ -5,14 +5,15 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.plan.extents import Extents
 from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.state import load_state, save_state
+from shardkit.reading import trainers
 from shardkit.reading.batch import Batch
 from shardkit.reading.cursor import Cursor
 from shardkit.reading.dataset import Dataset, index_of
@@ -30,7 +31,7 @@ class Reader:
         crop: A `RandomResizedCrop` or `CenterCrop`. None keeps the stored sizes.
         normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8.
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
-        transform: Called with each PIL image, after the crop.
+        transform: Called with each PIL image, after the crop, in `threads` worker processes.
         fields: Other members to deliver, such as ("txt",).
         device: None for NumPy arrays; "cpu" or "cuda" for torch tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
@@ -66,6 +67,11 @@ class Reader:
         timeout: float | None = 300.0,
     ) -> None:
         self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        if self.dataset.transform is not None or self.dataset.target_transform is not None:
+            raise UsageError(
+                "A Reader does not apply its Dataset's transforms. Give `transform` to the Reader, "
+                "and map `labels` in the loop."
+            )
         index = index_of(self.dataset)
         batch_size = whole_number("batch_size", batch_size)
         if max_pixels is not None and crop is None:
@@ -111,6 +117,11 @@ class Reader:
         """The epoch that the next batch belongs to."""
         return self._cursor.position.epoch
 
+    @property
+    def sampler(self) -> trainers.Sampler:
+        """For code that calls `loader.sampler.set_epoch(epoch)`, as Lightning does."""
+        return trainers.Sampler(self._cursor)
+
     def set_epoch(self, epoch: int) -> None:
         """Go to an epoch's start. Naming the current epoch keeps a loaded position."""
         self._cursor.set_epoch(whole_number("epoch", epoch, 0))
@@ -138,8 +149,12 @@ class Reader:
         """The steps of a whole epoch, the same on all ranks."""
         return self._settings.schedule().steps_per_epoch
 
+    def __getitem__(self, position: object) -> NoReturn:
+        raise UsageError(trainers.NOT_A_DATASET)
+
     def __iter__(self) -> Iterator[Batch]:
         self._check_open()
+        trainers.check_dataloader_worker(self._settings.order.shuffle)
         engine, schedule = self._running_engine(), self._settings.schedule()
         this_pass = self._cursor.begin_pass()
         engine.pipeline_at(
