@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import typing
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from shardkit.storage import Store
 MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
 _MAX_BYTES = 256 << 20
+_NOT_IN_NAMES = re.compile(
+    r"[/\\:\0\ud800-\udc7f\udd00-\udfff]"
+)  # separators, and what no path holds
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ def _check_shards(shards: list[Shard]) -> None:
     if not 0 < sum(shard.size for shard in shards) < 2**62:
         raise ValueError("its shards have an impossible size")
     for shard in shards:
-        if shard.name in ("", ".", "..") or any(mark in shard.name for mark in "/\\:\0"):
+        if shard.name in ("", ".", "..") or _NOT_IN_NAMES.search(shard.name):
             raise ValueError(f"the shard {shard.name!r} is not a file in the dataset's folder")
         if not shard.samples:
             raise ValueError(f"the shard {shard.name!r} is empty")

@@ -1,0 +1,47 @@
+import io
+import tarfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardkit.format import tar
+
+FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
+
+
+def span_of(members, format):
+    pieces = []
+    for name, data in members.items():
+        info = tarfile.TarInfo(name)
+        info.size = len(data)
+        pieces += info.tobuf(format), data, bytes(-len(data) % 512)
+    return b"".join(pieces)
+
+
+@given(st.binary(max_size=1100))
+def test_tarfile_reads_our_members(data):
+    member = (tar.header("0001.jpg", len(data)) + data).ljust(tar.stored_size(len(data)), b"\0")
+    with tarfile.open(fileobj=io.BytesIO(member + tar.END_OF_ARCHIVE)) as archive:
+        assert archive.extractfile("0001.jpg").read() == data
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_we_read_tarfiles_members(format):
+    key = "a.b/" + "é" * 45 + ("/x" if format == tarfile.USTAR_FORMAT else "x" * 150)
+    span = span_of({f"{key}.JPG": b"picture", f"{key}.seg.png": b""}, format)
+    assert tar.read_fields(memoryview(span)) == {"jpg": b"picture", "seg.png": b""}
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(FORMATS[1:]), st.integers(0, 3), st.integers(120, 160), st.binary(max_size=12)
+)
+def test_mutated_headers_are_refused_or_stay_in_bounds(format, block, at, junk):
+    span = bytearray(span_of({"x" * 120 + ".jpg": b"picture"}, format))
+    span[block * 512 + at : block * 512 + at + len(junk)] = junk
+    try:
+        members = list(tar.members(memoryview(span)))
+    except ValueError:
+        return
+    assert all(0 <= start <= start + size <= len(span) for _, start, size in members)

@@ -1,0 +1,289 @@
+"""The kernel against Pillow. These tests also run under AddressSanitizer, so they avoid torch."""
+
+import io
+import itertools
+import threading
+import zlib
+
+import numpy as np
+import pytest
+import turbojpeg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pictures import encode, picture
+from PIL import Image
+
+from shardkit.format.record import Codec
+from shardkit.imaging import _kernel as kernel
+from shardkit.imaging.geometry import INTERPOLATIONS, make_views
+from shardkit.imaging.levels import IMAGENET, Levels
+from shardkit.imaging.resize import pillow_view, render, resize
+from shardkit.imaging.tasks import TASK
+
+BYTES = Levels()
+SAMPLINGS = ["Y444", "Y422", "Y420", "Y440", "Y411", "Y441", "GRAY"]
+sides = st.one_of(st.integers(1, 20), st.integers(1, 150))
+seeds = st.integers(0, 2**16)
+
+
+@pytest.fixture(scope="module", params=["simd", "portable"])
+def queue(request):
+    if kernel.set_simd(request.param == "simd") != (request.param == "simd"):
+        pytest.skip("this processor has no AVX2")
+    queue = kernel.Queue()
+    worker = threading.Thread(target=queue.work, daemon=True)
+    worker.start()
+    yield queue
+    queue.close()
+    worker.join()
+    kernel.set_simd(True)
+
+
+def task_for(data, width, height, view=None, codec=Codec.JPEG):
+    task = np.zeros(1, TASK)
+    task["size"] = task["image_size"] = len(data)
+    task["checksum"], task["codec"] = zlib.crc32(data), codec
+    task["width"], task["height"] = width, height
+    task["view"] = cut_view(0, 0, width, height) if view is None else view
+    return task
+
+
+def cut_view(left, top, width, height):
+    return make_views(1, (left, width, width, 0, width), (top, height, height, 0, height))
+
+
+def run(queue, data, task, interpolation="bilinear", levels=BYTES):
+    """The pixels, or the cause of the failure. Buffers are exact, so a sanitizer sees overruns."""
+    view = task["view"][0]
+    out = np.empty((view["y"]["size"], view["x"]["size"], 3), levels.storage)
+    encoded, kind = np.frombuffer(data, np.uint8).copy(), INTERPOLATIONS.index(interpolation)
+    job = queue.submit(encoded, task.tobytes(), out, bytes(8), kind, levels.for_kernel)
+    assert job.wait(30)
+    return job.failure()[1] if job.failure() else out
+
+
+def whole(data):
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def mean_error(ours, theirs):
+    return np.abs(ours.astype(int) - np.asarray(theirs)).mean()
+
+
+@st.composite
+def jpegs(draw):
+    width, height = draw(sides), draw(sides)
+    layout = draw(
+        st.sampled_from(
+            [
+                {},
+                {"restartrows": 1},
+                {"restartrows": 2},
+                {"restartblocks": 3},
+                {"progressive": True},
+            ]
+        )
+    )
+    data = turbojpeg.compress(
+        picture(width, height, draw(seeds)),
+        draw(st.sampled_from([5, 50, 90, 100])),
+        getattr(turbojpeg.SAMP, draw(st.sampled_from(SAMPLINGS))),
+        optimize=draw(st.booleans()),
+        pixelformat=turbojpeg.PF.RGB,
+        **layout,
+    )
+    return data, width, height
+
+
+@st.composite
+def cuts(draw, side):
+    start = draw(st.integers(0, side - 1))
+    return start, draw(st.integers(1, side - start))
+
+
+@st.composite
+def views(draw, width, height):
+    """Any cut, scale, shift and flip; the kept part may hang over the edges."""
+    axes = []
+    for side in (width, height):
+        scaled, size = draw(st.integers(1, 100)), draw(st.integers(1, 100))
+        shift = draw(st.integers(1 - size, scaled - 1))
+        plain = draw(st.booleans())
+        axes.append((*draw(cuts(side)), *((size, 0, size) if plain else (scaled, shift, size))))
+    return make_views(1, *axes, draw(st.booleans()))
+
+
+@settings(max_examples=600)
+@given(jpegs(), st.data())
+def test_a_region_has_the_very_pixels_of_a_whole_decode(queue, jpeg, data):
+    encoded, width, height = jpeg
+    (left, across), (top, down) = data.draw(cuts(width)), data.draw(cuts(height))
+    ours = run(queue, encoded, task_for(encoded, width, height, cut_view(left, top, across, down)))
+    np.testing.assert_array_equal(ours, np.asarray(whole(encoded))[top:, left:][:down, :across])
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_every_alignment_of_a_region_with_restart_markers(queue, sampling):
+    options = {"restartrows": 1, "pixelformat": turbojpeg.PF.RGB}
+    data = turbojpeg.compress(picture(83, 83), 90, getattr(turbojpeg.SAMP, sampling), **options)
+    pixels = np.asarray(whole(data))
+    for start, length in itertools.product(range(66), (1, 2, 16, 17)):
+        ours = run(queue, data, task_for(data, 83, 83, cut_view(start, start, length, length)))
+        np.testing.assert_array_equal(ours, pixels[start:, start:][:length, :length])
+
+
+@settings(max_examples=400)
+@given(jpegs(), st.sampled_from(INTERPOLATIONS), st.data())
+def test_decoding_a_view_is_within_half_a_level_of_pillow(queue, jpeg, interpolation, data):
+    encoded, width, height = jpeg
+    view = data.draw(views(width, height))
+    ours = run(queue, encoded, task_for(encoded, width, height, view), interpolation)
+    assert mean_error(ours, pillow_view(whole(encoded), view.tobytes(), interpolation)) <= 0.5
+
+
+@settings(max_examples=200)
+@given(sides, sides, seeds, st.sampled_from(INTERPOLATIONS), st.data())
+def test_simd_and_portable_code_give_the_same_bytes(width, height, seed, interpolation, data):
+    noise = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    view = data.draw(views(width, height))[0]
+    levels = Levels.choose(*data.draw(st.sampled_from([(None, None), (IMAGENET, "float32")])))
+    outs = np.empty((2, view["y"]["size"], view["x"]["size"], 3), levels.storage)
+    for simd, out in zip((False, True), outs, strict=True):
+        kernel.set_simd(simd)
+        render(noise, view.tobytes(), interpolation, levels, out)
+    np.testing.assert_array_equal(*outs)
+
+
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize("size", [(341, 256), (3, 2), (2100, 1600)])
+def test_the_packers_resize_matches_pillow(interpolation, size):
+    pixels = picture(2000, 1500)
+    theirs = Image.fromarray(pixels).resize(size, Image.Resampling[interpolation.upper()])
+    assert mean_error(resize(pixels, *size, interpolation), theirs) <= 0.5
+
+
+@given(sides, sides, seeds, st.booleans(), st.integers(0, 9), st.data())
+def test_png_is_exact(queue, width, height, seed, grey, level, data):
+    pixels = picture(width, height, seed)
+    encoded = encode(pixels[..., 0] if grey else pixels, "PNG", compress_level=level)
+    (left, across), (top, down) = data.draw(cuts(width)), data.draw(cuts(height))
+    task = task_for(encoded, width, height, cut_view(left, top, across, down), Codec.PNG)
+    expected = np.asarray(whole(encoded))[top:, left:][:down, :across]
+    np.testing.assert_array_equal(run(queue, encoded, task), expected)
+
+
+def test_png_with_every_row_filter_and_many_chunks(queue):
+    rows = np.random.default_rng(0).integers(0, 256, (300, 1 + 3 * 200), np.uint8)
+    rows[:, 0] = np.arange(300) % 5
+    stream = zlib.compress(rows.tobytes())
+    chunks = [b"IDAT" + stream[at : at + 999] for at in range(0, len(stream), 999)] + [b"IEND"]
+    data = encode(picture(200, 300), "PNG")[:33] + b"".join(
+        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+    )
+    ours = run(queue, data, task_for(data, 200, 300, codec=Codec.PNG))
+    np.testing.assert_array_equal(ours, whole(data))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("width", [1, 8, 37])
+def test_floats_equal_the_levels_table(queue, dtype, width):
+    data, levels = encode(picture(width, 9)), Levels.choose(IMAGENET, dtype)
+    expected = np.empty((9, width, 3), levels.storage)
+    levels.store(np.asarray(whole(data)), expected)
+    np.testing.assert_array_equal(
+        run(queue, data, task_for(data, width, 9), levels=levels), expected
+    )
+
+
+def test_the_checksum_is_zlibs_at_every_length(queue):
+    noise = np.random.default_rng(0).bytes(300)
+    for length in range(1, 300):
+        task = task_for(noise[:length], 1, 1, codec=Codec.PNG)
+        assert run(queue, noise[:length], task) == "it is not a PNG"
+        task["checksum"] ^= 1 << length % 32
+        assert run(queue, noise[:length], task) == "its checksum does not match"
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_cut_or_misdescribed_image_is_an_error(queue, format):
+    data, codec = encode(picture(64, 48), format), Codec[format]
+    cut = data[: len(data) * 2 // 3]
+    assert isinstance(run(queue, cut, task_for(cut, 64, 48, codec=codec)), str)
+    assert "size differs" in run(queue, data, task_for(data, 65, 48, codec=codec))
+    np.testing.assert_array_equal(
+        run(queue, data, task_for(data, 64, 48, codec=codec)), whole(data)
+    )
+
+
+def test_irregular_jpegs_that_libjpeg_accepts_are_decoded(queue):
+    data = encode(picture(64, 48), restart_marker_rows=1)
+    padded = data.replace(b"\xff\xd1", b"\xff\xff\xd1")  # fill bytes before a marker
+    assert padded != data
+    for variant in (padded, data[:-2]):
+        np.testing.assert_array_equal(run(queue, variant, task_for(variant, 64, 48)), whole(data))
+
+
+@settings(max_examples=400)
+@given(jpegs(), st.booleans(), st.data())
+def test_mutated_images_give_the_same_answer_twice_and_never_crash(queue, jpeg, as_png, data):
+    encoded, width, height = jpeg
+    mutated = bytearray(encode(picture(width, height), "PNG") if as_png else encoded)
+    for _ in range(data.draw(st.integers(1, 4))):
+        mutated[data.draw(st.integers(0, len(mutated) - 1))] = data.draw(st.integers(0, 255))
+    view = data.draw(views(width, height))
+    task = task_for(mutated, width, height, view, Codec.PNG if as_png else Codec.JPEG)
+    first = run(queue, mutated, task)
+    other = encode(picture(150, 150, 1))  # leaves other bytes in the worker's scratch memory
+    run(queue, other, task_for(other, 150, 150))
+    np.testing.assert_array_equal(run(queue, mutated, task), first)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("start", 1),
+        ("start", 2**64 - 1),
+        ("size", 2**32 - 1),
+        ("image_offset", 2**32 - 1),
+        ("codec", 0),
+        ("width", 7),
+        ("height", -1),
+        ("view.x.start", -1),
+        ("view.y.start", 2**31 - 1),
+        ("view.x.length", 9),
+        ("view.x.scaled", 0),
+        ("view.y.shift", 8),
+        ("view.y.shift", -(2**31)),
+        ("view.y.size", 9),
+        ("view.x.size", 0),
+    ],
+)
+def test_a_task_that_does_not_fit_its_buffers_is_refused(queue, path, value):
+    data = encode(picture(8, 8))
+    column = task = task_for(data, 8, 8)
+    for name in path.split("."):
+        column = column[name]
+    column[:] = value
+    with pytest.raises(ValueError, match=r"not fit|past its buffer|unknown codec"):
+        queue.submit(data, task.tobytes(), np.empty(192, np.uint8), bytes(8), 2, b"")
+
+
+@pytest.mark.parametrize("place", [-1, 1, 2**63 - 1])
+def test_a_place_outside_the_output_is_refused(queue, place):
+    data = encode(picture(8, 8))
+    out, places = np.empty(192, np.uint8), np.int64(place).tobytes()
+    with pytest.raises(ValueError, match="do not fit the output"):
+        queue.submit(data, task_for(data, 8, 8).tobytes(), out, places, 2, b"")
+
+
+def test_a_job_can_be_dropped_or_closed_while_it_runs(queue):
+    data = encode(picture(100, 100))
+    tasks, places = task_for(data, 100, 100).repeat(500).tobytes(), bytes(8 * 500)
+    for _ in range(50):
+        queue.submit(bytearray(data), tasks, np.empty(30_000, np.uint8), places, 2, b"").wait(1e-4)
+    idle = kernel.Queue()
+    job = idle.submit(data, tasks, np.empty(30_000, np.uint8), places, 2, b"")
+    assert not job.wait(0.01)
+    idle.close()
+    assert job.wait(0)
+    assert job.failure() == (0, "the reader was closed")

@@ -1,0 +1,202 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardkit import DataError, ShardkitError
+from shardkit.plan import randomness
+from shardkit.plan.extents import SLOTS, Extents
+from shardkit.plan.ranges import Ranges, expand
+from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.split import Layout
+from shardkit.plan.state import load_state, save_state
+
+orders = st.builds(Order, st.booleans(), st.integers(0, 9), st.booleans())
+
+
+@st.composite
+def datasets(draw):
+    """Extents with a mark at every few samples, and every sample's true position."""
+    count, every = draw(st.integers(1, 300)), draw(st.sampled_from([1, 1, 3, 20]))
+    random = np.random.default_rng(draw(st.integers(0, 99)))
+    sizes = random.choice([1024, 2048, 3072, 30_000], count, p=[0.4, 0.3, 0.29, 0.01])
+    positions = np.append(0, sizes.cumsum())
+    marked = np.append(np.arange(0, count, every), count)
+    return Extents(marked, positions[marked]), positions
+
+
+def layouts(extents):
+    spare = st.sampled_from([0, 5000, 50_000, 300_000, 10**9])
+    buffers = spare.map(lambda extra: extents.smallest_buffer + extra)
+    return st.builds(Layout, st.integers(1, 9), st.integers(1, 20), buffers)
+
+
+def batches(schedule, position, steps=None):
+    """A rank's next batches; by default the rest of the epoch."""
+    steps = schedule.steps_left(position) if steps is None else steps
+    samples = itertools.chain.from_iterable(w.samples.tolist() for w in schedule.windows(position))
+    sizes = itertools.islice(schedule.batch_sizes(position), steps)
+    return [list(itertools.islice(samples, size)) for size in sizes]
+
+
+def all_ranks(extents, order, layout):
+    return [Schedule(extents, order, layout, rank) for rank in range(layout.world_size)]
+
+
+def advanced(schedule, position, steps):
+    for _ in range(steps):
+        position = schedule.advance(position)
+    state = json.loads(json.dumps(save_state(position, "id", schedule.order)))
+    return load_state(state, "id", schedule.order, schedule.extents)
+
+
+def flat(ranks):
+    return [sample for rank in ranks for batch in rank for sample in batch]
+
+
+@settings(max_examples=300)
+@given(datasets(), orders, st.data())
+def test_exactly_once_and_in_step(dataset, order, data):
+    extents, _ = dataset
+    layout = data.draw(layouts(extents))
+    schedules = all_ranks(extents, order, layout)
+    ranks = [batches(schedule, Position(3)) for schedule in schedules]
+    steps, seen = schedules[0].steps_per_epoch, flat(ranks)
+    assert {len(rank) for rank in ranks} == {steps}
+    assert len(set(seen)) == len(seen)
+    if order.drop_last:
+        assert {len(batch) for rank in ranks for batch in rank} <= {layout.batch_size}
+        assert extents.count - len(seen) < layout.world_size * layout.batch_size
+    else:
+        assert sorted(seen) == list(range(extents.count))
+    for rank in ranks:
+        sizes = [len(batch) for batch in rank]
+        assert set(sizes[:-2]) <= {layout.batch_size} >= {max([*sizes, layout.batch_size])}
+        assert sizes.count(0) == max(steps - sum(sizes), 0)
+    if not order.shuffle:
+        assert seen == sorted(seen)
+
+
+@settings(max_examples=200)
+@given(datasets(), orders, st.data())
+def test_windows_fit_their_slots_and_their_reads_cover_them(dataset, order, data):
+    extents, positions = dataset
+    position = Position()
+    for _ in range(2):  # the second layout reads what the first left
+        for schedule in all_ranks(extents, order, data.draw(layouts(extents))):
+            for window in itertools.islice(schedule.windows(position), 8):
+                starts, stops = np.array(window.reads).T
+                size = (positions[stops] - positions[starts]).sum()
+                assert size <= schedule.layout.buffer_bytes // SLOTS
+                assert (starts[1:] > stops[:-1]).all()
+                assert np.isin(window.samples, expand(starts, stops)).all()
+        position = advanced(schedule, position, schedule.steps_left(position) // 2)
+
+
+@given(datasets(), orders, st.data())
+def test_resuming_gives_the_identical_rest_of_the_run(dataset, order, data):
+    extents, _ = dataset
+    schedule = data.draw(st.sampled_from(all_ranks(extents, order, data.draw(layouts(extents)))))
+    total = 2 * schedule.steps_per_epoch
+    unbroken, position = batches(schedule, Position(), total), Position()
+    for step in range(total):
+        assert batches(schedule, position, min(3, total - step)) == unbroken[step : step + 3]
+        position = advanced(schedule, position, 1)
+    assert position == Position(2 if total else 0)
+
+
+@settings(max_examples=300)
+@given(datasets(), orders, st.data())
+def test_changing_the_layout_again_and_again_gives_each_sample_once(dataset, order, data):
+    extents, _ = dataset
+    position, seen = Position(1), []
+    for leg in range(5):
+        layout = data.draw(layouts(extents))
+        schedules = all_ranks(extents, order, layout)
+        left = schedules[0].steps_left(position)
+        steps = left if leg == 4 else data.draw(st.integers(0, max(left - 1, 0)))
+        seen += flat(batches(schedule, position, steps) for schedule in schedules)
+        position = advanced(schedules[0], position, steps)
+    assert len(set(seen)) == len(seen)
+    allowed = layout.world_size * layout.batch_size - 1 if order.drop_last else 0
+    assert extents.count - len(seen) <= allowed
+
+
+def even_extents(count, size=30_000):
+    return Extents(np.arange(count + 1), np.arange(count + 1) * size)
+
+
+@pytest.mark.parametrize("count", [1003, 40_003])
+def test_shares_mates_and_dropped_samples_change_every_epoch(count):
+    layout = Layout(4, 32, 512 << 20)
+    schedules = all_ranks(even_extents(count), Order(True, 0, True), layout)
+    epochs = [[batches(schedule, Position(epoch)) for schedule in schedules] for epoch in range(4)]
+    for before, after in itertools.pairwise(epochs):
+        assert len(set(flat(before[:1])) & set(flat(after[:1]))) < 0.5 * count / 4
+        assert set(flat(before)) != set(flat(after))
+        batch_of = np.arange(-count, 0)
+        for number, batch in enumerate(itertools.chain(*after)):
+            batch_of[batch] = number
+        homes = batch_of[np.array(list(itertools.chain(*before)))]
+        met_again = ((homes[:, :, None] == homes[:, None]).sum() - homes.size) / (homes.size * 31)
+        assert met_again < 2.5 * 31 / count  # 31 / count under a perfect shuffle
+
+
+def test_seeds_and_epochs_do_not_alias():
+    extents, layout = even_extents(100), Layout(1, 100, 10**9)
+    runs = [
+        batches(Schedule(extents, Order(True, seed, False), layout, 0), Position(epoch))[0]
+        for seed, epoch in [(0, 1), (1, 0)]
+    ]
+    assert runs[0] != runs[1]
+
+
+def test_random_words_are_splitmix64():
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert randomness.words(1234567, np.arange(1, 4)).tolist() == published
+
+
+@given(st.lists(st.sets(st.integers(0, 39), min_size=1, max_size=12), max_size=3))
+def test_ranges_behave_as_a_set(removals):
+    ranges, members = Ranges.upto(40), set(range(40))
+    for removed in removals:
+        ranges = ranges.without(np.array(list(removed)), np.array(list(removed)) + 1)
+        members -= removed
+    assert ranges.samples_at(np.arange(ranges.count)).tolist() == sorted(members)
+    expected = [sum(member < bound for member in members) for bound in range(41)]
+    assert ranges.count_before(np.arange(41)).tolist() == expected
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    st.lists,
+    max_leaves=3,
+)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_a_mutated_state_is_refused_or_usable(data):
+    extents, order = even_extents(100), Order(True, 0, False)
+    schedule = Schedule(extents, order, Layout(2, 5, 10**6), 1)
+    state = save_state(Position(1, ((Layout(3, 4, 10**6), 2),)), "id", order)
+    target = data.draw(st.sampled_from([state, state["history"][0]]))
+    name = data.draw(st.sampled_from(sorted(target)))
+    if data.draw(st.booleans()):
+        del target[name]
+    else:
+        target[name] = data.draw(json_values)
+    try:
+        position = load_state(state, "id", order, extents)
+    except ShardkitError:
+        return
+    seen = flat([batches(schedule, position)])
+    assert len(set(seen)) == len(seen) and set(seen) <= set(range(100))
+
+
+def test_a_newer_state_asks_for_an_upgrade():
+    with pytest.raises(DataError, match=r"version 2.*Upgrade"):
+        load_state({"version": 2}, "id", Order(True, 0, False), even_extents(1))

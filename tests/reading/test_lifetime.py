@@ -1,0 +1,143 @@
+"""Nothing is left behind, and nothing hangs."""
+
+import gc
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from shardkit import CenterCrop, Reader
+from shardkit.reading.decoders.painter import Painting
+from shardkit.storage import LocalStore
+
+
+def script(dataset, body):
+    """A fresh interpreter, where no other test's threads or memory count."""
+    head = f"""
+import gc, os, sys, threading, time, psutil, shardkit
+def make(**options):
+    return shardkit.Reader({str(dataset)!r}, 8, crop=shardkit.CenterCrop(128, 128), **options)
+def usage():
+    gc.collect()
+    me = psutil.Process()
+    return threading.active_count(), me.num_fds(), me.memory_info().rss
+"""
+    return [sys.executable, "-c", head + textwrap.dedent(body)]
+
+
+def run(dataset, body):
+    done = subprocess.run(script(dataset, body), capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("source", ["reader", "make()"])
+def test_a_thousand_abandoned_iterators_leave_nothing(uneven, source):
+    run(
+        uneven,
+        f"""
+        reader = make()
+        for _ in range(50):
+            next(iter({source}))
+        before = usage()
+        for _ in range(1000):
+            next(iter({source}))
+        after = usage()
+        assert after[:2] == before[:2] and after[2] - before[2] < 8e6, (before, after)
+        reader.close()
+        assert threading.active_count() == 1
+        """,
+    )
+
+
+def test_no_shared_memory(uneven):
+    run(
+        uneven,
+        """
+        batches = iter(make())
+        next(batches)
+        shared = [line for line in open("/proc/self/maps") if line.split()[1] == "rw-s"]
+        assert not shared, shared
+        """,
+    )
+
+
+def test_exit_in_mid_epoch_without_close(uneven):
+    run(uneven, "batches = iter(make()); next(batches)")
+
+
+def test_a_forked_child_reads_on_its_own_and_exits(uneven):
+    run(
+        uneven,
+        """
+        import warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        reader = make()
+        batches = iter(reader)
+        next(batches)
+        for use in (False, True) * 5:
+            if not os.fork():
+                sys.exit(use and sum(len(labels) for _, labels in reader) != 103)
+            assert os.wait()[1] == 0
+        assert len(list(batches)) == 12
+        """,
+    )
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+def test_ctrl_c_ends_the_process(uneven, stuck):
+    body = f"""
+        import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+        if {stuck}:
+            shardkit.storage.LocalStore.stream_into = lambda *args, **options: time.sleep(999)
+        reader = make()
+        batches = iter(reader)
+        print(flush=True)
+        while True:
+            list(batches)
+            batches = iter(reader)
+        """
+    with subprocess.Popen(
+        script(uneven, body), stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        time.sleep(0.3)
+        child.send_signal(signal.SIGINT)
+        try:
+            assert child.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
+        finally:
+            child.kill()
+
+
+def test_the_next_epoch_is_read_before_it_is_asked_for(uneven):
+    size = sum(path.stat().st_size - 1024 for path in uneven.glob("*.tar"))
+    with Reader(uneven, 8, shuffle=True) as reader:
+        list(reader)
+        while reader.stats()["read_bytes"] < 2 * size:  # the test's time-out ends a failure
+            time.sleep(0.01)
+        assert reader.stats()["buffer_used_bytes"] <= 2 * size
+
+
+@pytest.mark.parametrize("slow", ["disk", "decode", "none"])
+def test_stats_name_what_the_loop_waits_for(uneven, monkeypatch, slow):
+    def delay(owner, name):
+        original = getattr(owner, name)
+
+        def delayed(*args, **options):
+            time.sleep(0.1)
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, delayed)
+
+    gc.collect()  # so that no earlier reader is slowed as well
+    if slow != "none":
+        delay(*{"disk": (LocalStore, "stream_into"), "decode": (Painting, "check")}[slow])
+    buffer_bytes = 100_000 if slow == "disk" else 10**8
+    with Reader(uneven, 16, crop=CenterCrop(8), buffer_bytes=buffer_bytes) as reader:
+        for _ in reader:
+            time.sleep(0.3 * (slow == "none"))
+        stats = reader.stats()
+    assert (stats["bottleneck"], stats["images"], stats["batches"]) == (slow, 103, 7)
+    assert min(stats["images_per_s"], stats["read_mb_per_s"], stats["decode_images_per_s"]) > 0
+    assert stats["buffer_used_bytes"] <= stats["buffer_bytes"] == buffer_bytes
