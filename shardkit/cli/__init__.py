@@ -4,11 +4,13 @@ import sys
 
 import typer
 
+from shardkit.cli.bench_io import bench_io
 from shardkit.cli.pack import pack
 from shardkit.errors import ShardkitError, UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pack)
+app.command()(bench_io)
 
 
 @app.callback()

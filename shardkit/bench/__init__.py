@@ -1,0 +1,1 @@
+"""`shardkit bench-io`: probes, a verdict and a chart. See docs/diagnosing.md."""

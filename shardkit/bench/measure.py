@@ -1,0 +1,88 @@
+"""From paths to findings."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from shardkit.bench.dataset import measure_dataset
+from shardkit.bench.findings import Findings
+from shardkit.bench.folder import measure_folder
+from shardkit.bench.listing import Listing, list_images
+from shardkit.bench.options import BenchOptions
+from shardkit.bench.trial import Runner
+from shardkit.errors import ShardkitError
+from shardkit.format.index import INDEX_NAME
+from shardkit.format.manifest import MANIFEST_NAME
+from shardkit.reading.dataset import Dataset, index_of
+from shardkit.storage import LocalStore
+from shardkit.text import printable
+
+_ROUGH_SECONDS = 0.2
+
+
+def measure(
+    paths: Sequence[str],
+    options: BenchOptions,
+    progress: bool = False,
+    open_dataset: Callable[[str], Dataset] = Dataset,
+) -> list[Findings]:
+    """One after another, as they may share a disk. A wrong path fails before any is measured."""
+    subjects = [_open(path, options, open_dataset) for path in paths]
+    folders_only = all(isinstance(subject, Listing) for subject in subjects)
+    results = []
+    for path, subject in zip(paths, subjects, strict=True):
+        shown = path
+        if isinstance(subject, Dataset) and not isinstance(index_of(subject).store, LocalStore):
+            shown = index_of(subject).store.location  # a URL may hold secrets
+        if progress:
+            print(f"Measuring {printable(shown)}", file=sys.stderr)
+        runner = Runner(shown, progress)
+        if isinstance(subject, Dataset):
+            findings = measure_dataset(subject, options, runner)
+        else:
+            folder = os.path.expanduser(path)
+            findings = measure_folder(folder, subject, options, runner, estimate=folders_only)
+        if findings.storage.seconds < _ROUGH_SECONDS:
+            findings.notes.append("The reads took only a moment, so their rates are rough.")
+        results.append(findings)
+    return results
+
+
+def _open(
+    path: str, options: BenchOptions, open_dataset: Callable[[str], Dataset]
+) -> Dataset | Listing:
+    folder = os.path.expanduser(path)
+    if "://" in path or _is_dataset(folder):
+        return open_dataset(path)
+    if not os.path.isdir(folder):
+        cause = "it is not a folder" if os.path.exists(folder) else "it does not exist"
+        raise ShardkitError(
+            f"Cannot measure {path}: {cause}. Give a folder of images or a packed dataset."
+        )
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise ShardkitError(f"Cannot measure {path}: it cannot be listed. Check its permissions.")
+    seconds = math.inf if options.epochs else min(max(options.seconds / 2, 1), 5)
+    listing = list_images(folder, seconds)
+    if listing.files:
+        return listing
+    splits = [os.path.join(path, name) for name in sorted(os.listdir(folder))[:100]]
+    if splits := [split for split in splits if _is_dataset(os.path.expanduser(split))]:
+        raise ShardkitError(f"{path} holds datasets. Name one: {', '.join(splits)}.")
+    raise ShardkitError(
+        f"Found no images in {path}, and it is not a packed dataset. Give a folder of image "
+        "files, or run `shardkit pack` on other sources first."
+    )
+
+
+def _is_dataset(folder: str) -> bool:
+    """A folder of images may have a manifest.json of its own."""
+    manifest = os.path.join(folder, MANIFEST_NAME)
+    if not os.path.isfile(manifest):
+        return False
+    if os.path.exists(os.path.join(folder, INDEX_NAME)):
+        return True
+    with contextlib.suppress(OSError), open(manifest, "rb") as file:
+        return b'"format": "shardkit"' in file.read(100)
+    return False

@@ -1,0 +1,135 @@
+"""Findings and their verdicts, as a table and as JSON."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardkit.bench.findings import Findings
+from shardkit.bench.options import BenchOptions
+from shardkit.bench.trial import Trial
+from shardkit.bench.verdict import Verdict, judge
+from shardkit.text import byte_size, columns, counted, duration, figure, printable
+
+_WIDTH = 96
+
+
+def as_dict(results: Sequence[Findings], options: BenchOptions) -> dict[str, Any]:
+    return {
+        "options": dataclasses.asdict(options),
+        "results": [_entry(found, judge(found, options.target, results)) for found in results],
+    }
+
+
+def _entry(found: Findings, verdict: Verdict) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "path": found.path,
+        "kind": found.kind,
+        "images_per_s": found.storage.images_per_s,
+        "mb_per_s": found.storage.mb_per_s,
+        "latency_ms": found.storage.latency_ms(),
+        "cold": found.cold,
+        "images": found.images,
+        "count": found.count,
+        "bytes": found.bytes,
+        "cache_room_bytes": found.cache_room,
+        "seek_share": found.seek_share,
+        "reads": {key: _probe(trial) for key, trial in found.reads.items()},
+        "decode_images_per_s": {key: trial.images_per_s for key, trial in found.decoding.items()},
+        "packed_estimate": None,
+        "epochs": None,
+        "verdict": dataclasses.asdict(verdict),
+        "notes": found.notes,
+        "timeline": found.storage.timeline.steps(),
+    }
+    if packed := found.packed:
+        entry["packed_estimate"] = {
+            **dataclasses.asdict(packed),
+            "images_per_s": packed.images_per_s,
+        }
+    if run := found.epochs:
+        entry["epochs"] = {
+            "stall": run.stall,
+            "growing_memory": run.growing_memory,
+            "memory_growth_mb": run.memory_growth_mb,
+            "each": [dataclasses.asdict(epoch) for epoch in run.epochs],
+            "timeline": run.timeline.steps(),
+        }
+    return entry
+
+
+def _probe(trial: Trial) -> dict[str, Any]:
+    names = ("readers", "seconds", "bytes", "images_per_s", "mb_per_s", "reads_per_s")
+    return {
+        **{name: getattr(trial, name) for name in names},
+        "latency_ms": trial.latency_ms(),
+        "iowait": trial.timeline.iowait(),
+    }
+
+
+def as_text(results: Sequence[Findings], options: BenchOptions) -> str:
+    """All tables, and then all verdicts."""
+    lines: list[str] = []
+    for found in results:
+        lines += [printable(_heading(found)), ""]
+        for table in _tables(found):
+            lines += [f"  {line}" for line in columns(table, right=range(1, 9))] + [""]
+        for note in found.notes:
+            lines += [*_wrapped(f"Note: {note}"), ""]
+    for found in results:
+        verdict = judge(found, options.target, results)
+        lines.append(printable(f"Verdict on {found.path}"))
+        for sentence in verdict.text:
+            lines += _wrapped(sentence)
+        lines += [printable(f"  Next: {verdict.next_command}"), ""]
+    if len(results) == 2 and {found.kind for found in results} == {"folder", "dataset"}:
+        rates = {found.kind: found.fastest_images_per_s for found in results}
+        ratio = figure(rates["dataset"] / rates["folder"])
+        lines.append(f"From storage, the shards give {ratio} times the folder's images/s.")
+    return "\n".join(lines).rstrip()
+
+
+def _heading(found: Findings) -> str:
+    images, size = counted(found.images, "image"), byte_size(found.bytes)
+    if found.kind == "dataset":
+        return f"{found.path}: a packed dataset of {images}, {size}"
+    if found.count == "exact":
+        return f"{found.path}: a folder of {images}, about {size}"
+    about = "about" if found.count == "estimate" else found.count
+    return f"{found.path}: a folder of {about} {images} and {size}, judging by a part of it"
+
+
+def _tables(found: Findings) -> Iterator[list[list[str]]]:
+    title = "Storage, cold cache" if found.cold else "Storage, see the note"
+    latency = ["p50 ms", "p90 ms", "p99 ms"] if found.kind == "folder" else []
+    rows = [[title, "readers", "images/s", "MB/s", "iowait", *latency]]
+    for key, trial in found.reads.items():
+        if key != "seeks":
+            iowait, times = trial.timeline.iowait(), trial.latency_ms()
+            rates = [str(trial.readers), figure(trial.images_per_s), figure(trial.mb_per_s)]
+            percentiles = [figure(times[name[:3]]) if times else "" for name in latency]
+            rows.append(
+                [trial.name, *rates, "" if iowait is None else f"{iowait:.0%}", *percentiles]
+            )
+    blank = [""] * (2 + len(latency))
+    rows += [["", "", "", *blank], ["Decoding, from memory", "", "images/s", *blank]]
+    rows += [[each.name, "", figure(each.images_per_s), *blank] for each in found.decoding.values()]
+    yield rows
+    if found.epochs:
+        rows = [["Epoch", "time", "images/s", "first half", "last tenth", "memory", ""]]
+        for number, epoch in enumerate(found.epochs.epochs, 1):
+            pace = epoch.images_per_s, epoch.start_images_per_s, epoch.end_images_per_s
+            memory, flag = byte_size(epoch.process_mb * 1e6), "stall" * epoch.stall
+            rows.append([str(number), duration(epoch.seconds), *map(figure, pace), memory, flag])
+        yield rows
+
+
+def _wrapped(sentence: str) -> list[str]:
+    return textwrap.wrap(
+        printable(sentence),
+        _WIDTH,
+        initial_indent="  ",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

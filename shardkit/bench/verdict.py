@@ -1,0 +1,166 @@
+"""What the measurements mean, as figures and in plain words."""
+
+import math
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardkit.bench.findings import Findings
+from shardkit.text import byte_size, counted, duration, figure
+
+_SEEK_BOUND = 0.5  # of the storage's time
+_STALL_RATIO = 0.5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bottleneck: str  # with a cold cache: "seeks", "bandwidth" or "decoding"
+    fits_in_memory: bool | None
+    stall_expected: bool
+    first_epoch_s: float
+    later_epoch_s: float
+    first_epoch_feeds_target: bool | None
+    feeds_target: bool | None  # in later epochs
+    next_command: str
+    text: list[str]
+
+
+def judge(found: Findings, target: float | None, others: Sequence[Findings] = ()) -> Verdict:
+    """Reading and decoding overlap, so the slower of them sets the pace."""
+    read, decode = found.fastest_images_per_s, found.decode_images_per_s
+    storage_limit = "seeks" if found.seek_share > _SEEK_BOUND else "bandwidth"
+    bottleneck = "decoding" if decode < read else storage_limit
+    uncached = 1.0 if found.uncached is None else found.uncached
+    first, later = min(read, decode), later_rate(read, decode, uncached)
+    stall = 0 < uncached < 1 and first < _STALL_RATIO * min(read / uncached, decode)
+    feeds = [None if target is None else rate >= target for rate in (first, later)]
+    command = _next_command(found, others)
+
+    text = [_bottleneck(found, bottleneck), _memory(found, stall), _epoch(found, first, later)]
+    if target is not None:
+        text.append(_target(target, first, later))
+    text += _observed(found)
+    if packed := found.packed:
+        text.append(
+            f"Estimate, from {counted(packed.sample, 'image')}: packed, this would take "
+            f"{byte_size(packed.bytes)} and give about {figure(packed.images_per_s)} images/s from "
+            f"a cold cache, or {duration(found.images / packed.images_per_s)} an epoch."
+        )
+    if found.kind == "dataset" and feeds[1] is not True:
+        text.append(_remedy(found, "decoding" if later == decode else bottleneck))
+    fits = None if found.uncached is None else not found.uncached
+    times = found.images / first, found.images / later
+    return Verdict(bottleneck, fits, stall, *times, feeds[0], feeds[1], command, text)
+
+
+def later_rate(read: float, decode: float, uncached: float) -> float:
+    """Images/s in a shuffled epoch after the first, when a share of the data cannot stay cached.
+
+    Each miss evicts the file that was used longest ago, which this epoch has yet to read. So the
+    number of uncached files among the unread never falls: with a share x of the epoch left, a read
+    misses with probability uncached / x, and the last stretch misses every time.
+    """
+    if not uncached or decode <= read:
+        return decode
+    slow = min(uncached * decode / read, 1)  # the last part of the epoch, where storage limits
+    return 1 / ((1 - slow) / decode + uncached * (1 + math.log(slow / uncached)) / read)
+
+
+def _bottleneck(found: Findings, bottleneck: str) -> str:
+    read, decode = figure(found.fastest_images_per_s), figure(found.decode_images_per_s)
+    if bottleneck == "decoding":
+        return f"The bottleneck is decoding: {decode} images/s, while storage gives {read}."
+    if bottleneck == "seeks":
+        cause = f"spends {found.seek_share:.0%} of its time getting to the data"
+    else:
+        cause = f"moves {figure(found.fastest_images_per_s * found.image_bytes / 1e6)} MB/s"
+    return (
+        f"The bottleneck is {bottleneck}: storage {cause} and gives {read} images/s, while "
+        f"decoding could take {decode}."
+    )
+
+
+def _memory(found: Findings, stall: bool) -> str:
+    size = byte_size(found.bytes)
+    if found.remote:
+        return "Remote data is not kept in memory: every epoch reads it again, with no stall."
+    if found.uncached is None or found.cache_room is None:
+        return f"Whether its {size} fit in memory is unknown, so every epoch is taken to be cold."
+    sizes = f"({size}; the page cache has room for {byte_size(found.cache_room)})"
+    if not found.uncached:
+        return f"The data fits in memory {sizes}, so expect no stall after the first epoch."
+    lead = f"The data does not fit in memory {sizes}"
+    if stall:
+        return (
+            f"{lead}, so expect a stall: epochs start fast on cached files, and end at "
+            f"{figure(found.fastest_images_per_s)} images/s. That is the disk, not a memory leak."
+        )
+    if found.kind == "dataset":
+        return f"{lead}, so every epoch streams from storage at an even pace: expect no stall."
+    if found.fastest_images_per_s >= _STALL_RATIO * found.decode_images_per_s:
+        return f"{lead}, but storage is fast enough: expect no stall."
+    return f"{lead}. So little stays cached that epochs are slow throughout, not just at the end."
+
+
+def _epoch(found: Findings, first: float, later: float) -> str:
+    about = "at least" if found.count == "at least" else "about"
+    cold, warm = (duration(found.images / rate) for rate in (first, later))
+    if later < 1.1 * first:
+        return f"An epoch will take {about} {cold}."
+    return f"The first epoch will take {about} {cold}, and later ones {warm}."
+
+
+def _target(target: float, first: float, later: float) -> str:
+    wanted = f"the target of {figure(target)} images/s"
+    if first >= target:
+        return f"At {figure(first)} images/s, that feeds {wanted}."
+    if later >= target:
+        return f"That feeds {wanted} only from the second epoch on, at {figure(later)}."
+    return f"At {figure(later)} images/s, that does not feed {wanted}."
+
+
+def _observed(found: Findings) -> Iterator[str]:
+    if not (run := found.epochs):
+        return
+    stalled = [(number, epoch) for number, epoch in enumerate(run.epochs, 1) if epoch.stall]
+    if stalled:
+        number, epoch = stalled[0]
+        yield (
+            f"Saw an epoch-end stall in {len(stalled)} of {counted(len(run.epochs), 'epoch')}: "
+            f"epoch {number} fell from {figure(epoch.start_images_per_s)} to "
+            f"{figure(epoch.end_images_per_s)} images/s."
+        )
+    elif len(run.epochs) == 1:
+        yield "Saw no epoch-end stall, but it takes a warm cache to show one: try --epochs 2."
+    else:
+        yield f"Saw no epoch-end stall in {len(run.epochs)} epochs."
+    if run.memory_growth_mb is None:
+        yield "The run was too short to tell whether memory grows."
+    elif run.growing_memory:
+        yield f"Process memory is growing: by {run.memory_growth_mb:,.0f} MB in the second half."
+    else:
+        yield "Process memory stayed level."
+
+
+def _remedy(found: Findings, limit: str) -> str:
+    if limit == "decoding":
+        gpu = "" if "gpu" in found.decoding else ', decode on a GPU with device="cuda"'
+        return f"To go faster, use more cores{gpu} or pack with a smaller --size."
+    if limit == "seeks":
+        return "To go faster, move the dataset to storage with a shorter delay, such as an SSD."
+    return "To go faster, use faster storage, or pack with a smaller --size or --quality."
+
+
+def _next_command(found: Findings, others: Sequence[Findings]) -> str:
+    if found.kind == "dataset":
+        if found.epochs:
+            return shlex.join(["shardkit", "verify", found.path])
+        return shlex.join(["shardkit", "bench-io", found.path, "--epochs", "2"])
+    for other in others:
+        if other.kind == "dataset" and math.isclose(other.images, found.images, rel_tol=0.05):
+            return _next_command(other, ())  # it looks as if it is packed already
+    packed = os.path.abspath(os.path.expanduser(found.path))
+    if os.path.basename(found.path.rstrip("/")) not in ("", ".", "..", "~"):
+        packed = found.path.rstrip("/")
+    return shlex.join(["shardkit", "pack", found.path, f"{packed}-packed"])

@@ -1,0 +1,54 @@
+"""`shardkit bench-io`"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shardkit.cli.picture_file import PictureFile
+from shardkit.errors import UsageError
+from shardkit.packing.options import parse_bytes
+
+
+def bench_io(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Folders of images and packed datasets.")
+    ],
+    seconds: Annotated[
+        float, typer.Option(metavar="N", help="The longest that each main probe runs.")
+    ] = 10,
+    ranks: Annotated[int, typer.Option(metavar="N", help="Readers that share the storage.")] = 1,
+    epochs: Annotated[
+        int, typer.Option(metavar="N", help="Also run whole epochs, and watch for a stall.")
+    ] = 0,
+    target: Annotated[
+        float | None, typer.Option(metavar="N", help="The images/s that training needs.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Act as if the page cache held only this, such as 64GB."),
+    ] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw throughput and memory over time.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Find out whether seeks, bandwidth or decoding will hold training back."""
+    from shardkit.bench import report
+    from shardkit.bench.measure import measure
+    from shardkit.bench.options import BenchOptions
+
+    room = None if memory is None else parse_bytes(memory)
+    if memory is not None and (room or 0) < 1000:
+        raise UsageError(f"--memory must be a size with its unit, such as 64GB, not {memory!r}.")
+    options = BenchOptions(seconds, ranks, epochs, target, room)
+    chart = None if plot is None else PictureFile("--plot", plot, (".png", ".svg", ".pdf", ".jpg"))
+    results = measure(paths, options, progress=True)
+    if as_json:
+        print(json.dumps(report.as_dict(results, options)))
+    else:
+        print(report.as_text(results, options))
+    if chart:
+        from shardkit.bench.chart import draw
+
+        chart.write(draw(results).savefig)

@@ -1,0 +1,44 @@
+"""Numbers, names and tables as people read them."""
+
+from collections.abc import Container, Sequence
+
+
+def byte_size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:,.0f} bytes" if unit == "bytes" else f"{figure(size)} {unit}"
+
+
+def figure(value: float) -> str:
+    """With decimals only where they matter."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 0.995 else 2}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{figure(seconds)} s"
+    return f"{figure(seconds / 60)} min" if seconds < 7200 else f"{figure(seconds / 3600)} h"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """Names come from files: escape what would break the output or steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def columns(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
+    """Lines with aligned cells. The columns numbered in `right` align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if number in right else cell.ljust(width)
+            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
