@@ -11,7 +11,7 @@ from shardkit.errors import DataError
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import RECORD, seals
 from shardkit.storage import Store
-from shardkit.storage.store import ShortRead
+from shardkit.storage.store import ShortRead, Unavailable
 
 INDEX_NAME = "index.bin"
 
@@ -106,10 +106,13 @@ class Index:
         return f"sample {sample}{name} in shard {self.store.describe(self.shard_of(sample).name)}"
 
     def sample_error(self, sample: int, cause: str) -> DataError:
+        self.store.distrust(self.shard_of(sample).name)
         return DataError(f"Cannot read {self.describe(sample)}: {cause}. {_REMEDY}")
 
     def read_error(self, shard: Shard, offset: int, error: OSError) -> DataError:
         """Name the first sample that a failed read from `offset` on has cost."""
+        if isinstance(error, Unavailable):  # so the index cannot be asked either
+            return DataError(f"Cannot read shard {self.store.describe(shard.name)}: {error}.")
         offset = error.end if isinstance(error, ShortRead) else offset
         number = self.manifest.shards.index(shard)
         samples = range(*self.shard_starts[number : number + 2])
@@ -160,6 +163,7 @@ class Index:
         return possible
 
     def _damaged(self, cause: str) -> DataError:
+        self.store.distrust(INDEX_NAME)
         return DataError(
             f"The index {self.store.describe(INDEX_NAME)} is damaged: {cause}. {_REMEDY}"
         )

@@ -14,9 +14,9 @@ from PIL import Image
 from shardkit.errors import DataError
 from shardkit.format import tar
 from shardkit.format.index import Index
-from shardkit.format.manifest import read_manifest
+from shardkit.format.opening import CACHE_BYTES, open_index
 from shardkit.imaging.convert import BadImage, decode_rgb
-from shardkit.storage import open_store
+from shardkit.storage import StorageOptions
 
 _RECORDS_PER_READ = 4096
 _BYTES_PER_READ = 8 << 20
@@ -45,7 +45,8 @@ class Dataset:
     """A packed dataset. It holds no open files, so it pickles and survives a fork.
 
     Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
-    `transform` is called with a PIL image and `target_transform` with the label.
+    `transform` is called with a PIL image and `target_transform` with the label. The other
+    arguments are for URLs, as in `Reader`.
     """
 
     def __init__(
@@ -53,10 +54,13 @@ class Dataset:
         path: str | os.PathLike[str],
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[int], Any] | None = None,
+        *,
+        storage_options: StorageOptions = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         self.transform, self.target_transform = transform, target_transform
-        store = open_store(path)
-        self._index = Index(store, read_manifest(store))
+        self._index = open_index(path, storage_options, cache_dir, cache_bytes)
 
     @property
     def classes(self) -> list[str]:

@@ -104,7 +104,8 @@ class Fetcher:
         self._pool.close()
 
     def _records(self, shard: Shard, start: int, stop: int) -> np.ndarray:
-        self._index.check_shard(shard)
+        if self._parallel == 1:  # a server tells a shard's size with its bytes
+            self._index.check_shard(shard)
         return self._index.records(start, stop)
 
     def _read(self, ranges: Iterable[tuple[Shard, int, np.ndarray]], total: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
+from shardkit.format.opening import CACHE_BYTES
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.plan.extents import Extents
@@ -17,8 +18,10 @@ from shardkit.reading import trainers
 from shardkit.reading.batch import Batch
 from shardkit.reading.cursor import Cursor
 from shardkit.reading.dataset import Dataset, index_of
+from shardkit.reading.decoders.base import GPU_BYTES
 from shardkit.reading.engine import Engine
 from shardkit.reading.settings import Settings, batch_size_within, torch_device, whole_number
+from shardkit.storage import StorageOptions
 
 
 class Reader:
@@ -41,6 +44,9 @@ class Reader:
         max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
         page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
         timeout: Seconds after which a stuck read is an error. None waits for ever.
+        gpu_bytes: Device memory for the GPU decoder to work in. Finished batches come on top.
+        storage_options: For a URL: fsspec's options, such as credentials or an endpoint.
+        cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
     """
 
     def __init__(
@@ -65,8 +71,21 @@ class Reader:
         max_pixels: int | None = None,
         page_cache: str = "auto",
         timeout: float | None = 300.0,
+        gpu_bytes: int = GPU_BYTES,
+        storage_options: StorageOptions = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
-        self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        if not isinstance(dataset, Dataset):
+            dataset = Dataset(
+                dataset,
+                storage_options=storage_options,
+                cache_dir=cache_dir,
+                cache_bytes=cache_bytes,
+            )
+        elif storage_options or cache_dir is not None:
+            raise UsageError("Give `storage_options` and `cache_dir` to the Dataset.")
+        self.dataset = dataset
         if self.dataset.transform is not None or self.dataset.target_transform is not None:
             raise UsageError(
                 "A Reader does not apply its Dataset's transforms. Give `transform` to the Reader, "
@@ -96,6 +115,7 @@ class Reader:
             world_size=None if world_size is None else whole_number("world_size", world_size),
             page_cache=page_cache,
             timeout=timeout,
+            gpu_bytes=whole_number("gpu_bytes", gpu_bytes, 1 << 20),
         )
         self._cursor = Cursor(bool(shuffle))
         self._engine: Engine | None = None

@@ -3,12 +3,16 @@
 import io
 import os
 import stat
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO, Self
 
 from shardkit.storage import page_cache
-from shardkit.storage.store import ShortRead, Store
+from shardkit.storage.publish import publishing
+from shardkit.storage.store import Folder, ShortRead
 
 
-class LocalStore(Store):
+class LocalStore(Folder):
     """Opens a file for each read, so there is no descriptor to leak, share or pickle."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -34,6 +38,26 @@ class LocalStore(Store):
     def prefetch(self, name: str, size: int) -> None:
         with self._open(name) as file:
             page_cache.request(file.fileno(), 0, size)
+
+    def child(self, name: str) -> Self:
+        return type(self)(os.path.join(self.location, name))
+
+    def entries(self) -> dict[str, int | None]:
+        try:
+            found = list(os.scandir(self.location))
+        except FileNotFoundError:
+            return {}
+        return {
+            each.name: None if each.is_dir() else each.stat(follow_symlinks=each.is_file()).st_size
+            for each in found
+        }
+
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        os.makedirs(self.location, exist_ok=True)
+        return publishing(Path(self.location, name))
+
+    def remove(self, name: str) -> None:
+        Path(self.location, name).unlink(missing_ok=True)
 
     def _open(self, name: str) -> io.FileIO:
         return io.FileIO(os.path.join(self.location, name))

@@ -1,6 +1,9 @@
 """What reading needs from a dataset's folder, wherever it is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import BinaryIO, Self
 
 
 class Store(ABC):
@@ -26,6 +29,15 @@ class Store(ABC):
     def prefetch(self, name: str, size: int) -> None:  # noqa: B027
         """Hint that many small reads of the file's first `size` bytes will follow."""
 
+    def distrust(self, name: str) -> None:  # noqa: B027
+        """Bytes of this file were found damaged: drop any copy of them."""
+
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
+        """Fill several buffers with consecutive bytes."""
+        for out in outs:
+            self.read_into(name, offset, out)
+            offset += out.nbytes
+
     def read(self, name: str, offset: int, size: int) -> bytearray:
         data = bytearray(size)
         self.read_into(name, offset, memoryview(data))
@@ -33,6 +45,30 @@ class Store(ABC):
 
     def describe(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"
+
+
+class Folder(Store):
+    """A store that can also be listed and written to."""
+
+    @abstractmethod
+    def child(self, name: str) -> Self:
+        """A folder inside this one, which need not exist. "" is this one."""
+
+    @abstractmethod
+    def entries(self) -> dict[str, int | None]:
+        """Each file's size, and None for each folder. A missing folder is empty."""
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that appears, whole, if the block ends well."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+
+class Unavailable(OSError):
+    """A server kept failing until the retries ran out. Nothing is known to be damaged."""
 
 
 class ShortRead(OSError):

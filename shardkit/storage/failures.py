@@ -1,0 +1,85 @@
+"""What a client library's exception means, in words that are safe to show."""
+
+import errno
+import http.client
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardkit.storage.store import ShortRead
+from shardkit.storage.urls import Url
+
+_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504, *range(520, 525))
+_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
+_UNREACHABLE = ("ClientConnectorError", "EndpointConnectionError")
+_MISUSE = (ValueError, TypeError, NotImplementedError, ssl.SSLCertVerificationError)
+_WRONG_OPTIONS = ("ParamValidationError", "ProfileNotFound")
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: OSError
+    passing: bool = False  # worth another try
+    unreachable: bool = False  # no server answered at all
+
+
+def understand(error: Exception, url: Url, timeout: float) -> Failure:
+    if isinstance(error, ShortRead):
+        return Failure(ShortRead(error.end))
+    chain = list(_causes(error))
+    kinds = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    status, code = next(filter(None, map(_status, chain)), (0, ""))
+    answer = " ".join(
+        filter(None, ["HTTP", str(status), code or http.client.responses.get(status)])
+    )
+    if status == 404 or isinstance(error, FileNotFoundError):
+        what = "there is no such bucket" if code == "NoSuchBucket" else "there is no such file"
+        return Failure(FileNotFoundError(errno.ENOENT, what))
+    if status in _PASSING_STATUSES or code == "RequestTimeout":
+        return Failure(OSError(f"the server answers {answer}"), passing=True)
+    if status == 412 or isinstance(error, FileExistsError):
+        return Failure(FileExistsError(errno.EEXIST, "it exists already"))
+    if status == 416:
+        return Failure(OutOfRange())
+    if kinds.intersection(_NO_CREDENTIALS):
+        return _denied("no credentials were found; a public bucket needs the option anon=true")
+    if status in (401, 403) or isinstance(error, PermissionError) or "Forbidden" in str(error)[:9]:
+        detail = f" ({answer})" if status else ""
+        return _denied(f"access is denied{detail}; check the credentials and the path")
+    if status:
+        return Failure(OSError(f"the server answers {answer}"))
+    if isinstance(error, TimeoutError):
+        return Failure(TimeoutError(f"the server sent nothing for {timeout:g} s"), passing=True)
+    text = url.scrub(str(error)).rstrip(".") or type(error).__name__
+    if any(isinstance(each, _MISUSE) for each in chain) or kinds.intersection(_WRONG_OPTIONS):
+        return Failure(OSError(f"{text}; check the URL and the storage options"))
+    return Failure(ConnectionError(text), True, bool(kinds.intersection(_UNREACHABLE)))
+
+
+class OutOfRange(OSError):
+    """The range starts beyond the file's end."""
+
+
+def _denied(text: str) -> Failure:
+    return Failure(PermissionError(errno.EACCES, text))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is not None:
+            yield error
+            error = error.__cause__
+
+
+def _status(error: BaseException) -> tuple[int, str] | None:
+    """The HTTP status and S3's name for it, wherever botocore, gcsfs or aiohttp put them."""
+    answer = getattr(error, "response", None)
+    if isinstance(answer, dict) and "ResponseMetadata" in answer:
+        code = str(answer.get("Error", {}).get("Code", ""))
+        return answer["ResponseMetadata"].get("HTTPStatusCode", 0), code if code.isalpha() else ""
+    for name in ("status", "code"):
+        status = vars(error).get(name)
+        if isinstance(status, int) and status >= 300:
+            # aiohttp gives 400 to an answer that it cannot parse, as on a broken connection.
+            return None if "aiohttp" in type(error).__module__ else (status, "")
+    return None

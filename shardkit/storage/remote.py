@@ -1,0 +1,218 @@
+"""A folder in a bucket or on a web server, through fsspec."""
+
+import asyncio
+import contextlib
+import copy
+import itertools
+import math
+import os
+import random
+import tempfile
+import warnings
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Real
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypeVar
+
+from shardkit.errors import ShardkitWarning, UsageError
+from shardkit.storage.clients import clients, filesystem_class
+from shardkit.storage.failures import OutOfRange, understand
+from shardkit.storage.protocols import Protocol, protocol_for
+from shardkit.storage.store import Folder, ShortRead, Unavailable
+from shardkit.storage.urls import WEB, Url
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 15.0
+_RETRIES_AT_FIRST_CONTACT = 2  # a server that has never answered is most likely misspelt
+_SLOWEST_UPLOAD = 100_000  # bytes a second
+
+
+class RemoteStore(Folder):
+    """It holds only its address and options: connections belong to the process."""
+
+    def __init__(self, url: Url, options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise UsageError(f"`storage_options` must be a dict, not {type(options).__name__}.")
+        filesystem_class(url)
+        self.url, self.location, self._options = url, str(url), dict(options or {})
+        self.parallel_reads = int(self._own_option("parallel_reads", 32, least=1))
+        self._timeout = self._own_option("request_timeout", 30, least=0.001)
+        self._retries = self._own_option("max_retries", 8, least=0)
+        self._answered = self._warned = False
+
+    def size(self, name: str) -> int:
+        return self._request(lambda protocol: protocol.size(self.url / name))
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        self.read_scattered(name, offset, [out])
+
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
+        """Fill several buffers, one after the other, with one request."""
+        download = _Download(self.url / name, offset, outs, self._timeout)
+        try:
+            if download.position < download.stop:
+                self._request(download.carry_on, seconds=math.inf)
+        except OutOfRange:
+            raise ShortRead(self.size(name)) from None
+        finally:
+            download.abandon()
+        if download.range_ignored and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The server of {self.location} ignores Range requests, so each read downloads its "
+                "file from the start. Use another server, or a `cache_dir`.",
+                ShardkitWarning,
+                stacklevel=1,
+            )
+
+    def child(self, name: str) -> Self:
+        child = copy.copy(self)
+        child.url = self.url / name
+        child.location = str(child.url)
+        return child
+
+    def entries(self) -> dict[str, int | None]:
+        if self.url.scheme in WEB:
+            raise UsageError(f"{self.location} can only be read. Give a folder or a bucket.")
+        try:
+            listing = self._call("ls", "", detail=True, seconds=10 * self._timeout)
+        except FileNotFoundError:
+            return {}
+        own = self._protocol().path(self.url).strip("/")
+        if any(each["name"].lstrip("/") == own and each["size"] for each in listing):
+            raise NotADirectoryError(f"{self.location} is a file")
+        return {
+            path.rpartition("/")[2]: None if each["type"] == "directory" else each["size"]
+            for each in listing
+            if (path := each["name"].strip("/")) != own
+        }
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        with tempfile.TemporaryDirectory(prefix="shardkit-") as folder:
+            with open(Path(folder, "upload"), "xb", buffering=1 << 20) as file:
+                yield file
+            self.upload(Path(file.name), name)
+
+    def upload(self, path: Path, name: str) -> None:
+        self._request(
+            lambda p: p.call("put_file", os.fspath(path), p.path(self.url / name)),
+            self._timeout + path.stat().st_size / _SLOWEST_UPLOAD,
+        )
+
+    def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        """If `exclusive`, the server refuses to replace a file: FileExistsError."""
+        mode = {"mode": "create"} if exclusive else {}
+        seconds = self._timeout + len(data) / _SLOWEST_UPLOAD
+        self._call("pipe_file", name, data, seconds=seconds, **mode)
+
+    def get(self, name: str) -> bytes:
+        """A small file, in one request, so that it may change meanwhile."""
+        one_request = {"max_concurrency": 1} if self.url.scheme == "s3" else {}
+        return bytes(self._call("cat_file", name, **one_request))
+
+    def copy(self, name: str, target: "RemoteStore", new_name: str) -> None:
+        """Within the server: the bytes do not pass through this machine."""
+        new_path = self._protocol().path(target.url / new_name)
+        self._call("cp_file", name, new_path, seconds=20 * self._timeout)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("rm_file", name)
+
+    def remove_all(self) -> None:
+        """The folder, with all that is in it."""
+        entries = self.entries()
+        self.each(self.remove, [name for name, size in entries.items() if size is not None])
+        for name, size in entries.items():
+            if size is None:
+                self.child(name).remove_all()
+
+    def each(self, work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """`map`, with the waits for the server overlapping."""
+        with ThreadPoolExecutor(self.parallel_reads) as pool:
+            return list(pool.map(work, items))
+
+    def _call(
+        self, method: str, name: str, *arguments: Any, seconds: float = 0, **options: Any
+    ) -> Any:
+        url = self.url / name
+        return self._request(lambda p: p.call(method, p.path(url), *arguments, **options), seconds)
+
+    def _protocol(self) -> Protocol:
+        filesystem = clients().filesystem(self.url, self._options, 2 * self.parallel_reads)
+        return protocol_for(self.url, filesystem)
+
+    def _request(self, attempt: Callable[[Protocol], Awaitable[T]], seconds: float = 0) -> T:
+        return clients().run(self._persist(attempt, self._protocol(), seconds or self._timeout))
+
+    async def _persist(
+        self, attempt: Callable[[Protocol], Awaitable[T]], protocol: Protocol, seconds: float
+    ) -> T:
+        """Raises outside the handler, as the library's own exception may quote a secret."""
+        for retry in itertools.count():
+            try:
+                async with asyncio.timeout(None if seconds == math.inf else seconds):
+                    result = await attempt(protocol)
+                self._answered = True
+                return result
+            except Exception as error:
+                waited = self._timeout if seconds == math.inf else seconds
+                failure = understand(error, self.url, waited)
+            if not failure.passing:
+                raise failure.error
+            misspelt = failure.unreachable and not self._answered
+            if retry >= self._retries or (misspelt and retry >= _RETRIES_AT_FIRST_CONTACT):
+                break
+            pause = min(_FIRST_PAUSE * 2 ** min(retry, 16), _LONGEST_PAUSE)
+            await asyncio.sleep(pause * _JITTER.uniform(0.5, 1.5))
+        tries = "one try" if not retry else f"{retry + 1} tries"
+        raise Unavailable(f"{failure.error} ({tries}). Check the address and the network")
+
+    def _own_option(self, name: str, default: float, least: float) -> float:
+        value = self._options.pop(name, default)
+        if isinstance(value, bool) or not (isinstance(value, Real) and least <= float(value) < 1e9):
+            raise UsageError(f"The storage option {name} must be {least} or more, not {value!r}.")
+        return float(value)
+
+
+_JITTER = random.SystemRandom()  # unlike on all ranks, and leaves the caller's generator alone
+
+
+class _Download:
+    """A range of a file. After a failure it carries on from the last byte that arrived."""
+
+    def __init__(self, url: Url, offset: int, outs: Sequence[memoryview], timeout: float) -> None:
+        self._url, self._timeout = url, timeout
+        self._outs = [out.cast("B") for out in reversed(outs) if out.nbytes]
+        self.position, self.stop = offset, offset + sum(map(len, self._outs))
+        self.range_ignored = False
+
+    async def carry_on(self, protocol: Protocol) -> None:
+        pieces = protocol.pieces(self._url, self.position, self.stop)
+        async with asyncio.timeout(self._timeout) as patience, contextlib.aclosing(pieces):
+            async for start, data in pieces:
+                if start > self.position:
+                    raise ConnectionError("the server sent other bytes than were asked for")
+                self.range_ignored |= start < self.position
+                self._take(memoryview(data)[self.position - start :])
+                if start + len(data) > self.stop:  # do not wait for the rest of the file
+                    break
+                patience.reschedule(asyncio.get_running_loop().time() + self._timeout)
+        if self.position < self.stop:
+            raise ConnectionError("the server sent too few bytes")
+
+    def abandon(self) -> None:
+        """Let go of the buffers, which a traceback would keep alive."""
+        self._outs = []
+
+    def _take(self, data: memoryview) -> None:
+        while data and self._outs:
+            out = self._outs.pop()
+            count = min(len(out), len(data))
+            out[:count], data = data[:count], data[count:]
+            self.position += count
+            if count < len(out):
+                self._outs.append(out[count:])
