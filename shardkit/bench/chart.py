@@ -37,13 +37,14 @@ def draw(results: Sequence[Findings], title: str | None = None) -> Figure:
 
     for found, timeline, style in _lines(results):
         steps = timeline.steps()
-        edges = [0, *(step["seconds"] for step in steps)]
+        edges = np.array([0, *(step["seconds"] for step in steps)], float)
         for name in names:
             values = np.array([step[name] for step in steps], float)
+            values = np.append(values[0], values) * (100 if name == "iowait" else 1)
             if name == "page_cache_mb":
-                values -= timeline.points[0].cache_bytes / 1e6
-            values *= 100 if name == "iowait" else 1
-            axes[name].plot(edges, [values[0], *values], **style)
+                values[0] = timeline.points[0].cache_bytes / 1e6
+                values -= values[0]
+            axes[name].plot(edges, values, **style)
         if found.epochs:
             _draw_epochs(axes["epochs"], found, timeline, epochs, style)
 

@@ -48,8 +48,9 @@ def fetch_as_reader(index: Index, extents: Extents, tally: Tally) -> None:
         tally.start()
         for window in schedule.windows(Position()):
             if window.epoch:
-                return
+                break
             fetcher.fetch(window, slot)
+        tally.finish()
 
 
 class _TallyMeter(Meter):

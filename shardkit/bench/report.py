@@ -61,6 +61,7 @@ def _entry(found: Findings, verdict: Verdict) -> dict[str, Any]:
 def _probe(trial: Trial) -> dict[str, Any]:
     names = ("readers", "seconds", "bytes", "images_per_s", "mb_per_s", "reads_per_s")
     return {
+        "started_at": trial.timeline.started_at,
         **{name: getattr(trial, name) for name in names},
         "latency_ms": trial.latency_ms(),
         "iowait": trial.timeline.iowait(),
@@ -73,7 +74,7 @@ def as_text(results: Sequence[Findings], options: BenchOptions) -> str:
     for found in results:
         lines += [printable(_heading(found)), ""]
         for table in _tables(found):
-            lines += [f"  {line}" for line in columns(table, right=range(1, 9))] + [""]
+            lines += [f"  {line}".rstrip() for line in columns(table, right=range(1, 9))] + [""]
         for note in found.notes:
             lines += [*_wrapped(f"Note: {note}"), ""]
     for found in results:

@@ -31,7 +31,7 @@ class Timeline:
     def __init__(self, points: Iterable[Point] = (), limit: int = 1000) -> None:
         self.points, self._limit = list(points), limit
         self.interval = _FIRST_INTERVAL
-        self._started = time.monotonic()
+        self._started, self.started_at = time.monotonic(), time.time()
 
     def sample(self, images: float, size: float, readers: Iterable[psutil.Process]) -> None:
         if len(self.points) >= self._limit:

@@ -155,11 +155,12 @@ class Runner:
         self,
         name: str,
         rows: np.ndarray,
-        pipes: list[Connection],
+        pipes: list[Any],
         readers: list[psutil.Process],
         points: int,
     ) -> tuple[Timeline, list[Any]]:
-        timeline, reports, running = Timeline(limit=points), [], list(pipes)
+        timeline, running = Timeline(limit=points), list(pipes)
+        reports: list[Any] = []
         timeline.sample(0, 0, readers)
         seen, seen_at = 0.0, time.monotonic()
         with self._counter(name) as counter:
@@ -209,8 +210,9 @@ def _serve(work: Work, tally: Tally) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        with contextlib.suppress(_TimeIsUp):
-            work(tally)
+        work(tally)
+    except _TimeIsUp:
+        tally.finish()  # while the work still holds its memory
     except Exception as error:
         expected = isinstance(error, ShardkitError | OSError)
         tally.finish(str(error) if expected else f"{type(error).__name__}: {error}")

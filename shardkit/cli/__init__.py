@@ -5,12 +5,16 @@ import sys
 import typer
 
 from shardkit.cli.bench_io import bench_io
+from shardkit.cli.info import info
 from shardkit.cli.pack import pack
+from shardkit.cli.verify import verify
 from shardkit.errors import ShardkitError, UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pack)
 app.command()(bench_io)
+app.command()(info)
+app.command()(verify)
 
 
 @app.callback()

@@ -1,0 +1,114 @@
+"""`shardkit info`"""
+
+import json
+import statistics
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Annotated, Any
+
+import typer
+
+from shardkit.cli.picture_file import PictureFile
+from shardkit.inspection.summary import summarise
+from shardkit.packing.destination import SKIPPED_NAME
+from shardkit.packing.options import flag
+from shardkit.reading.dataset import Dataset, index_of
+from shardkit.text import byte_size, columns, counted
+
+_CLASSES_SHOWN = 12
+_BAR = 24
+
+
+def info(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
+    preview: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw a contact sheet with labels.")
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Count all samples, even past ten million.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Show what a dataset holds: samples, classes, image sizes, shards and pack options."""
+    suffixes = ".png", ".jpg", ".jpeg", ".webp"
+    sheet = None if preview is None else PictureFile("--preview", preview, suffixes)
+    opened = Dataset(dataset)
+    summary = summarise(index_of(opened), exact)
+    print(json.dumps(summary) if as_json else "\n".join(columns(list(_rows(summary)))))
+    if sheet:
+        from shardkit.inspection.preview import contact_sheet
+
+        sheet.write(contact_sheet(opened).save)
+
+
+def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Dataset", summary["path"]
+    order = "shuffled" if summary["shuffled"] else "not shuffled"
+    yield "Samples", f"{summary['samples']:,}, {order}"
+    if summary["counted"] < summary["samples"]:
+        yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
+    yield "Images", f"{_sizes(summary)}; {byte_size(summary['mean_image_bytes'])} on average"
+    yield "Fields", ", ".join(summary["fields"])
+    sizes = [shard["bytes"] for shard in summary["shards"]]
+    each = f", {_span(byte_size(min(sizes)), byte_size(max(sizes)))} each" * (len(sizes) > 1)
+    yield "Shards", f"{len(sizes):,}, {byte_size(summary['bytes'])} in all{each}"
+    if summary["options"]:
+        yield "Options", " ".join(filter(None, map(_flag, summary["options"].items())))
+    yield from _classes(summary)
+    skipped = summary["skipped"]
+    yield "Skipped", f"{counted(skipped, 'file')}, listed in {SKIPPED_NAME}" if skipped else "none"
+    for skip in summary["skipped_examples"][:5]:
+        yield "", f"  {skip['name']}: {skip['reason']}"
+
+
+def _sizes(summary: dict[str, Any]) -> str:
+    width, height = summary["width"], summary["height"]
+    if (width["min"], height["min"]) == (width["max"], height["max"]):
+        return f"all {width['min']} x {height['min']}"
+    return ", ".join(
+        f"{_span(side['min'], side['max'])} {name} (median {side['median']})"
+        for name, side in (("wide", width), ("high", height))
+    )
+
+
+def _classes(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    labels = summary["labels"]
+    if not labels:
+        yield "Classes", "none: the samples have no labels"
+        return
+    counts = [label["samples"] for label in labels]
+    balance = f"samples in each: {_span(f'{min(counts):,}', f'{max(counts):,}')}"
+    if min(counts) < max(counts):
+        balance += f" (median {statistics.median_low(counts):,})"
+    if empty := counts.count(0):
+        balance += f"; {empty:,} empty"
+    if summary["unlabelled"]:
+        balance += f"; {counted(summary['unlabelled'], 'sample')} without a label"
+    yield "Classes", f"{len(labels):,}; {balance}"
+    hidden, half = len(labels) - _CLASSES_SHOWN, _CLASSES_SHOWN // 2
+    if hidden > 0:  # the largest and the smallest
+        labels = sorted(labels, key=lambda label: -label["samples"])
+        labels = labels[:half] + labels[-half:]
+    table = [
+        [str(label), (name or "")[:40], f"{samples:,}", _bar(samples, max(counts))]
+        for label, name, samples in map(itemgetter("label", "name", "samples"), labels)
+    ]
+    lines = columns(table, right=(0, 2))
+    if hidden > 0:
+        lines.insert(half, f"... {hidden:,} more, which --json lists")
+    yield from (("", f"  {line}") for line in lines)
+
+
+def _bar(count: int, most: int) -> str:
+    return "#" * -(-_BAR * count // max(most, 1))
+
+
+def _span(low: object, high: object) -> str:
+    return str(low) if low == high else f"{low} to {high}"
+
+
+def _flag(option: tuple[str, Any]) -> str:
+    name, value = option
+    if isinstance(value, bool):
+        return "" if value else flag(f"no_{name}")
+    return "" if value is None else f"{flag(name)} {value}"

@@ -1,0 +1,72 @@
+"""`shardkit verify`"""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from shardkit.format.manifest import MANIFEST_NAME
+from shardkit.inspection import verify as checking
+from shardkit.storage import open_store
+from shardkit.text import byte_size, counted, printable
+
+_LINES_PER_FILE = 50
+
+
+def verify(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
+    decode: Annotated[bool, typer.Option("--decode", help="Decode every image too.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Check every byte of a dataset, and name what is damaged."""
+    result = checking.verify(open_store(dataset), decode, progress=not quiet)
+    if as_json:
+        print(json.dumps({"ok": result.ok, **dataclasses.asdict(result)}))
+    else:
+        print("\n".join(map(printable, _lines(result))))
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+def _lines(result: checking.Verification) -> Iterator[str]:
+    if result.ok:
+        yield (
+            f"{result.path} is sound: {counted(result.samples, 'sample')} in "
+            f"{counted(result.shards, 'shard')}, {byte_size(result.bytes)}"
+            + (", and every image decodes." if result.decoded else ".")
+        )
+        return
+    if result.damaged[0].name == MANIFEST_NAME:
+        yield from result.damaged[0].causes
+        return
+    for file in result.damaged:
+        yield from (f"{file.name}: {cause}" for cause in file.causes[:_LINES_PER_FILE])
+        for sample in file.samples[:_LINES_PER_FILE]:
+            name = "" if sample.key is None else f" ({sample.key})"
+            yield f"{file.name}: sample {sample.index}{name}: {sample.cause}"
+        if more := sum(len(each[_LINES_PER_FILE:]) for each in (file.causes, file.samples)):
+            yield f"{file.name}: and {more:,} more, which --json lists"
+    samples = sum(len(file.samples) for file in result.damaged)
+    yield (
+        f"{result.path} is damaged: {counted(len(result.damaged), 'file')}"
+        + (f", with {samples:,} of its {counted(result.samples, 'sample')}." if samples else ".")
+    )
+    if result.unchecked:
+        yield f"Without the index, {counted(result.unchecked, 'sample')} could not be checked."
+    if result.undecodable:
+        yield "What does not decode was stored that way: mend the source, and pack again."
+    if samples > result.undecodable or any(file.causes for file in result.damaged):
+        if result.packed:
+            command = f"shardkit pack SOURCE {shlex.quote(_destination(result))} --repair"
+            yield f"To rebuild, run this with the options of the first pack: {command}"
+        else:
+            yield "Restore those files from a copy."
+
+
+def _destination(result: checking.Verification) -> str:
+    """A split is repaired through the folder that holds all splits."""
+    return result.path.removesuffix(f"/{result.split}") if result.split else result.path

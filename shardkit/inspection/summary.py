@@ -1,0 +1,84 @@
+"""What a dataset holds, from its manifest and index alone."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardkit.format.index import Index
+from shardkit.format.manifest import FORMAT_VERSION
+from shardkit.format.record import MAX_SIDE, NO_LABEL
+from shardkit.packing.destination import SKIPPED_NAME
+
+_RECORDS_PER_READ = 1 << 16
+_MOST_RECORDS = 10_000_000  # about a second from memory, and four from a hard disk
+_MOST_SKIP_BYTES = 1 << 20
+_SKIPS_SHOWN = 10
+
+
+def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
+    """What `info --json` prints. Unless `exact`, a very large index is read in part."""
+    manifest = index.manifest
+    labels: Counter[int] = Counter()
+    sides = {name: np.zeros(MAX_SIDE + 1, np.int64) for name in ("width", "height")}
+    image_bytes = 0
+    for records in _records(index, exact):
+        found, counts = np.unique(records["label"], return_counts=True)
+        labels.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+        for name, histogram in sides.items():
+            histogram += np.bincount(records[name], minlength=len(histogram))
+        image_bytes += int(records["image_size"].sum())
+    counted, unlabelled = labels.total(), labels.pop(NO_LABEL, 0)
+    names, images = dict(enumerate(manifest.classes)), manifest.index
+    options = manifest.origin.get("options")
+    return {
+        "path": index.store.location,
+        "format_version": FORMAT_VERSION,
+        "id": images.sha256,
+        "samples": index.samples,
+        "counted": counted,
+        "bytes": manifest.size,
+        "classes": manifest.classes,
+        "labels": [
+            {"label": label, "name": names.get(label), "samples": labels[label]}
+            for label in sorted({*names, *labels})
+        ],
+        "unlabelled": unlabelled,
+        "width": _spread(images.min_width, sides["width"], images.max_width),
+        "height": _spread(images.min_height, sides["height"], images.max_height),
+        "mean_image_bytes": image_bytes / counted,
+        "shards": [
+            {"name": shard.name, "samples": shard.samples, "bytes": shard.size}
+            for shard in manifest.shards
+        ],
+        "fields": manifest.fields,
+        "shuffled": manifest.shuffled,
+        "options": options if isinstance(options, dict) else {},
+        "skipped": manifest.skipped,
+        "skipped_examples": _skips(index) if manifest.skipped else [],
+    }
+
+
+def _records(index: Index, exact: bool) -> Iterator[np.ndarray]:
+    stride = 1 if exact else -(-index.samples // _MOST_RECORDS)
+    for block in range(0, index.samples, _RECORDS_PER_READ * stride):
+        for _, start, stop in index.by_shard(block, min(block + _RECORDS_PER_READ, index.samples)):
+            yield index.records(start, stop)
+
+
+def _spread(least: int, histogram: np.ndarray, most: int) -> dict[str, int]:
+    below = np.cumsum(histogram)
+    return {"min": least, "median": int(below.searchsorted(below[-1] / 2)), "max": most}
+
+
+def _skips(index: Index) -> list[dict[str, str]]:
+    """The list is only a note for people, so a dataset is whole without it."""
+    try:
+        size = min(index.store.size(SKIPPED_NAME), _MOST_SKIP_BYTES)
+        lines = index.store.read(SKIPPED_NAME, 0, size).splitlines()[:_SKIPS_SHOWN]
+        entries = [json.loads(line) for line in lines]
+        return [{key: str(entry[key]) for key in ("name", "reason")} for entry in entries]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return []

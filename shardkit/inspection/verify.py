@@ -1,0 +1,233 @@
+"""Checking every byte of a dataset in one pass, and going on past whatever is damaged."""
+
+import contextlib
+import hashlib
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm import tqdm
+
+from shardkit.errors import DataError
+from shardkit.format.index import INDEX_NAME, Index
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard, read_manifest
+from shardkit.format.record import RECORD, seals
+from shardkit.inspection.decode_check import DecodeCheck, whole_tasks
+from shardkit.inspection.file_stream import FileStream
+from shardkit.packing.report import Progress
+from shardkit.reading.threads import Pool
+from shardkit.storage import Store
+from shardkit.storage.store import Unavailable
+
+_RECORDS_PER_READ = 1 << 14
+_MISMATCH = "its checksum does not match"
+
+
+@dataclass
+class DamagedSample:
+    index: int
+    key: str | None  # None if the index has lost it
+    cause: str
+
+
+@dataclass
+class DamagedFile:
+    name: str
+    causes: list[str] = field(default_factory=list)  # of the file as a whole
+    samples: list[DamagedSample] = field(default_factory=list)
+
+
+@dataclass
+class Verification:
+    path: str
+    samples: int = 0
+    shards: int = 0
+    bytes: int = 0
+    decoded: bool = False
+    unchecked: int = 0  # samples whose entries in the index are lost
+    undecodable: int = 0  # samples that are as they were stored, and yet do not decode
+    damaged: list[DamagedFile] = field(default_factory=list)
+    packed: bool = False  # by `shardkit pack`, which can therefore rebuild it
+    split: str = ""  # of the source
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged
+
+
+def verify(store: Store, decode: bool = False, progress: bool = False) -> Verification:
+    """Damage is a result. Only a missing dataset or a server that does not answer is an error."""
+    try:
+        try:
+            manifest = read_manifest(store)
+        except DataError as error:
+            _raise_if_unavailable(error)
+            return Verification(store.location, damaged=[DamagedFile(MANIFEST_NAME, [str(error)])])
+        with (
+            Progress(progress).bar("Verifying", manifest.size, "B") as bar,
+            contextlib.closing(_Verifier(store, manifest, decode, bar)) as verifier,
+        ):
+            return verifier.run()
+    except Unavailable as error:
+        raise DataError(f"Cannot verify {store.location}: {error}.") from error
+
+
+class _Verifier:
+    def __init__(self, store: Store, manifest: Manifest, decode: bool, bar: tqdm) -> None:
+        self._store, self._manifest, self._bar = store, manifest, bar
+        self._pool = Pool("verify", store.parallel_reads)
+        self._decoder = DecodeCheck(self._undecodable) if decode else None
+        self._index: Index | None = None
+        self._index_file = self._file = DamagedFile(INDEX_NAME)
+        counts = manifest.samples, len(manifest.shards), manifest.size
+        packed, split = "first_keys" in manifest.origin, str(manifest.origin.get("split", ""))
+        self._result = Verification(store.location, *counts, decode, packed=packed, split=split)
+
+    def run(self) -> Verification:
+        self._check_index()
+        files, first, done = [self._index_file], 0, 0
+        for shard in self._manifest.shards:
+            self._file = DamagedFile(shard.name)
+            self._check_shard(shard, first)
+            if self._decoder:
+                self._decoder.finish()
+            self._name_samples()
+            files.append(self._file)
+            first, done = first + shard.samples, done + shard.size
+            self._bar.update(done - self._bar.n)
+        self._result.damaged = [file for file in files if file.causes or file.samples]
+        return self._result
+
+    def close(self) -> None:
+        self._pool.close()
+        if self._decoder:
+            self._decoder.close()
+
+    def _check_index(self) -> None:
+        if (size := self._size(INDEX_NAME)) is None:
+            return
+        digest = hashlib.sha256()
+        stream = FileStream(self._store, INDEX_NAME, size, self._pool, lambda _: None)
+        for piece in stream.pieces(size):
+            digest.update(piece)
+        if failure := stream.failure_in(0, size):
+            self._file.causes.append(f"it cannot be read: {failure}")
+        elif digest.hexdigest() != self._manifest.index.sha256:
+            self._file.causes.append(_MISMATCH)
+        with self._noting_index_damage():
+            self._index = Index(self._store, self._manifest)
+            self._index.marks()
+
+    def _check_shard(self, shard: Shard, first: int) -> None:
+        size = self._size(shard.name)
+        if size not in (None, shard.size):
+            self._file.causes.append(f"it has {size:,} bytes, not {shard.size:,}")
+        end = min(size or 0, shard.size)
+        stream = FileStream(self._store, shard.name, end, self._pool, self._bar.update)
+        gaps, known = 0, 0
+        for number, records in self._sound_records(first, first + shard.samples):
+            known += len(records)
+            tasks = whole_tasks(records) if self._decoder else records
+            entries = records[["offset", "size", "checksum"]].tolist()
+            for row, (offset, length, checksum) in enumerate(entries):
+                if offset + length > end:
+                    cause = "the shard ends before it does" if size else "it is lost with its shard"
+                elif offset < stream.position:
+                    cause = "the index has it overlap the sample before"
+                else:
+                    gaps = _checksum(stream, offset - stream.position, gaps)
+                    pieces = list(stream.pieces(length))
+                    span = pieces[0] if len(pieces) == 1 else b"".join(pieces)
+                    if zlib.crc32(span) == checksum:
+                        if self._decoder:
+                            self._decoder.add(number + row, tasks[row : row + 1], span)
+                        continue
+                    failure = stream.failure_in(offset, offset + length)
+                    cause = (
+                        f"it lies in a block that cannot be read: {failure}"
+                        if failure
+                        else _MISMATCH
+                    )
+                self._file.samples.append(DamagedSample(number + row, None, cause))
+        self._result.unchecked += shard.samples - known
+        whole = known == shard.samples and end == shard.size
+        if whole and _checksum(stream, end - stream.position, gaps) != shard.gap_checksum:
+            self._file.causes.append("bytes outside its samples have changed")
+        if stream.failures and not (self._file.causes or self._file.samples):
+            self._file.causes.append(f"it cannot be read: {stream.failures[0][1]}")
+
+    def _sound_records(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Runs of entries that can be trusted, each with the number of its first sample."""
+        for block in range(start, stop, _RECORDS_PER_READ) if self._index else ():
+            for first, end in self._sealed_runs(block, min(block + _RECORDS_PER_READ, stop)):
+                with self._noting_index_damage():
+                    assert self._index
+                    yield first, self._index.records(first, end)
+
+    def _sealed_runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        with self._noting_index_damage():
+            size = RECORD.itemsize
+            data = self._store.read(INDEX_NAME, start * size, (stop - start) * size)
+            records = np.frombuffer(data, RECORD)
+            sealed = records["seal"] == seals(records, start)
+            edges = start + np.flatnonzero(np.diff(sealed, prepend=False, append=False))
+            if not sealed.all():
+                sample = start + int(sealed.argmin())
+                self._note_index(f"the entry of sample {sample} in {self._file.name} is wrong")
+            return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
+        return []
+
+    def _name_samples(self) -> None:
+        """Neighbours share a read, as a lost shard has thousands."""
+        samples = {sample.index: sample for sample in self._file.samples}
+        numbers = np.array(sorted(samples), np.int64)
+        self._file.samples = [samples[number] for number in numbers.tolist()]
+        for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1) if samples else ():
+            with self._noting_index_damage():
+                assert self._index
+                first = int(run[0])
+                names = self._index.names(first, self._index.records(first, first + len(run)))
+                for number, name in enumerate(names, first):
+                    samples[number].key = name
+
+    def _undecodable(self, number: int, cause: str) -> None:
+        self._result.undecodable += 1
+        self._file.samples.append(DamagedSample(number, None, cause))
+
+    def _size(self, name: str) -> int | None:
+        try:
+            return self._store.size(name)
+        except Unavailable:
+            raise
+        except FileNotFoundError:
+            self._file.causes.append("it is missing")
+        except OSError as error:
+            self._file.causes.append(f"it cannot be read: {error.strerror or error}")
+        return None
+
+    @contextlib.contextmanager
+    def _noting_index_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (DataError, OSError) as error:
+            _raise_if_unavailable(error)
+            # The reader's message names the file first, and ends by advising this very command.
+            cause = str(error).partition("is damaged: ")[2].partition(". `")[0]
+            self._note_index(cause or str(error))
+
+    def _note_index(self, cause: str) -> None:
+        if cause not in self._index_file.causes[-10:]:
+            self._index_file.causes.append(cause)
+
+
+def _checksum(stream: FileStream, size: int, checksum: int) -> int:
+    for piece in stream.pieces(size):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _raise_if_unavailable(error: Exception) -> None:
+    for each in (error, error.__cause__):
+        if isinstance(each, Unavailable):
+            raise each
