@@ -10,7 +10,8 @@ from shardkit.imaging import turbo
 
 LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
 
-RESTART_ROWS = 0  # a restart marker after this many rows of JPEG blocks; 0 for none
+# A restart marker after each row of blocks costs 0.2% in size, and lets the kernel skip to a crop.
+RESTART_ROWS = 1
 
 
 def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
