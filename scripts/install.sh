@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs this checkout, with its C kernel, into .venv.  Usage: scripts/install.sh [EXTRA,...]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+has_build_tools() {
+    local include
+    include=$("$python" -c 'import ensurepip, sysconfig; print(sysconfig.get_path("include"))') &&
+        printf '#include <%s.h>\n' Python stdio jpeglib zlib | cc -E -I"$include" - >/dev/null
+}
+
+if ! has_build_tools 2>/dev/null; then
+    as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    if command -v apt-get >/dev/null; then
+        "${as_root[@]}" apt-get update
+        "${as_root[@]}" apt-get install -y gcc libjpeg-dev zlib1g-dev python3-dev python3-venv
+    elif command -v dnf >/dev/null; then
+        "${as_root[@]}" dnf install -y gcc libjpeg-turbo-devel zlib-devel python3-devel
+    elif command -v brew >/dev/null; then
+        brew install jpeg-turbo
+        export CFLAGS="-I$(brew --prefix)/include" LDFLAGS="-L$(brew --prefix)/lib"
+    fi
+fi
+
+[ -x .venv/bin/python ] || "$python" -m venv .venv
+.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# The kernel's tests, on a build with AddressSanitizer and UndefinedBehaviorSanitizer (GCC, Linux).
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+if [ "$(uname)" != Linux ]; then
+    echo "Skipping the sanitizers, which this script sets up on Linux only."
+    exit
+fi
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cp -r shardkit tests pyproject.toml "$scratch"
+cd "$scratch"
+rm -f shardkit/imaging/*.so
+gcc -shared -fPIC -g -O1 -Wall -Werror -ffp-contract=off \
+    -fsanitize=address,undefined -fno-sanitize-recover=all \
+    -I"$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+    shardkit/imaging/kernel/*.c -ljpeg -lz -lm -o shardkit/imaging/_kernel.so
+
+# Python itself is not instrumented, and never frees some of its memory.
+export LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so.6)"
+export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc
+python -c "from shardkit.imaging import _kernel as k; assert k.__file__.endswith('/_kernel.so')"
+timeout 600 python -m pytest --quiet --capture=sys tests/imaging/test_kernel.py
