@@ -36,5 +36,8 @@ def resize(
     levels: bytes,
     /,
 ) -> None: ...
+def intact(encoded: np.ndarray, tasks: bytes, /) -> bytes:
+    """For each of `tasks` (TASK), 1 if it lies within `encoded` and matches its checksum."""
+
 def set_simd(wanted: bool, /) -> bool:
     """Choose between AVX2 and portable C while nothing is decoding. Returns whether AVX2 is on."""

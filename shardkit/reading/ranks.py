@@ -30,6 +30,10 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
+def local_rank() -> int | None:
+    return _variable("LOCAL_RANK")
+
+
 def share_of_cores(world_size: int) -> int:
     per_task = _variable("SLURM_CPUS_PER_TASK")
     if per_task and _variable("SLURM_STEP_NUM_TASKS") == world_size:

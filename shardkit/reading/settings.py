@@ -38,6 +38,7 @@ class Settings:
     world_size: int | None
     page_cache: str
     timeout: float | None
+    gpu_bytes: int
 
     def __post_init__(self) -> None:
         if self.crop is not None and not isinstance(self.crop, Crop):
@@ -53,6 +54,15 @@ class Settings:
             _choice("fields", name, self.index.manifest.fields)
         if self.decoder == "gpu" and (self.device is None or self.device.type != "cuda"):
             raise UsageError('decoder="gpu" needs device="cuda".')
+        if self.decoder == "gpu" and self.transform is not None:
+            raise UsageError(
+                'A `transform` takes PIL images, so it cannot follow decoder="gpu". Leave '
+                "`decoder` out, or use `crop` and `normalize` and transform the batch on the GPU."
+            )
+        if self.device is not None and self.device.type == "cuda":
+            from shardkit.imaging.cuda.gpu import require_device
+
+            require_device(self.device)
         if self.levels.dtype == "bfloat16" and self.device is None:
             raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors.')
         if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
@@ -105,6 +115,7 @@ class Settings:
             seed=self.order.seed,
             images=images,
             timeout=self.timeout,
+            gpu_bytes=self.gpu_bytes,
         )
 
     def keeps_cached(self, world_size: int) -> bool:

@@ -175,6 +175,29 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *intact(PyObject *module, PyObject *args) {
+    Py_buffer bytes;
+    const char *tasks;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y*y#", &bytes, &tasks, &size)) return NULL;
+    size_t count = size / sizeof(Task), length = bytes.len;
+    PyObject *result = PyBytes_FromStringAndSize(NULL, count);
+    if (result) {
+        char *matches = PyBytes_AS_STRING(result);
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t i = 0; i < count; i++) {
+            Task task;
+            memcpy(&task, tasks + i * sizeof task, sizeof task);
+            matches[i] = task.start <= length && task.size <= length - task.start &&
+                         (uint64_t)task.image_offset + task.image_size <= task.size &&
+                         checksum((uint8_t *)bytes.buf + task.start, task.size) == task.checksum;
+        }
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&bytes);
+    return result;
+}
+
 static PyObject *set_simd(PyObject *module, PyObject *wanted) {
 #ifdef SIMD
     use_simd = wanted == Py_True && __builtin_cpu_supports("avx2") &&
@@ -209,7 +232,10 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "shardkit.imaging._kernel",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"resize", resize, METH_VARARGS}, {"set_simd", set_simd, METH_O}, {NULL}},
+    .m_methods = (PyMethodDef[]){{"resize", resize, METH_VARARGS},
+                                 {"intact", intact, METH_VARARGS},
+                                 {"set_simd", set_simd, METH_O},
+                                 {NULL}},
 };
 
 PyMODINIT_FUNC PyInit__kernel(void) {

@@ -1,6 +1,5 @@
 """Decoders turn encoded samples into batches: a file for each way of doing it."""
 
-from shardkit.errors import UsageError
 from shardkit.reading.decoders.base import Decoder, Recipe
 from shardkit.reading.decoders.cpu import CpuDecoder
 
@@ -9,7 +8,9 @@ DECODERS = ("auto", "cpu", "gpu")
 
 def open_decoder(recipe: Recipe, wanted: str) -> Decoder:
     if recipe.device is not None and recipe.device.type == "cuda":
-        raise UsageError("CUDA devices are not supported yet.")
+        from shardkit.reading.decoders.cuda import open_cuda_decoder
+
+        return open_cuda_decoder(recipe, wanted, open_host_decoder)
     return open_host_decoder(recipe)
 
 

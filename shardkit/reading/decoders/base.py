@@ -15,6 +15,7 @@ from shardkit.format.manifest import IndexSummary
 from shardkit.imaging.levels import Levels
 
 BATCHES_AHEAD = 3  # assemblies that have begun and are not yet delivered or cancelled
+GPU_BYTES = 512 << 20  # the default budget of device memory for decoding
 
 # Waits for up to so many seconds, and says whether something has finished, well or badly.
 Wait = Callable[[float], bool]
@@ -34,6 +35,7 @@ class Recipe:
     seed: int
     images: IndexSummary  # the sizes of the stored pictures
     timeout: float | None = None  # for one call of `transform`
+    gpu_bytes: int = GPU_BYTES
 
 
 @dataclass(frozen=True)

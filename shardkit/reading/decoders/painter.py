@@ -114,6 +114,14 @@ def checked_image(part: Encoded, row: int) -> memoryview:
     return span[int(task["image_offset"]) :][: int(task["image_size"])]
 
 
+def intact(part: Encoded) -> np.ndarray:
+    """Which samples match their checksums. zlib would drop the GIL for each; the kernel, once."""
+    if native.kernel:
+        return np.frombuffer(native.kernel.intact(part.buffer, part.tasks.tobytes()), bool)
+    found = np.array([zlib.crc32(part.span(row)) for row in range(len(part))], np.uint32)
+    return np.equal(found, part.tasks["checksum"])
+
+
 def decode_with_pillow(part: Encoded, row: int) -> np.ndarray:
     task, index = part.tasks[row], int(part.indices[row])
     try:

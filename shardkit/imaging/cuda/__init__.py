@@ -1,0 +1,1 @@
+"""JPEGs to finished pixels on a CUDA device. Only `gpu.py` calls torch.cuda."""
