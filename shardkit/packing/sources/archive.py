@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import cast
 
 from shardkit.errors import ShardkitError
+from shardkit.format.tar import BLOCK
 from shardkit.packing.sources import names
 from shardkit.packing.sources.base import Item, Part, Skip, digest
 from shardkit.packing.sources.files import Sample, Sidecars, left_out, read_samples
 from shardkit.packing.sources.folder import Folder
-from shardkit.packing.sources.tar_file import MAX_NESTING, Tar
-from shardkit.packing.sources.tree import Member, Tree
+from shardkit.packing.sources.tar_file import GLANCE, MAX_NESTING, Tar, is_tar
+from shardkit.packing.sources.tree import Member, Tree, prefetch_range
 from shardkit.packing.sources.zip_file import Zip
 
 # A class's tar stands in a tree as one member, `CLASS/` and this, and is listed only when it is
@@ -20,12 +22,6 @@ from shardkit.packing.sources.zip_file import Zip
 UNOPENED = "\0"
 
 _NUMBERED = re.compile(r"\d\d$|^(part|shard|chunk|batch|images?|data)[-_.]?\d", re.IGNORECASE)
-_GLANCE = 64
-
-
-@dataclass(frozen=True)
-class Unopened(Tar):
-    """The volume of an UNOPENED member."""
 
 
 def is_sample(name: str) -> bool:
@@ -38,7 +34,8 @@ def archive_at(member: Member) -> Tar | Zip:
     if isinstance(outer, Folder):
         path = os.path.join(outer.path, member.name)
         with open(path, "rb") as file:
-            is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+            head = file.read(BLOCK)
+        is_zip = not is_tar(head) and (head[:2] == b"PK" or names.extension(path) == "zip")
         return Zip(path) if is_zip else Tar.at(path, 0, member.size, path)
     if isinstance(outer, Tar) and not outer.sequential and names.extension(member.name) != "zip":
         title = f"{member.name} in {outer.title}"
@@ -88,8 +85,8 @@ def join_archives(outer: Tree, archives: Sequence[Member], depth: int = 1) -> Tr
         if as_classes and depth <= MAX_NESTING and member.name not in outer.inner:
             archive = archive_at(member)
             if isinstance(archive, Tar):
-                name, volume = f"{folder}{stem}/{UNOPENED}", Unopened(**vars(archive))
-                tree.members.append(member._replace(name=name, volume=volume))
+                name = f"{folder}{stem}/{UNOPENED}"
+                tree.members.append(member._replace(name=name, volume=archive))
                 continue
         inner = list_archive(member, outer, depth)
         if as_splits or as_classes:
@@ -107,7 +104,7 @@ def _are_classes(archives: Sequence[Member], stems: Sequence[str], outer: Tree) 
     first = outer.inner.get(archives[0].name)
     if first is None:
         archive = archive_at(archives[0])
-        first = archive.list(_GLANCE) if isinstance(archive, Tar) else archive.list()
+        first = archive.list(GLANCE) if isinstance(archive, Tar) else archive.list()
     images = [member.name for member in first.members if names.is_image(member.name)]
     flat = any("/" not in name.removeprefix(stems[0] + "/") for name in images)
     return flat and len(archives) > 1
@@ -135,21 +132,32 @@ def _mount(tree: Tree, inner: Tree, folder: str, wrapper: str) -> None:
     tree.files += inner.files
 
 
-class ClassArchivePart(Part):
-    """The tar of one class. `sample` is that of its UNOPENED member."""
+def class_archive_parts(samples: Sequence[Sample]) -> list[Part]:
+    """A part for each sample of an UNOPENED member."""
+    tars = [cast(Tar, sample.image.volume) for sample in samples]
+    guess = tars[0].guess_count(lambda files: sum(names.is_image(file.name) for file in files))
+    rate = (guess or 0) / max(1, tars[0].size)
+    return [
+        ClassArchivePart(sample, tar, round(rate * tar.size) or None)
+        for sample, tar in zip(samples, tars, strict=True)
+    ]
 
-    def __init__(self, sample: Sample) -> None:
-        self._sample = sample
-        self.identity, self.size, self.count = (
-            digest(["tar", sample.number]),
-            sample.image.size,
-            None,
-        )
+
+@dataclass
+class ClassArchivePart(Part):
+    sample: Sample
+    tar: Tar
+    count: int | None
+
+    def __post_init__(self) -> None:
+        self.identity, self.size = digest(["tar", self.sample.number]), self.tar.size
+
+    def prefetch(self) -> None:
+        prefetch_range(self.tar.path, self.tar.offset, self.size)
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
-        first, name, label, member, *_ = self._sample
-        assert isinstance(member.volume, Unopened)
-        inner, tree = member.volume.list(), Tree()
+        first, name, label, member, *_ = self.sample
+        inner, tree = self.tar.list(), Tree()
         stem = member.name.split("/")[-2]
         _mount(tree, inner, name.removesuffix(UNOPENED), _wrapper(inner, stem, is_split=False))
         files = {file.name: file for file in tree.members}

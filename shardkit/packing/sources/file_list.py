@@ -138,5 +138,6 @@ class _Finder:
 def _spellings(component: str) -> Iterator[str]:
     yield fold(component)
     yield fold(component) + "/"  # a stem
-    with contextlib.suppress(UnicodeError):  # a name that is not UTF-8 on disk either
-        yield fold(os.fsdecode(component.encode("cp1252", "surrogateescape")))
+    for encoding in ("utf-8", "cp1252"):  # names on disk need not be in the locale's encoding
+        with contextlib.suppress(UnicodeError):
+            yield fold(os.fsdecode(component.encode(encoding, "surrogateescape")))

@@ -28,6 +28,7 @@ from shardkit.packing.sources.tree import (
 )
 
 _LOOK_AHEAD = 32 << 20  # the most that is held of a stream while waiting for a sample's caption
+_NOTHING: dict = {}  # shared, to save a million empty dicts
 
 
 class Sample(NamedTuple):
@@ -111,8 +112,16 @@ class FilesPart(Part):
         self.identity = digest(identities)
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
-        rows = (row for block in self._blocks for row in marshal.loads(block))
-        return read_samples([self._restore(*row) for row in rows][start:])
+        return read_samples(self._samples()[start:])
+
+    def prefetch(self) -> None:
+        members = [
+            m for sample in self._samples() if not _oversized(sample) for m in sample.members
+        ]
+        self._volume.prefetch(sorted(members, key=attrgetter("place")))
+
+    def _samples(self) -> list[Sample]:
+        return [self._restore(*row) for block in self._blocks for row in marshal.loads(block)]
 
     @staticmethod
     def _flatten(sample: Sample) -> tuple:
@@ -125,9 +134,6 @@ class FilesPart(Part):
         image, *others = (Member(*row[:2], self._volume, *row[2:]) for row in rows)  # type: ignore[call-arg]
         sidecars = dict(zip(keys, others, strict=True)) if keys else _NOTHING
         return Sample(number, name, label, image, sidecars, fields or _NOTHING)
-
-
-_NOTHING: dict = {}
 
 
 def file_parts(images: Sequence[Member], sample: Callable[[int], Sample]) -> list[Part]:

@@ -41,6 +41,8 @@ class Folder(Volume):
             status = os.stat(os.path.join(self.path, name))
         except OSError as error:
             raise Unreadable(_reason(error)) from None
+        except ValueError:
+            raise Unreadable("this system cannot spell the name") from None
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("it is not a regular file")
         return Member(name, status.st_size, self, _place(status), status.st_mtime_ns)

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 
 from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.format.manifest import MANIFEST_NAME, decode_manifest
@@ -12,7 +13,8 @@ from shardkit.format.record import NO_LABEL
 from shardkit.packing.sources.names import WORDNET_ID
 from shardkit.packing.sources.text import fold, open_text, read_file, trim
 
-_INTEGER = re.compile(r"([+-]?[0-9]{1,18})(?:\.0*|,0{1,2})?")
+_NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
 _NUMBERS = re.compile(r"[-+(\[]?[0-9.][-+0-9.,;eE%)\]' \xa0\u202f]*")
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _HEADING = re.compile(r"(class|label|category)?[ _]?(names?)?|classes|labels|categories|#.*|.*:")
@@ -99,7 +101,7 @@ def number_cells(
     filled = sorted(set(cells) - blank.keys())
     if classes is not None and {*map(fold, filled)} <= {*map(fold, classes)}:
         return classes, blank | number_names(filled, classes, where)
-    integers = {cell: int(match[1]) for cell in filled if (match := _INTEGER.fullmatch(cell))}
+    integers = {cell: number for cell in filled if (number := _integer(cell)) is not None}
     words = [cell for cell in filled if cell not in integers]
     if integers and all(fold(word) in _MISSING for word in words):
         for label in (min(integers.values()), max(integers.values())):
@@ -109,6 +111,14 @@ def number_cells(
         _check_names(words, len(integers), where)
         classes = filled
     return classes, blank | number_names(filled, classes or [], where)
+
+
+def _integer(cell: str) -> int | None:
+    """Spreadsheets and NumPy also write 3 as 3.0, 3,0 and 3.0e+00."""
+    if not _NUMBER.fullmatch(cell) or _THOUSANDS.fullmatch(cell):
+        return None
+    number = Decimal(cell.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def check_label(label: int, classes: list[str] | None, where: str) -> int:
@@ -134,7 +144,7 @@ def _check_names(words: list[str], integers: int, where: str) -> None:
         raise ShardkitError(f"{where}: the label {words[0]!r} stands among numbers. {remedy}")
     spellings: dict[str, str] = {}
     for word in words:
-        if (other := spellings.setdefault(fold(word), word)) != word:
+        if (other := spellings.setdefault(fold(word).rstrip("."), word)) != word:
             raise ShardkitError(
                 f"{where}: the labels {other!r} and {word!r} may be one class or two. Spell them "
                 "alike, or list the classes in a file for --classes."

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.packing.sources import names
-from shardkit.packing.sources.archive import UNOPENED, ClassArchivePart, is_sample
-from shardkit.packing.sources.base import Detected, Part, Skip, Source, SourceOptions, digest
+from shardkit.packing.sources.archive import UNOPENED, class_archive_parts, is_sample
+from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions, digest
 from shardkit.packing.sources.files import (
     Sample,
     Sidecars,
@@ -114,15 +114,13 @@ class _Layout:
             image = images[i]
             return Sample(i * spacing, image.name[cut:], labels[i], image, sidecars.of(image), {})
 
-        unopened.sort(key=lambda i: images[i].place)
-        parts: list[Part] = [ClassArchivePart(sample(i)) for i in unopened]
-        plain = (
-            [i for i, m in enumerate(images) if not m.name.endswith(UNOPENED)] if parts else None
-        )
-        if plain is None:
-            parts = file_parts(images, sample)
-        else:
+        if unopened:
+            unopened.sort(key=lambda i: images[i].place)
+            plain = sorted(set(range(len(images))) - set(unopened))
+            parts = class_archive_parts([sample(i) for i in unopened])
             parts += file_parts([images[i] for i in plain], lambda i: sample(plain[i]))
+        else:
+            parts = file_parts(images, sample)
         parts += skip_parts(replace(skip, name=skip.name.removeprefix(prefix)) for skip in skips)
 
         contents = digest(sample(i).summary() for i in range(len(images)))
@@ -158,8 +156,9 @@ class _Layout:
         if label_file and any(cell is not None for cell in cells):
             return self._label_by_file(images, cells, label_file, skips)
         if flat:
+            if not self.found:
+                self._mention_tables()
             self.found.append("images without labels")
-            self._mention_tables()
             return images, [None] * len(images)
 
         loose = counts.pop("", 0)

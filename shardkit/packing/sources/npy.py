@@ -1,6 +1,7 @@
 """One NumPy array on disk, in an .npy file or an .npz archive, read a few rows at a time."""
 
 import contextlib
+import io
 import math
 import os
 import tokenize
@@ -17,6 +18,7 @@ from shardkit.errors import ShardkitError
 from shardkit.packing.sources.base import PART_BYTES
 from shardkit.packing.sources.tree import MAX_FILE_BYTES
 
+_LONGEST_HEADER = 1 << 14
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, SyntaxError, tokenize.TokenError)
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, KeyError)
 
@@ -79,13 +81,14 @@ def arrays_in(path: str) -> dict[str, Array]:
 
 def _describe(path: str, member: str | None) -> Array:
     with _open(path, member) as (file, size):
-        first = npy.read_magic(file) == (1, 0)
+        head = io.BytesIO(file.read(_LONGEST_HEADER))
+        first = npy.read_magic(head) == (1, 0)
         read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
+        shape, fortran, dtype = read_header(head)
         needed = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or file.tell() + needed > size:
+        if min(shape, default=0) < 0 or head.tell() + needed > size:
             raise ValueError("it is cut short")
-        return Array(path, member, shape, dtype, fortran, file.tell())
+        return Array(path, member, shape, dtype, fortran, head.tell())
 
 
 @contextlib.contextmanager

@@ -32,7 +32,13 @@ from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.extras import require
 from shardkit.packing.sources.folder import Folder, path_of
 from shardkit.packing.sources.labels import check_label, number_names, read_classes
-from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Unreadable, check_file_size
+from shardkit.packing.sources.tree import (
+    MAX_NAME_BYTES,
+    Member,
+    Unreadable,
+    check_file_size,
+    prefetch_range,
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,13 @@ class RowGroup(Part):
 
     def __post_init__(self) -> None:
         self.identity = digest(["rows", self.base, self.first])
+
+    def prefetch(self) -> None:
+        with _open(self.path) as file:
+            group = file.metadata.row_group(self.group)
+            for chunk in map(group.column, range(group.num_columns)):
+                offset = chunk.dictionary_page_offset or chunk.data_page_offset
+                prefetch_range(self.path, offset, chunk.total_compressed_size)
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         batch_size = min(1024, max(1, PART_BYTES * self.count // max(1, self.size)))

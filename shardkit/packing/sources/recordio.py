@@ -23,7 +23,7 @@ from shardkit.packing.sources.base import (
 from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.folder import path_of
 from shardkit.packing.sources.labels import check_label, read_classes
-from shardkit.packing.sources.tree import MAX_FILE_BYTES, Member
+from shardkit.packing.sources.tree import MAX_FILE_BYTES, Member, prefetch_range
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -71,21 +71,30 @@ class Stretch(Part):
     def __post_init__(self) -> None:
         self.identity = digest(["records", self.base, self.offset])
 
+    def prefetch(self) -> None:
+        prefetch_range(self.path, self.offset, self.size)
+
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         end = self.offset + self.size
         try:
             with open(self.path, "rb", buffering=1 << 16) as file:
                 length = os.fstat(file.fileno()).st_size
-                position = file.seek(_find_record(file, self.offset, end) if self.offset else 0)
+                first = _find_record(file, self.offset, end) if self.offset else 0
+                position = file.seek(first)
                 while position < end:
                     payload = self._payload(file, length)
                     if (start := start - 1) < 0:
                         yield self._entry(position, payload)
                     position = file.tell()
-                if self.offset + self.size < position < length or position == end < length:
-                    self._frame(file, length)  # the next stretch's search would pass over damage
+                if first < end and position < length:
+                    self._check_start(file, length)
         except OSError as error:
             raise ShardkitError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def _check_start(self, file: BinaryIO, length: int) -> None:
+        """The next stretch's search would pass silently over a damaged first frame."""
+        if self._frame(file, length)[0] not in (_WHOLE, _FIRST):
+            raise self._damaged(file.tell() - _FRAME.size)
 
     def _payload(self, file: BinaryIO, length: int) -> bytes:
         pieces: list[bytes] = []

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -40,7 +41,8 @@ class Row(NamedTuple):
 
 def read_table(data: bytes, title: str, options: SourceOptions) -> tuple[str, Iterator[Row]]:
     """A description of what was found, and the rows."""
-    start = trim(open_text(data, title).read(4096))
+    lines = (trim(line) for line in open_text(data, title) if not _is_remark(line))
+    start = "".join(itertools.islice(filter(None, lines), 2))
     if re.match(r"\{|\[\s*\{", start):
         form, records = "JSON Lines", _json_records(data, title, is_array=start[0] == "[")
     else:
@@ -84,12 +86,16 @@ def _rows(
     )  # Kaggle's boxes follow
     for line, values in records:
         path = _cell(values.pop(image, None)).replace("\\", "/")
-        cell = _cell(values.pop(label, None)) if label else None
+        cell = unicodedata.normalize("NFC", _cell(values.pop(label, None))) if label else None
         part = _cell(values.pop(split, None)).lower() if split else ""
         if split and not re.fullmatch(r"\w[\w-]{0,63}", part):
             raise ShardkitError(f"{title}, line {line}: {part!r} cannot name a split. Correct it.")
         cell = cell.partition(" ")[0] if cell and first_word else cell
         yield Row(line, path, cell, SPLITS.get(part, part), as_fields(values, caption))
+
+
+def _is_remark(line: str) -> bool:
+    return line.startswith(("#", "// ", "```"))
 
 
 def _cell(value: Any) -> str:
@@ -117,7 +123,7 @@ def _json_records(data: bytes, title: str, is_array: bool) -> Iterator[Record]:
     text, number = open_text(data, title), 0
     try:
         for number, line in enumerate([text.read()] if is_array else text, 1):
-            parsed = json.loads(trim(line) or "[]")
+            parsed = [] if _is_remark(line) else json.loads(trim(line) or "[]")
             for values in parsed if isinstance(parsed, list) else [parsed]:
                 if not isinstance(values, dict):
                     raise ValueError("it is not an object")
@@ -173,7 +179,7 @@ def _split(
                 cells.pop()
             if strict and any(_swallows_rows(cell, separator) for cell in cells if "\n" in cell):
                 raise csv.Error("a double quote is not closed")
-            if cells and not (cells[0].startswith("#") and len(cells) == 1):
+            if cells and not (len(cells) == 1 and _is_remark(cells[0]) and not is_image(cells[0])):
                 yield line, cells
             line = max(line, reader.line_num) + 1
     except csv.Error as error:
@@ -189,7 +195,7 @@ def _swallows_rows(cell: str, separator: str) -> bool:
 def _split_plain(line: str) -> list[str]:
     """A path may hold spaces, so it ends at its extension, or else at the last space."""
     line = trim(line)
-    if line.startswith("#") and not _PATH_AND_REST.fullmatch(line):
+    if _is_remark(line) and not _PATH_AND_REST.fullmatch(line):
         return []
     if match := _PATH_AND_REST.fullmatch(line):
         return [match[1], match[2] or ""]

@@ -10,7 +10,7 @@ import io
 import lzma
 import posixpath
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,6 +21,7 @@ from shardkit.packing.sources.names import is_image
 from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Tree, Volume
 
 MAX_NESTING = 3  # archives within archives, the outermost included
+GLANCE = 64  # the files by which an archive is judged
 
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -78,6 +79,13 @@ class Tar(Volume):
         """The archive's files, or the first `limit` of them."""
         with self._stream() as stream:
             return self._list(stream, None, limit, depth=1)
+
+    def guess_count(self, count_samples: Callable[[Sequence[Member]], int]) -> int | None:
+        """About how many samples it holds, by its first files. None if it is compressed."""
+        if self.sequential or not (members := self.list(GLANCE).members):
+            return None
+        end = max(member.place + member.size for member in members)
+        return count_samples(members) * (self.size if len(members) == GLANCE else end) // end
 
     @contextlib.contextmanager
     def _stream(self) -> Iterator[BinaryIO]:

@@ -57,4 +57,4 @@ def trim(text: str) -> str:
 
 def fold(text: str) -> str:
     """A form in which spellings that a person takes for the same are equal."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

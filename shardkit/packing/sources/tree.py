@@ -1,8 +1,8 @@
 """A listing of named files, the same for a folder and for an archive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +48,22 @@ class Volume(ABC):
     def open(self) -> AbstractContextManager[Callable[[Member], bytes]]:
         """Give a function that reads a member, or raises Unreadable."""
 
+    def prefetch(self, members: Iterable[Member]) -> None:
+        """Pull the members into the page cache."""
+        with self.open() as read:
+            for member in members:
+                with suppress(Unreadable):
+                    read(member)
+
+
+def prefetch_range(path: str, offset: int, size: int) -> None:
+    """Pull stored bytes into the page cache without parsing them. Errors wait for the reader."""
+    buffer = memoryview(bytearray(min(size, 1 << 20)))
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        while size > 0 and (count := file.readinto(buffer[:size])):
+            size -= count
+
 
 @dataclass
 class Tree:
@@ -60,8 +76,8 @@ class Tree:
     def admit(self, raw_name: str) -> str | None:
         """An archive member's name in plain form, or None if it is to be passed over."""
         components = [part for part in raw_name.split("/") if part not in ("", ".")]
-        if ".." in components:
-            self.skips.append(Skip(raw_name, "the name leads out of the archive"))
+        if ".." in components or "\0" in raw_name:
+            self.skips.append(Skip(raw_name, "the name is not a path inside the archive"))
         elif components and not any(map(is_clutter, components)):
             return "/".join(components)
         return None

@@ -14,11 +14,11 @@ from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.files import Sample, read_samples
 from shardkit.packing.sources.folder import path_of
 from shardkit.packing.sources.labels import check_label, packed_classes, read_classes
-from shardkit.packing.sources.tar_file import Tar
-from shardkit.packing.sources.tree import Member, Tree, Unreadable
+from shardkit.packing.sources.tar_file import GLANCE, Tar
+from shardkit.packing.sources.tree import Member, Tree, Unreadable, prefetch_range
 
 _LABEL_FIELDS = ("cls", "cls.txt", "label", "class")
-_GLANCE = 64
+_MANY = 8
 
 
 def is_shard(file: Member, numbered: bool) -> bool:
@@ -26,7 +26,7 @@ def is_shard(file: Member, numbered: bool) -> bool:
 
     `numbered` says that it is one of several whose names differ by a number.
     """
-    members = _tar(file).list(_GLANCE).members
+    members = _tar(file).list(GLANCE).members
     fields = {split_name(member.name)[1] for member in members}
     if not any(map(_is_image_field, fields)):
         return False
@@ -46,8 +46,12 @@ def open_shards(files: Sequence[Member], options: SourceOptions) -> Detected:
     def open_split(shards: list[Member]) -> Source:
         folder = path_of(shards[0]).rpartition("/")[0]
         classes = read_classes(options.classes) or packed_classes(folder)
+        columns = options.image_column, options.label_column
+        # A part with a count goes to one worker whole, which pays only if there are several.
+        guess = len(shards) >= _MANY and _tar(shards[0]).guess_count(lambda m: len(_group(m)))
+        rate = (guess or 0) / max(1, shards[0].size)
         parts = [
-            ShardPart(_tar(shard), number, options.image_column, options.label_column, classes)
+            ShardPart(_tar(shard), number, round(rate * shard.size) or None, *columns, classes)
             for number, shard in enumerate(shards)
         ]
         parts[0].check_options()
@@ -60,18 +64,22 @@ def open_shards(files: Sequence[Member], options: SourceOptions) -> Detected:
 class ShardPart(Part):
     tar: Tar
     number: int
+    count: int | None
     image_field: str | None
     label_field: str | None  # a member's extension, or a key of the `json` member
     classes: list[str] | None
 
     def __post_init__(self) -> None:
-        self.identity, self.size, self.count = digest(["shard", self.number]), self.tar.size, None
+        self.identity, self.size = digest(["shard", self.number]), self.tar.size
+
+    def prefetch(self) -> None:
+        prefetch_range(self.tar.path, 0, self.size)
 
     def check_options(self) -> None:
         """Refuse a misspelt flag before anything is packed."""
         if not self.image_field and self.label_field in (None, "none"):
             return
-        groups = _group(self.tar.list(_GLANCE).members)
+        groups = _group(self.tar.list(GLANCE).members)
         known = {field for _, fields in groups for field in fields}
         keys = {key for _, f in groups[:1] if "json" in f for key in _json_object(f["json"].read())}
         for flag, asked, offered in (

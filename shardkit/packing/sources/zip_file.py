@@ -9,14 +9,21 @@ import lzma
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources.base import Skip
 from shardkit.packing.sources.names import is_image
-from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Tree, Unreadable, Volume
+from shardkit.packing.sources.tree import (
+    MAX_NAME_BYTES,
+    Member,
+    Tree,
+    Unreadable,
+    Volume,
+    prefetch_range,
+)
 
 _END = struct.Struct("<4sH6xII2x")  # signature, disk, the directory's size and offset
 _END64 = struct.Struct("<4s12xI20xQQ20x")  # the same, and the locator that follows it
@@ -40,6 +47,11 @@ class Zip(Volume):
                 yield lambda member: _read(file, member)
         except OSError as error:
             raise ShardkitError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def prefetch(self, members: Iterable[Member]) -> None:
+        for member in members:
+            header = _LOCAL.size + len(member.name)
+            prefetch_range(self.path, member.place, header + (member.detail >> 40))
 
     def list(self) -> Tree:
         tree = Tree()
