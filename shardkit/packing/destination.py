@@ -65,9 +65,8 @@ class Destination:
             raise self._not_ours("", strangers)
         for split in filter(None, splits):
             names = self._list(split)
-            if WORK_NAME in names or (
-                names and split not in packed and not self.workspace.has(split)
-            ):
+            ours = split in packed or self.workspace.has(split)
+            if WORK_NAME in names or (names and not ours):
                 raise self._not_ours(split, names)
         return packed
 
@@ -77,7 +76,12 @@ class Destination:
         new = not self.root.exists()
         try:
             with self.workspace.locked():
-                yield
+                try:
+                    yield
+                finally:
+                    bare = new and self._list("") == [WORK_NAME]
+                    if bare and not self.workspace.has_finished_work():
+                        self.workspace.end()
         finally:
             if new:
                 with contextlib.suppress(OSError):

@@ -89,7 +89,7 @@ class RayPool(Pool):
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
-                start_new_session=True,  # Ctrl-C is for us; we then stop the host in good order
+                process_group=0,  # Ctrl-C is for us; we then stop the host in good order
             )
         answered = self._connection.poll(_START_SECONDS)
         _, _, failure = self._receive() if answered else (0, "", "no answer in three minutes")
