@@ -49,6 +49,8 @@ class Reader:
         cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
     """
 
+    batch_sampler = None  # Lightning expects one of whatever has a `sampler`
+
     def __init__(
         self,
         dataset: str | os.PathLike[str] | Dataset,
