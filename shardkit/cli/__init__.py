@@ -1,12 +1,15 @@
 """The `shardkit` command: a thin file for each subcommand."""
 
 import sys
+import warnings
 
 import typer
 
 from shardkit.cli.bench_io import bench_io
+from shardkit.cli.export import export
+from shardkit.cli.index import index
 from shardkit.cli.info import info
-from shardkit.cli.pack import pack
+from shardkit.cli.pack import pack, show_warning
 from shardkit.cli.verify import verify
 from shardkit.errors import ShardkitError, UsageError
 
@@ -15,6 +18,8 @@ app.command()(pack)
 app.command()(bench_io)
 app.command()(info)
 app.command()(verify)
+app.command()(index)
+app.command()(export)
 
 
 @app.callback()
@@ -23,6 +28,7 @@ def _shardkit() -> None:
 
 
 def main() -> None:
+    warnings.showwarning = show_warning
     try:
         app(prog_name="shardkit")
     except ShardkitError as error:

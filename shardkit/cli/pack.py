@@ -99,7 +99,7 @@ def pack(
     options = {name: context.params[name] for name in NAMES}
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = show_warning
             result = pipeline.pack(source, dest, config=config, progress=not quiet, **options)
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from the finished work.", file=sys.stderr)
@@ -115,7 +115,7 @@ def pack(
         print(f"Took {result.seconds:,.1f} s {how}: {rate:,.0f} images/s.")
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     tqdm.write(f"Warning: {message}", sys.stderr)
 
 

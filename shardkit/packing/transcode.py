@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ImageFile
 
-from shardkit.format.record import Codec
+from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import turbo
 from shardkit.imaging.convert import BadImage, check_size, decode_reduced
@@ -57,6 +57,27 @@ def transcode(
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format])
 
 
+def as_stored(data: bytes, extension: str) -> StoredImage:
+    """An image that stays as it is, once it is seen to decode. Raises BadImage."""
+    header, flaw = jpeg_header(data), ""
+    plain = header is not None and _is_plain(header) and (header.baseline or _is_progressive(data))
+    if header and plain and turbo.library():
+        check_size(header.width, header.height)
+        try:
+            turbo.decode(data, grey=True)
+            return StoredImage(data, extension, header.width, header.height, Codec.JPEG)
+        except turbo.Irregular as complaint:
+            flaw = str(complaint)
+    with _strict_and_quiet_pillow():
+        pixels, (width, height) = decode_reduced(data, 1)
+    if _ends_early(flaw, pixels):
+        raise BadImage("the image is truncated")
+    if max(width, height) > MAX_SIDE:
+        raise BadImage(f"{width} x {height} pixels is too long: the limit is {MAX_SIDE:,} a side")
+    codec = Codec.JPEG if plain and not flaw else Codec.PNG if _is_plain_png(data) else Codec.OTHER
+    return StoredImage(data, extension, width, height, codec)
+
+
 def target_size(width: int, height: int, size: int) -> tuple[int, int]:
     """As torchvision's `Resize(size)`, but never larger."""
     if not 0 < size < min(width, height):
@@ -68,6 +89,19 @@ def target_size(width: int, height: int, size: int) -> tuple[int, int]:
 
 def _is_plain(header: JpegHeader) -> bool:
     return header.precision == 8 and header.components in (1, 3) and header.orientation == UPRIGHT
+
+
+def _is_progressive(data: bytes) -> bool:
+    """Huffman-coded, in few enough scans for the kernel. A false no only costs speed."""
+    return b"\xff\xc2" in data and b"\xff\xca" not in data and data.count(b"\xff\xda") <= 64
+
+
+def _is_plain_png(data: bytes) -> bool:
+    if data[:16] != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR":
+        return False
+    depth, colour, _, _, interlaced = data[24:29]
+    unusual = any(chunk in data for chunk in (b"tRNS", b"eXIf", b"Xtexif"))
+    return depth == 8 and colour in (0, 2) and not interlaced and not unusual
 
 
 def _ends_early(flaw: str, pixels: np.ndarray) -> bool:

@@ -42,7 +42,7 @@ class Header(NamedTuple):
     link: str
 
 
-class _Damaged(Exception):
+class Damaged(Exception):
     pass
 
 
@@ -93,7 +93,7 @@ class Tar(Volume):
             with open(self.path, "rb", buffering=0) as file:
                 stream: Any = io.BufferedReader(_Window(file, self.offset, self.size), 1 << 16)
                 yield _DECOMPRESSORS[self.compression](stream) if self.compression else stream
-        except (_Damaged, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except (Damaged, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise ShardkitError(f"Cannot read {self.title}: {error.strerror}.") from None
             cause = "it is cut short" if isinstance(error, EOFError) else error
@@ -103,7 +103,7 @@ class Tar(Volume):
 
     def _list(self, stream: BinaryIO, end: int | None, limit: int | None, depth: int) -> Tree:
         tree, links = Tree(), {}
-        for header in _headers(stream, end):
+        for header in headers(stream, end):
             if not (name := tree.admit(header.name)):
                 continue
             if header.kind in b"5D" or header.name.endswith("/"):
@@ -119,7 +119,7 @@ class Tar(Volume):
                     return tree
                 # A stream cannot be entered later, so a tar inside it is listed now.
                 if self.sequential and name.lower().endswith(".tar") and depth < MAX_NESTING:
-                    with contextlib.suppress(_Damaged):
+                    with contextlib.suppress(Damaged):
                         stop = stream.tell() + header.size
                         tree.inner[name] = self._list(stream, stop, None, depth + 1)
         _follow(links, tree)
@@ -129,7 +129,7 @@ class Tar(Volume):
 def is_header(block: bytes) -> bool:
     try:
         stated = _number(block[148:156])
-    except _Damaged:
+    except Damaged:
         return False
     return len(block) == BLOCK and stated == sum(block) - sum(block[148:156]) + 8 * ord(" ")
 
@@ -139,7 +139,7 @@ def is_tar(head: bytes) -> bool:
     return head[:3] in _DECOMPRESSORS or is_header(head[:BLOCK])
 
 
-def _headers(stream: BinaryIO, end: int | None) -> Iterator[Header]:
+def headers(stream: BinaryIO, end: int | None) -> Iterator[Header]:
     """Yield each header with the stream at its data. It goes on into concatenated archives."""
     extended: dict[bytes, bytes] = {}
     padding = 0
@@ -147,17 +147,17 @@ def _headers(stream: BinaryIO, end: int | None) -> Iterator[Header]:
         if block == _ZEROS or (padding and not block.strip(b"\0")):
             padding += BLOCK
             if padding > _MAX_PADDING:
-                raise _Damaged("a long stretch of it is blank")
+                raise Damaged("a long stretch of it is blank")
             continue
         if not is_header(block):
-            raise _Damaged(f"there is no valid header at byte {stream.tell() - len(block):,}")
+            raise Damaged(f"there is no valid header at byte {stream.tell() - len(block):,}")
         padding, kind, size = 0, block[156:157], _number(block[124:136])
         if kind not in b"LKxXg":
             size = _decimal(extended[b"size"]) if b"size" in extended else size
             size = 0 if kind in b"123456" else size
         following = stream.tell() + size + -size % BLOCK
         if end is not None and following > end:
-            raise _Damaged("it is cut short")
+            raise Damaged("it is cut short")
         if kind in b"LKxXg":
             extended |= _extension(kind, size, stream)
         else:
@@ -165,7 +165,7 @@ def _headers(stream: BinaryIO, end: int | None) -> Iterator[Header]:
             extended = {}
         _advance(stream, following)
     if not padding:
-        raise _Damaged("it is cut short")
+        raise Damaged("it is cut short")
 
 
 def _header(block: bytes, size: int, extended: dict[bytes, bytes]) -> Header:
@@ -176,7 +176,7 @@ def _header(block: bytes, size: int, extended: dict[bytes, bytes]) -> Header:
         name = folder + b"/" + name
     name = extended.get(b"GNU.sparse.name") or extended.get(b"path", name)
     if len(name) > MAX_NAME_BYTES:
-        raise _Damaged(f"a name is longer than {MAX_NAME_BYTES} bytes")
+        raise Damaged(f"a name is longer than {MAX_NAME_BYTES} bytes")
     sparse = any(key.startswith(b"GNU.sparse") for key in extended)
     link = extended.get(b"linkpath", link)
     name_text, link_text = (raw.decode(errors="surrogateescape") for raw in (name, link))
@@ -186,7 +186,7 @@ def _header(block: bytes, size: int, extended: dict[bytes, bytes]) -> Header:
 def _extension(kind: bytes, size: int, stream: BinaryIO) -> dict[bytes, bytes]:
     """What a GNU or PAX header says about the next member."""
     if size > _MAX_EXTENDED_HEADER:
-        raise _Damaged(f"an extended header claims {size:,} bytes")
+        raise Damaged(f"an extended header claims {size:,} bytes")
     data = _exactly(stream, size)
     if kind in b"LK":
         return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
@@ -204,13 +204,13 @@ def _number(field: bytes) -> int:
         return int.from_bytes(field[1:])
     digits = field.partition(b"\0")[0].strip()
     if digits.strip(b"01234567"):
-        raise _Damaged("a header holds a malformed number")
+        raise Damaged("a header holds a malformed number")
     return int(digits or b"0", 8)
 
 
 def _decimal(digits: bytes) -> int:
     if not digits.isdigit() or len(digits) > 18:
-        raise _Damaged("an extended header is malformed")
+        raise Damaged("an extended header is malformed")
     return int(digits)
 
 
@@ -233,7 +233,7 @@ def _advance(stream: BinaryIO, position: int) -> None:
     if 0 <= gap <= _SEEK_COST:
         _exactly(stream, gap)
     elif position >= 2**62:
-        raise _Damaged("a header claims an impossible size")
+        raise Damaged("a header claims an impossible size")
     else:
         stream.seek(position)
 
@@ -241,7 +241,7 @@ def _advance(stream: BinaryIO, position: int) -> None:
 def _exactly(stream: BinaryIO, size: int) -> bytes:
     data = stream.read(size)
     if len(data) < size:
-        raise _Damaged("it is cut short")
+        raise Damaged("it is cut short")
     return data
 
 

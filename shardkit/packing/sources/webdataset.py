@@ -17,7 +17,7 @@ from shardkit.packing.sources.labels import check_label, packed_classes, read_cl
 from shardkit.packing.sources.tar_file import GLANCE, Tar
 from shardkit.packing.sources.tree import Member, Tree, Unreadable, prefetch_range
 
-_LABEL_FIELDS = ("cls", "cls.txt", "label", "class")
+LABEL_FIELDS = ("cls", "cls.txt", "label", "class")
 _MANY = 8
 
 
@@ -28,9 +28,9 @@ def is_shard(file: Member, numbered: bool) -> bool:
     """
     members = _tar(file).list(GLANCE).members
     fields = {split_name(member.name)[1] for member in members}
-    if not any(map(_is_image_field, fields)):
+    if not any(map(is_image_field, fields)):
         return False
-    if not fields.isdisjoint(_LABEL_FIELDS):
+    if not fields.isdisjoint(LABEL_FIELDS):
         return True
     if len({member.name.rpartition("/")[0] for member in members}) > 1 and not numbered:
         return False
@@ -81,7 +81,7 @@ class ShardPart(Part):
             return
         groups = _group(self.tar.list(GLANCE).members)
         known = {field for _, fields in groups for field in fields}
-        keys = {key for _, f in groups[:1] if "json" in f for key in _json_object(f["json"].read())}
+        keys = {key for _, f in groups[:1] if "json" in f for key in json_object(f["json"].read())}
         for flag, asked, offered in (
             ("--image-column", self.image_field, known),
             ("--label-column", self.label_field, known | keys | {"none"}),
@@ -101,7 +101,7 @@ class ShardPart(Part):
     def _samples(self, tree: Tree) -> tuple[list[Sample], list[Skip]]:
         samples, skips = [], tree.skips
         for row, (key, fields) in enumerate(_group(tree.members)):
-            images = sorted(filter(_is_image_field, fields), key=_preference)
+            images = sorted(filter(is_image_field, fields), key=preference)
             chosen = self.image_field.lower() if self.image_field else next(iter(images), None)
             if chosen in fields:
                 image = fields.pop(chosen)
@@ -114,11 +114,11 @@ class ShardPart(Part):
 
     def _labelled(self, item: Item) -> Item | Skip:
         fields, asked = dict(item.fields), self.label_field
-        name = asked.lower() if asked else next((f for f in _LABEL_FIELDS if f in fields), None)
+        name = asked.lower() if asked else next((f for f in LABEL_FIELDS if f in fields), None)
         if name in fields:
             value: object = fields.pop(name).decode(errors="replace").strip()
         elif asked and asked != "none":
-            value = _json_object(fields.get("json", b"")).get(asked, NO_LABEL)
+            value = json_object(fields.get("json", b"")).get(asked, NO_LABEL)
         else:
             value = None
         if "cls" in fields:  # the name now belongs to the label
@@ -161,18 +161,18 @@ def _group(members: Sequence[Member]) -> list[tuple[str, dict[str, Member]]]:
     return samples
 
 
-def _is_image_field(field: str) -> bool:
+def is_image_field(field: str) -> bool:
     return names.is_image("." + field) or field in ("img", "image")
 
 
-def _preference(field: str) -> tuple[bool, bool, int, str]:
+def preference(field: str) -> tuple[bool, bool, int, str]:
     """The photograph before its mask: `jpg`, then `png`, then the likes of `seg.png`."""
     kind = field.rpartition(".")[2]
     order = names.IMAGE_EXTENSIONS.index(kind) if kind in names.IMAGE_EXTENSIONS else -1
     return "." in field, not field.startswith(("image.", "img.", "rgb.", "input.")), order, field
 
 
-def _json_object(data: bytes) -> dict:
+def json_object(data: bytes) -> dict:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):

@@ -1,0 +1,40 @@
+"""`shardkit export`"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shardkit.cli.storage_options import StorageFlag, parse_storage_options
+from shardkit.packing import export as exporting
+from shardkit.packing.report import Progress
+from shardkit.storage import open_store
+from shardkit.text import counted, printable
+
+
+def export(
+    dataset: Annotated[
+        str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
+    ],
+    readers: Annotated[
+        str,
+        typer.Option("--for", metavar="NAMES", help=f"Any of {', '.join(exporting.READERS)}."),
+    ] = ",".join(exporting.DEFAULT_READERS),
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace such files where they differ.")
+    ] = False,
+    storage_options: StorageFlag = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Write the index files that DALI, wids and open_clip want, beside the shards."""
+    root = open_store(dataset, parse_storage_options(storage_options))
+    names = [name.strip() for name in readers.split(",")]
+    files = exporting.export(root, names, overwrite, Progress(not quiet))
+    if as_json:
+        print(json.dumps({"path": root.location, "files": files}))
+        return
+    lines = [name for name in files if not name.endswith(".idx")]
+    if count := len(files) - len(lines):
+        lines.append(f"{counted(count, '.idx file')} for DALI, beside the shards")
+    print("\n  ".join(map(printable, [f"Exported {root.location}:", *lines])))

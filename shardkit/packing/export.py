@@ -1,0 +1,144 @@
+"""`shardkit export`: the index files of other libraries, for a dataset or a folder of splits."""
+
+import contextlib
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
+from shardkit.format import companions, tar
+from shardkit.format.index import Index
+from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
+from shardkit.packing.report import Progress
+from shardkit.packing.sources.names import split_order
+from shardkit.storage import Folder
+
+DEFAULT_READERS = ("dali", "wids", "open_clip")
+READERS = (*DEFAULT_READERS, "timm", "huggingface")
+_READ_BYTES = 16 << 20
+
+Member = tuple[str, int, int]  # its name, and the offset and size of its data
+
+
+def export(root: Folder, readers: Iterable[str], overwrite: bool, progress: Progress) -> list[str]:
+    """Returns the files' locations. One that is there already must be the same, or is refused."""
+    wanted = {name.lower().replace("-", "_") for name in readers}
+    if unknown := sorted(wanted - set(READERS)):
+        raise UsageError(f"--for takes {', '.join(READERS)}, not {unknown[0]!r}.")
+    written = []
+    try:
+        for folder, name, data in _files(root, _splits(root), wanted, progress):
+            _write(folder, name, data, overwrite)
+            written.append(folder.describe(name))
+    except OSError as error:
+        if isinstance(error, ShardkitError):
+            raise
+        raise ShardkitError(
+            f"Cannot export into {root.location}: {error.strerror or error}."
+        ) from error
+    return written
+
+
+def _splits(root: Folder) -> dict[str, Manifest]:
+    try:
+        return {"": read_manifest(root)}
+    except NoDataset:
+        found = {}
+        with contextlib.suppress(NotADirectoryError):
+            for name in split_order(n for n, size in root.entries().items() if size is None):
+                with contextlib.suppress(NoDataset):
+                    found[name] = read_manifest(root.child(name))
+        if not found:
+            raise
+        return found
+
+
+def _files(
+    root: Folder, splits: dict[str, Manifest], wanted: set[str], progress: Progress
+) -> Iterator[tuple[Folder, str, bytes]]:
+    if "timm" in wanted:
+        yield root, companions.TIMM_NAME, companions.timm_info(splits)
+    if "huggingface" in wanted:
+        yield root, companions.HUGGING_FACE_NAME, companions.hugging_face_config(splits)
+    for split, manifest in splits.items():
+        folder = root.child(split)
+        with_bad_samples = "indexed" in manifest.origin and manifest.skipped
+        if with_bad_samples and wanted != {"dali"}:
+            warnings.warn(
+                f"The tars in {folder.location} hold samples that the index leaves out. Of the "
+                "other readers only DALI will pass over them, and wids, which checks the counts, "
+                "gets no index. `shardkit pack` makes clean shards.",
+                ShardkitWarning,
+                stacklevel=1,
+            )
+        if "open_clip" in wanted:
+            yield folder, companions.OPEN_CLIP_NAME, companions.open_clip_sizes(manifest)
+        if "wids" in wanted and not with_bad_samples:
+            yield folder, companions.WIDS_NAME, companions.wids_index(manifest)
+        if "dali" in wanted:
+            index = Index(folder, manifest)
+            with progress.bar(f"Listing {split}".strip(), len(manifest.shards), " shards") as bar:
+                for shard, start, stop in index.by_shard(0, index.samples):
+                    yield folder, companions.dali_name(shard.name), _dali(index, shard, start, stop)
+                    bar.update()
+
+
+def _dali(index: Index, shard: Shard, start: int, stop: int) -> bytes:
+    index.check_shard(shard)
+    records, manifest = index.records(start, stop), index.manifest
+    plain = "options" in manifest.origin and manifest.fields[1:] in ([], ["cls"])
+    samples = _as_packed(manifest, start, records) if plain else _as_read(index, start, records)
+    lines = [f"v1.2 {shard.samples}"]
+    for members in samples:
+        words = [(tar.split_name(name)[1], at, size, name) for name, at, size in members]
+        # The format has no quoting, and DALI only reports the name.
+        lines.append(" ".join(re.sub(r"\s", "_", str(word)) for each in words for word in each))
+    return os.fsencode("\n".join(lines) + "\n")
+
+
+def _as_packed(manifest: Manifest, first: int, records: np.ndarray) -> Iterator[list[Member]]:
+    """With only an image and a label, the index says where they are: no shard need be read."""
+    rows = records[["offset", "image_size", "label"]].tolist()
+    for number, (offset, size, label) in enumerate(rows, first):
+        image = f"{number:010d}.{manifest.fields[0]}", offset + tar.BLOCK, size
+        cls = f"{number:010d}.cls", image[1] + tar.stored_size(size), len(str(label))
+        yield [image, cls][: len(manifest.fields)]
+
+
+def _as_read(index: Index, first: int, records: np.ndarray) -> Iterator[list[Member]]:
+    shard, fields = index.shard_of(first), set(index.manifest.fields)
+    block, block_start = memoryview(b""), 0
+    rows = records[["offset", "size", "checksum"]].tolist()
+    for number, (offset, size, checksum) in enumerate(rows, first):
+        if offset + size > block_start + len(block):
+            length = min(max(size, _READ_BYTES), shard.size - offset)
+            block, block_start = memoryview(bytearray(length)), offset
+            try:
+                index.store.stream_into(shard.name, offset, block, keep_cached=False)
+            except OSError as error:
+                raise index.read_error(shard, offset, error) from error
+        span = block[offset - block_start :][:size]
+        if zlib.crc32(span) != checksum:
+            raise index.sample_error(number, "its checksum does not match")
+        try:
+            members = [(name, offset + at, length) for name, at, length in tar.members(span)]
+        except ValueError:
+            raise index.sample_error(number, "its tar headers are damaged") from None
+        yield [member for member in members if tar.split_name(member[0])[1] in fields]
+
+
+def _write(folder: Folder, name: str, data: bytes, overwrite: bool) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if folder.size(name) == len(data) and folder.read(name, 0, len(data)) == data:
+            return
+        if not overwrite:
+            raise ShardkitError(
+                f"{folder.describe(name)} exists, and differs from what would be written. Add "
+                "--overwrite to replace it."
+            )
+    with folder.writing(name) as file:
+        file.write(data)

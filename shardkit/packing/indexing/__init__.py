@@ -1,0 +1,1 @@
+"""`shardkit index`: an index and a manifest beside WebDataset tars, which stay as they are."""

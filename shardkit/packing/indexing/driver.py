@@ -1,0 +1,210 @@
+"""Scan the tars in parallel, and publish the index, the bad samples and, last, the manifest."""
+
+import collections
+import contextlib
+import json
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError, ShardkitError, ShardkitWarning
+from shardkit.format.index import INDEX_NAME
+from shardkit.format.index_writer import write_index
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, Shard, read_manifest
+from shardkit.format.record import RECORD
+from shardkit.format.shard import ShardIndex
+from shardkit.packing.destination import SKIPPED_NAME
+from shardkit.packing.indexing.scan import Reading, Scan, Scanned
+from shardkit.packing.indexing.tars import Tars
+from shardkit.packing.pool import InProcess, Pool
+from shardkit.packing.ray_pool import RayPool
+from shardkit.packing.report import Progress
+from shardkit.packing.sources.base import Skip
+from shardkit.packing.sources.labels import read_classes
+from shardkit.storage import Folder, StorageOptions, open_store
+from shardkit.storage.machine import usable_cores
+
+_SMALL_JOB = 1 << 30  # one core scans this much in about the time that Ray takes to start twice
+
+
+@dataclass(frozen=True)
+class IndexOptions:
+    output: str | None = None
+    classes: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    max_errors: int | None = None
+    workers: int | None = None
+    ray_address: str | None = None
+    overwrite: bool = False
+    storage_options: StorageOptions = None
+
+
+def index_tars(source: str, options: IndexOptions, progress: Progress) -> dict[str, Any]:
+    """Returns what `--json` prints."""
+    started = time.monotonic()
+    try:
+        tars = Tars.find(source, options.storage_options)
+        output = tars.folder if options.output is None else open_store(options.output)
+        if options.output is not None:
+            tars.check_links(output)
+        _check_output(output, options.overwrite)
+        with tempfile.TemporaryDirectory(prefix="shardkit-") as spool:
+            job = _Job(tars, options, Path(spool))
+            job.scan(progress)
+            manifest = job.publish(output)
+    except OSError as error:
+        if isinstance(error, ShardkitError):
+            raise
+        where = f" ({error.filename})" if error.filename else ""
+        raise ShardkitError(
+            f"Cannot index {open_store(source).location}: {error.strerror or error}{where}. If "
+            "the folder is read-only, --output puts the index in another."
+        ) from error
+    return {
+        "path": output.location,
+        "samples": manifest.samples,
+        "shards": len(manifest.shards),
+        "bytes": manifest.size,
+        "skipped": manifest.skipped,
+        "seconds": round(time.monotonic() - started, 2),
+    }
+
+
+class _Job:
+    def __init__(self, tars: Tars, options: IndexOptions, spool: Path) -> None:
+        self._tars, self._options, self._spool = tars, options, spool
+        self._classes = read_classes(options.classes) or []
+        self._shards: dict[str, Shard] = {}
+        self._fields: set[str] = set()
+        self._skips: dict[str, list[Skip]] = {}
+        self._labels: collections.Counter[int] = collections.Counter()
+        self._like_neighbours = 0
+
+    def scan(self, progress: Progress) -> None:
+        options, sizes = self._options, self._tars.sizes
+        labels = {name: label for label, name in enumerate(self._classes)}
+        reading = Reading(options.image_column, options.label_column, labels, len(self._classes))
+        tasks = (Scan(self._tars.folder, name, size, reading) for name, size in sizes.items())
+        total, done = sum(sizes.values()), 0
+        with contextlib.closing(self._pool()) as pool, progress.bar("Indexing", total, "B") as bar:
+            for task, scanned in pool.run(tasks):
+                self._keep(scanned)
+                bar.update(task.size)
+                done += task.size
+                self._check_errors(max(done, 1) / max(total, 1))
+        if not self._shards:
+            raise ShardkitError(
+                f"There is no good sample in {self._tars.folder.location}.{self._examples()}"
+            )
+
+    def publish(self, output: Folder) -> Manifest:
+        shards = [self._shards[name] for name in self._tars.sizes if name in self._shards]
+        skips = list(self._in_order())
+        _check_output(output, self._options.overwrite)  # hours may have passed
+        for name in (MANIFEST_NAME, SKIPPED_NAME):
+            output.remove(name)
+        if self._options.output is not None:
+            for shard in shards:
+                self._tars.link(shard.name, output)
+        with output.writing(INDEX_NAME) as file:
+            summary = write_index(file, shards, map(self._part, shards))
+        if skips:
+            with output.writing(SKIPPED_NAME) as file:
+                for skip in skips:
+                    line = {"name": skip.name, "reason": skip.reason, "error": skip.error}
+                    file.write(json.dumps(line).encode() + b"\n")
+        columns = {name: getattr(self._options, name) for name in ("image_column", "label_column")}
+        fields, shuffled = sorted(self._fields), self._looks_shuffled()
+        manifest = Manifest(
+            shards, summary, self._classes, fields, shuffled, len(skips), {"indexed": columns}
+        )
+        with output.writing(MANIFEST_NAME) as file:
+            file.write(manifest.encode())
+        return manifest
+
+    def _pool(self) -> Pool:
+        options, sizes = self._options, self._tars.sizes
+        if options.workers or options.ray_address:
+            return RayPool(options.workers, options.ray_address)
+        workers = min(usable_cores(), len(sizes))
+        if options.workers == 0 or workers == 1 or sum(sizes.values()) < _SMALL_JOB:
+            return InProcess()
+        return RayPool(workers, None)
+
+    def _keep(self, scanned: Scanned) -> None:
+        shard, labels = scanned.shard, scanned.index.records["label"]
+        self._skips[shard.name] = scanned.skips
+        if scanned.damage:
+            where = self._tars.folder.describe(shard.name)
+            warnings.warn(f"{where} is damaged: {scanned.damage}.", ShardkitWarning, stacklevel=1)
+        if shard.samples:
+            self._shards[shard.name] = shard
+            self._fields |= scanned.fields
+            self._labels.update(labels.tolist())
+            self._like_neighbours += int((labels[1:] == labels[:-1]).sum())
+            part = scanned.index.records.tobytes() + scanned.index.names
+            (self._spool / shard.name).write_bytes(part)
+
+    def _part(self, shard: Shard) -> ShardIndex:
+        data = (self._spool / shard.name).read_bytes()
+        records = np.frombuffer(data, RECORD, shard.samples)
+        return ShardIndex(records, data[records.nbytes :])
+
+    def _check_errors(self, share_done: float) -> None:
+        """The default limit is a share of all samples, judged by those met so far."""
+        errors, limit = sum(map(len, self._skips.values())), self._options.max_errors
+        if limit is None:
+            met = errors + sum(shard.samples for shard in self._shards.values())
+            limit = max(100, int(met / share_done) // 100)
+        if errors > limit:
+            raise ShardkitError(
+                f"{errors:,} samples are bad, and --max-errors allows {limit:,}. Nothing was "
+                f"written.{self._examples()}"
+            )
+
+    def _looks_shuffled(self) -> bool:
+        """Unless neighbours share a label far more often than chance would have it."""
+        samples = self._labels.total()
+        chance = sum((count / samples) ** 2 for count in self._labels.values())
+        return self._like_neighbours <= (samples - len(self._shards)) * (1 + chance) / 2
+
+    def _in_order(self) -> Iterator[Skip]:
+        for name in self._tars.sizes:
+            yield from self._skips.get(name, ())
+
+    def _examples(self) -> str:
+        return "".join(f"\n  {skip.name}: {skip.reason}" for skip in list(self._in_order())[:3])
+
+
+def _check_output(output: Folder, overwrite: bool) -> None:
+    """Only what an earlier `shardkit index` wrote is ever replaced."""
+    elsewhere = "--output puts the index in another folder."
+    try:
+        manifest = read_manifest(output)
+    except NoDataset:
+        if found := sorted({INDEX_NAME, SKIPPED_NAME} & output.entries().keys()):
+            if overwrite:
+                return
+            raise ShardkitError(
+                f"{output.describe(found[0])} is in the way. If an interrupted `shardkit index` "
+                f"left it, add --overwrite. Otherwise, {elsewhere}"
+            ) from None
+        return
+    except DataError as error:
+        raise ShardkitError(
+            f"{str(error).removesuffix(' Restore it, or pack again.')} Remove it if an earlier "
+            f"`shardkit index` wrote it. Otherwise, {elsewhere}"
+        ) from None
+    if "indexed" not in manifest.origin:
+        raise ShardkitError(f"{output.location} was made by `shardkit pack`, and has its index.")
+    if not overwrite:
+        raise ShardkitError(
+            f"{output.location} is indexed already. --overwrite indexes it anew, and {elsewhere}"
+        )
