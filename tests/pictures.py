@@ -58,3 +58,12 @@ def write_dataset(folder, shard_lengths, size=None, extension="jpg", captions=Fa
     manifest = Manifest(shards, summary, classes, fields, shuffled, skipped=0, origin={})
     (folder / MANIFEST_NAME).write_bytes(manifest.encode())
     return folder
+
+
+def write_folder(folder, count, size=(96, 80)):
+    """Image files in three class folders."""
+    for i in range(count):
+        path = folder / f"class{i % 3}" / f"{i}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encode(picture(*size, i)))
+    return folder

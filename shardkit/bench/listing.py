@@ -1,5 +1,6 @@
 """Finding a folder's images in bounded time, and estimating how many there are beyond those."""
 
+import contextlib
 import math
 import os
 import random
@@ -103,10 +104,11 @@ class _Lister:
                 if is_clutter(entry.name):
                     continue
                 path = os.path.join(folder.path, entry.name)
-                if is_image(entry.name) and entry.is_file():
-                    self.found.append((entry.inode(), path))
-                elif entry.is_dir():
-                    folder.children.append(_Folder(path))
+                with contextlib.suppress(OSError):  # a link that cannot be followed
+                    if is_image(entry.name) and entry.is_file():
+                        self.found.append((entry.inode(), path))
+                    elif entry.is_dir():
+                        folder.children.append(_Folder(path))
 
     def _cut_off(self, folder: _Folder, position: int) -> None:
         self.cut = True

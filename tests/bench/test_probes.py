@@ -1,0 +1,118 @@
+import multiprocessing
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+from pictures import write_dataset, write_folder
+
+from shardkit import Dataset
+from shardkit.bench import dataset_probes, epochs, folder_probes, trial
+from shardkit.bench.dataset import measure_dataset
+from shardkit.bench.options import BenchOptions
+from shardkit.bench.timeline import Timeline
+from shardkit.bench.trial import FORK, ProbeFailed, Runner
+from shardkit.plan.extents import Extents
+from shardkit.reading.dataset import index_of
+from shardkit.storage import Store, page_cache
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+run = partial(Runner("data", progress=False).run, "probe")
+
+
+def test_endless_work_is_ended_and_no_process_is_left():
+    def work(tally):
+        tally.start()
+        while True:
+            tally.add(1, 10)
+
+    before = multiprocessing.active_children()
+    done = run(work, 2, seconds=0.05)
+    assert done.seconds >= 0.05 and done.bytes == 10 * done.images > 0
+    assert multiprocessing.active_children() == before
+
+
+@pytest.mark.parametrize(
+    ("mishap", "words"),
+    [
+        (lambda: open("/no/such/file").close(), "No such file"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed"),
+        (lambda: time.sleep(60), "nothing arrived"),
+    ],
+)
+def test_one_readers_failure_ends_them_all(mishap, words, monkeypatch):
+    if words == "nothing arrived":
+        monkeypatch.setattr(trial, "_STUCK_SECONDS", 0.3)
+
+    def work(tally):
+        if tally.rank:
+            mishap()
+        tally.start()
+
+    with pytest.raises(ProbeFailed, match=f"data .*{words}"):
+        run(work, 2)
+
+
+def test_a_real_leak_is_seen():
+    def work(tally):
+        kept = []
+        tally.start()
+        for _ in range(50):
+            kept.append(b"x" * 4_000_000)
+            time.sleep(0.02)
+            tally.add(100)
+        tally.finish()
+
+    assert epochs.analyse(run(work, 1).timeline, 2500, 2, 1).growing_memory
+
+
+def test_a_timeline_stays_small():
+    timeline = Timeline(limit=10)
+    for images in range(100):
+        timeline.sample(images, 0, [])
+    assert len(timeline.points) <= 10
+    assert (timeline.points[0].images, timeline.points[-1].images) == (0, 99)
+
+
+def test_ranks_share_the_readers_plan_between_them(tmp_path, monkeypatch):
+    index = index_of(Dataset(write_dataset(tmp_path, [70, 90, 40])))
+    monkeypatch.setattr(dataset_probes, "BUFFER_BYTES", 200_000)
+    extents = Extents(index.marks()["sample"], index.marks()["position"])
+    reader = run(partial(dataset_probes.fetch_as_reader, index, extents), 3)
+    assert reader.bytes == index.manifest.size - 3 * 1024 and reader.reads > 3
+    assert run(partial(dataset_probes.read_as_webdataset, index), 2).images == 200
+
+
+def test_a_store_that_is_not_a_folder_is_measured_through_its_reads(tmp_path):
+    dataset = Dataset(write_dataset(tmp_path, [7, 9]))
+    index = index_of(dataset)
+    local = index.store
+
+    class Remote(Store):
+        location, parallel_reads = "remote", 4
+        size, read_into = local.size, local.read_into
+
+    index.store = Remote()
+    found = measure_dataset(dataset, BenchOptions(seconds=0.2), Runner("remote", False))
+    assert found.reads["webdataset"].images > 0 and found.storage.images > 15
+    assert not found.cold and found.uncached == 1
+
+
+def test_only_the_files_that_are_read_are_evicted(tmp_path, monkeypatch):
+    files = list(map(str, write_folder(tmp_path, 9).glob("*/*")))
+    evicted = FORK.Value("q")
+
+    def evict(fd):
+        evicted.value += 1
+
+    monkeypatch.setattr(page_cache, "evict", evict)
+    done = run(partial(folder_probes.read_at_random, files, -1), 1, seconds=1e-9)
+    assert evicted.value == done.images == 1
+
+
+def test_folder_epochs_read_every_file_once_each(tmp_path):
+    paths = list(write_folder(tmp_path, 20).glob("*/*"))
+    work = partial(folder_probes.read_epochs, list(map(str, paths)), 3, 15, FORK.Value("q"))
+    done = run(work, 2)
+    assert (done.images, done.bytes) == (60, 3 * sum(path.stat().st_size for path in paths))
