@@ -1,13 +1,16 @@
 """`shardkit bench-io`"""
 
+import functools
 import json
 from typing import Annotated
 
 import typer
 
 from shardkit.cli.picture_file import PictureFile
+from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.errors import UsageError
 from shardkit.packing.options import parse_bytes
+from shardkit.reading.dataset import Dataset
 
 
 def bench_io(
@@ -31,6 +34,7 @@ def bench_io(
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw throughput and memory over time.")
     ] = None,
+    storage_options: StorageFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find out whether seeks, bandwidth or decoding will hold training back."""
@@ -43,7 +47,8 @@ def bench_io(
         raise UsageError(f"--memory must be a size with its unit, such as 64GB, not {memory!r}.")
     options = BenchOptions(seconds, ranks, epochs, target, room)
     chart = None if plot is None else PictureFile("--plot", plot, (".png", ".svg", ".pdf", ".jpg"))
-    results = measure(paths, options, progress=True)
+    opening = functools.partial(Dataset, storage_options=parse_storage_options(storage_options))
+    results = measure(paths, options, progress=True, open_dataset=opening)
     if as_json:
         print(json.dumps(report.as_dict(results, options)))
     else:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from shardkit.cli.picture_file import PictureFile
+from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.inspection.summary import summarise
 from shardkit.packing.destination import SKIPPED_NAME
 from shardkit.packing.options import flag
@@ -27,12 +28,13 @@ def info(
     exact: Annotated[
         bool, typer.Option("--exact", help="Count all samples, even past ten million.")
     ] = False,
+    storage_options: StorageFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Show what a dataset holds: samples, classes, image sizes, shards and pack options."""
     suffixes = ".png", ".jpg", ".jpeg", ".webp"
     sheet = None if preview is None else PictureFile("--preview", preview, suffixes)
-    opened = Dataset(dataset)
+    opened = Dataset(dataset, storage_options=parse_storage_options(storage_options))
     summary = summarise(index_of(opened), exact)
     print(json.dumps(summary) if as_json else "\n".join(columns(list(_rows(summary)))))
     if sheet:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
+from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.packing import pipeline
 from shardkit.packing.destination import SKIPPED_NAME
 from shardkit.packing.options import NAMES, PackOptions
@@ -29,7 +30,9 @@ def pack(
             help="A folder, archive, list of files, WebDataset, parquet, RecordIO, LMDB or array.",
         ),
     ],
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    dest: Annotated[
+        str, typer.Argument(metavar="DEST", help="A new or empty folder, s3:// or gs://.")
+    ],
     size: Annotated[
         int | None,
         _option("Images", "N", "The short side; never enlarged. 0 keeps it.", PackOptions.size),
@@ -92,11 +95,13 @@ def pack(
     repair: Annotated[
         bool | None, typer.Option("--repair", help="Rebuild the damaged files of DEST.")
     ] = None,
+    storage_options: StorageFlag = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Resize and shuffle a source of images into tar shards. Run it again to carry on."""
     options = {name: context.params[name] for name in NAMES}
+    options["storage_options"] = parse_storage_options(storage_options)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.inspection import verify as checking
 from shardkit.storage import open_store
@@ -19,11 +20,13 @@ _LINES_PER_FILE = 50
 def verify(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
     decode: Annotated[bool, typer.Option("--decode", help="Decode every image too.")] = False,
+    storage_options: StorageFlag = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check every byte of a dataset, and name what is damaged."""
-    result = checking.verify(open_store(dataset), decode, progress=not quiet)
+    store = open_store(dataset, parse_storage_options(storage_options))
+    result = checking.verify(store, decode, progress=not quiet)
     if as_json:
         print(json.dumps({"ok": result.ok, **dataclasses.asdict(result)}))
     else:

@@ -38,7 +38,7 @@ class Build:
         self._split = origin["split"]
         self._expected = expected_entries(rounds.source)
         self._errors = self._counted = 0
-        self._space_checked = False
+        self._space_checked = not isinstance(rounds.shelf.outbox, Path)  # a bucket does not fill
 
     def run(self, classes: list[str] | None) -> Manifest:
         """`classes` are those of an earlier split."""
@@ -119,7 +119,7 @@ class Build:
             wanted, left = (tqdm.format_sizeof(size, "B") for size in (needed, free))
             warnings.warn(
                 f"Space looks short: the pack will need about {wanted} more in "
-                f"{self._dest.workspace.folder.parent}, and {left} is free. Half of it is for "
+                f"{self._dest.location}, and {left} is free. Half of it is for "
                 "temporary files. If the disk fills, make room and run the same command again.",
                 ShardkitWarning,
                 stacklevel=1,

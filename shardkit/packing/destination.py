@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from shardkit.errors import DataError, ShardkitError, UsageError
-from shardkit.format import tar
+from shardkit.errors import DataError, ShardkitError
+from shardkit.format import companions, tar
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, read_manifest
+from shardkit.packing.sources.names import split_order
 from shardkit.packing.workspace import Workspace
-from shardkit.storage import LocalStore, Store
+from shardkit.storage import Folder, LocalStore
 from shardkit.storage.publish import publishing, sync_folder
 
 SKIPPED_NAME = "skipped.jsonl"
@@ -28,12 +29,10 @@ class Destination:
     """A folder with a dataset for each split. The split "" is the folder itself."""
 
     def __init__(self, location: str) -> None:
-        if not location or "://" in location:
-            raise UsageError(f"The destination must be a folder's path, not {location!r}.")
-        self.root = Path(os.path.abspath(os.path.expanduser(location)))
+        self.location, self.root = location, Path(location)
         self.workspace = Workspace(self.root / WORK_NAME)
 
-    def store(self, split: str) -> Store:
+    def store(self, split: str) -> Folder:
         return LocalStore(self.root / split)
 
     def manifest(self, split: str) -> Manifest | None:
@@ -50,13 +49,7 @@ class Destination:
 
         Raises if a folder that we are to write in belongs to someone else.
         """
-        if self.root.exists() and not self.root.is_dir():
-            raise ShardkitError(f"The destination {self.root} is a file. Choose a folder.")
-        if Workspace(self.root.parent / WORK_NAME).has(self.root.name):
-            raise ShardkitError(
-                f"{self.root} belongs to an unfinished pack into {self.root.parent}. Finish that "
-                "one, or choose another destination."
-            )
+        self._check_place()
         inside = [name for name in self._list("") if name != WORK_NAME]
         others = [name for name in inside if name not in splits and self._is_split(name)]
         packed = sorted(split for split in {"", *splits, *others} if self._is_packed(split))
@@ -98,31 +91,68 @@ class Destination:
             for name in filter(_SHARD_NAME.fullmatch, self._list(split))
             if name in listed or (not listed and self._is_our_shard(split, name))
         ]
-        folder = self.root / split
-        # The manifest goes first.
-        for name in [MANIFEST_NAME, INDEX_NAME, SKIPPED_NAME, *names]:
-            (folder / name).unlink(missing_ok=True)
-        sync_folder(folder)
+        # What `export` wrote would be stale.
+        small = {INDEX_NAME, SKIPPED_NAME, *companions.NAMES, *map(companions.dali_name, names)}
+        self._remove(split, [MANIFEST_NAME])  # first
         if split:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+            self._describe_splits({})
+        self._remove(split, [*sorted(small.intersection(self._list(split))), *names])
 
     def publish(self, split: str, files: Iterable[Path], manifest: Manifest | None = None) -> None:
         """Move finished files in from the workspace, and then write the manifest."""
+        self._move_in(split, files)
+        if manifest:
+            for name, data in companions.for_a_packed_folder({"": manifest}).items():
+                self._write(split, name, data)
+            if split:
+                self._describe_splits({split: manifest})
+            self._write(split, MANIFEST_NAME, manifest.encode())
+
+    def _describe_splits(self, new: dict[str, Manifest]) -> None:
+        """Tell timm and Hugging Face of the splits that are whole, and of `new`."""
+        inside = self._list("")
+        found = {name: self.manifest(name) for name in inside if self._is_split(name)} | new
+        splits = {name: manifest for name in split_order(found) if (manifest := found[name])}
+        for name, data in companions.for_a_packed_folder(splits).items():
+            if splits:
+                self._write("", name, data)
+            elif name in inside:
+                self._remove("", [name])
+
+    def _check_place(self) -> None:
+        if self.root.exists() and not self.root.is_dir():
+            raise ShardkitError(f"The destination {self.root} is a file. Choose a folder.")
+        if Workspace(self.root.parent / WORK_NAME).has(self.root.name):
+            raise self._in_unfinished_pack(str(self.root.parent))
+
+    def _names(self, split: str) -> Iterable[str]:
+        try:
+            return os.listdir(self.root / split)
+        except FileNotFoundError:
+            return []
+
+    def _move_in(self, split: str, files: Iterable[Path]) -> None:
         folder = self.root / split
         folder.mkdir(exist_ok=True)
         for path in files:
             path.replace(folder / path.name)
         sync_folder(folder)
-        if manifest:
-            with publishing(folder / MANIFEST_NAME, self.workspace.scratch) as file:
-                file.write(manifest.encode())
+
+    def _write(self, split: str, name: str, data: bytes) -> None:
+        with publishing(self.root / split / name, self.workspace.scratch) as file:
+            file.write(data)
+
+    def _remove(self, split: str, names: list[str]) -> None:
+        folder = self.root / split
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+        sync_folder(folder)
+        if split:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # if it is empty
 
     def _list(self, split: str) -> list[str]:
-        try:
-            return sorted(set(os.listdir(self.root / split)) - _HARMLESS)
-        except FileNotFoundError:
-            return []
+        return sorted(set(self._names(split)) - _HARMLESS)
 
     def _is_split(self, name: str) -> bool:
         """Packed as a split of this folder, rather than by a command of its own."""
@@ -148,9 +178,15 @@ class Destination:
         except (OSError, ValueError):
             return False
 
+    def _in_unfinished_pack(self, above: str) -> ShardkitError:
+        return ShardkitError(
+            f"{self.location} belongs to an unfinished pack into {above}. Finish that one, or "
+            "choose another destination."
+        )
+
     def _not_ours(self, split: str, names: list[str]) -> ShardkitError:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         return ShardkitError(
-            f"The destination {self.root / split} holds something else ({names[0]}{more}). "
+            f"The destination {self.store(split).location} holds something else ({names[0]}{more}). "
             "Choose a new or empty folder: --overwrite replaces only what shardkit packed."
         )

@@ -1,10 +1,8 @@
 """The second round: each shard takes its slice of every run."""
 
 import itertools
-import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -12,10 +10,11 @@ from shardkit.format.manifest import Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardWriter
 from shardkit.packing.destination import shard_name
+from shardkit.packing.places import Outbox, Place, creating, scratch_file
 from shardkit.packing.pool import Pool
 from shardkit.packing.runs import Notes, Run, Slice, decode_sample, merged, write_run
 from shardkit.packing.sources.base import Labelling, digest
-from shardkit.packing.workspace import Shelf, scratch_file
+from shardkit.packing.workspace import Shelf
 
 FAN_IN = 32  # runs in one merge
 FEW_READS = 4096  # half a minute of seeking
@@ -51,12 +50,12 @@ class Gather:
     first: int  # the number of its first sample
     slices: list[Slice]
     members: Members
-    scratch: Path
+    scratch: Outbox
 
-    def __call__(self) -> tuple[Path, Shard, ShardIndex]:
+    def __call__(self) -> tuple[Place, Shard, ShardIndex]:
         labelling, blanks = self.members.labelling, dict.fromkeys(self.members.fields, b"")
         path = scratch_file(self.scratch, ".tar")
-        with open(path, "xb", buffering=1 << 20) as file:
+        with creating(path, durable=True) as file:
             writer = ShardWriter(file, self.name, self.first)
             for _, _, data in merged(self.slices):
                 name, label, image, fields = decode_sample(data)
@@ -70,8 +69,6 @@ class Gather:
                     blanks | fields,
                 )
             shard, index = writer.finish()
-            file.flush()
-            os.fsync(file.fileno())
         return path, shard, index
 
 
@@ -80,17 +77,15 @@ class Merge:
     """A task: several runs into one."""
 
     runs: list[Run]
-    scratch: Path
+    scratch: Outbox
 
     def __call__(self) -> Run:
         notes = Notes()
         for run in self.runs:
             notes.add(run.notes)
         rows = merged([Slice(run.path, 0, run.table) for run in self.runs])
-        run = write_run(scratch_file(self.scratch, ".run"), rows, notes)
-        with open(run.path, "ab") as file:
-            os.fsync(file.fileno())  # its inputs are about to go
-        return run
+        # Durable, as its inputs are about to go.
+        return write_run(scratch_file(self.scratch, ".run"), rows, notes, durable=True)
 
 
 def too_scattered(runs: Sequence[Run], shards: int) -> bool:
@@ -102,7 +97,7 @@ def too_scattered(runs: Sequence[Run], shards: int) -> bool:
 def merge_runs(runs: list[Run], shelf: Shelf, pool: Pool, at_once: int | None) -> Iterator[Run]:
     """One pass, which leaves a 32nd as many runs."""
     groups = -(-len(runs) // FAN_IN)
-    tasks = (Merge(runs[group::groups], shelf.scratch) for group in range(groups))
+    tasks = (Merge(runs[group::groups], shelf.outbox) for group in range(groups))
     for task, run in pool.run(tasks, at_once=at_once):
         kept = shelf.keep_run(run)
         for old in task.runs:
@@ -111,7 +106,7 @@ def merge_runs(runs: list[Run], shelf: Shelf, pool: Pool, at_once: int | None) -
 
 
 def gather_tasks(
-    runs: Sequence[Run], layout: Layout, wanted: Collection[int], scratch: Path
+    runs: Sequence[Run], layout: Layout, wanted: Collection[int], scratch: Outbox
 ) -> Iterator[Gather]:
     first_keys = np.array(layout.first_keys, np.uint64)
     cuts, offsets = [], []

@@ -24,8 +24,10 @@ from shardkit.packing.resize_round import Recipe
 from shardkit.packing.rounds import Rounds
 from shardkit.packing.sources import open_source
 from shardkit.packing.sources.base import Detected, SourceOptions
-from shardkit.packing.workspace import Shelf, remove_tree
+from shardkit.packing.workspace import Shelf
+from shardkit.storage import LocalStore, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
+from shardkit.storage.urls import is_url
 
 # Work, in bytes of source, that one core does in about the time that Ray takes to start twice.
 _SMALL_JOB = 400 << 20
@@ -42,12 +44,14 @@ def pack(
     *,
     config: Location | None = None,
     progress: bool | None = None,
+    storage_options: StorageOptions = None,
     **options: Any,
 ) -> PackResult:
     """Pack the images of `source` into the folder `dest`, as `shardkit pack` does.
 
     The options are the command's flags: `size=256`, `shard_size="256MB"`, `shuffle=False` and so
     on. They override those of the `config` file. By default, progress is shown on a terminal only.
+    `dest` may be an s3:// or gs:// URL, reached with fsspec's `storage_options`.
     """
     if options.pop("no_shuffle", False):
         options["shuffle"] = False
@@ -55,7 +59,7 @@ def pack(
     for name, value in defaults.items():
         if options.get(name) is None:
             options[name] = value
-    checked, destination = make_options(options), Destination(os.fspath(dest))
+    checked, destination = make_options(options), _open_destination(dest, storage_options)
     try:
         return _Pack(os.fspath(source), destination, checked, Progress(progress)).run()
     except OSError as error:
@@ -63,7 +67,7 @@ def pack(
             raise
         full = error.errno in _NO_ROOM
         raise ShardkitError(
-            f"Cannot pack into {destination.root}: {error.strerror or error}"
+            f"Cannot pack into {destination.location}: {error.strerror or error}"
             + (f" ({error.filename})." if error.filename and not full else ".")
             + (" Make room," if full else " Put that right,")
             + " and the same command carries on from the finished work."
@@ -76,13 +80,15 @@ class _Pack:
     ) -> None:
         self._started = time.monotonic()
         self._dest, self._options, self._progress = dest, options, progress
+        if is_url(source):
+            raise UsageError("SOURCE cannot be a URL: download or mount it. Only DEST can be.")
         source = os.path.expanduser(source)
         # For a glob or a brace pattern, this is the folder above it.
         path = Path(os.path.abspath(source))
         self._landmark = next(each for each in (path, *path.parents) if os.path.exists(each))
         if dest.contains(self._landmark):
             raise UsageError(
-                f"The source {source} lies in the destination {dest.root}. Choose a new folder."
+                f"The source {source} lies in the destination {dest.location}. Choose a new folder."
             )
         self._detected = _detect(source, dest, options)
         progress.say(f"Detected {self._detected.description} (--kind {self._detected.kind}).")
@@ -95,7 +101,7 @@ class _Pack:
     def run(self) -> PackResult:
         dest, options = self._dest, self._options
         dest.occupied(self._origins)  # refuse someone else's folder before making a lock in it
-        if not (options.overwrite or options.repair or dest.workspace.folder.exists()):
+        if not (options.overwrite or options.repair or dest.workspace.exists()):
             finished = self._finished()
             if len(finished) == len(self._origins):  # DEST may well be read-only by now
                 return self._result([self._as_it_is(each) for each in finished.values()])
@@ -123,7 +129,7 @@ class _Pack:
         if old and not self._options.overwrite and workspace.has_finished_work():
             changes = (change(old[name], job[name]) for name in job if old.keys() == job.keys())
             cause = next(filter(None, changes), "the source has changed (its splits differ)")
-            raise _refusal(f"{dest.root} holds an unfinished pack", cause)
+            raise _refusal(f"{dest.location} holds an unfinished pack", cause)
         if self._options.overwrite:
             # Noted first, so that half-cleared folders are still known as ours after a crash.
             doomed = {*dest.occupied(splits), *(old or ())}
@@ -167,21 +173,20 @@ class _Pack:
             manifest = Build(rounds, dest, self._origins[split], self._options).run(classes)
             dataset = PackedDataset.of(manifest, where, "packed", resumed=rounds.resumed)
         elif self._options.repair:
-            scratch = dest.workspace.scratch
-            rounds = self._rounds(split, Shelf(scratch / "repair", scratch))
+            rounds = self._rounds(split, dest.workspace.spare_shelf())
             names = tuple(repair(rounds, dest, manifest))
             status = "repaired" if names else "sound"
             dataset = PackedDataset.of(manifest, where, status, repaired=names)
         else:
             return manifest, self._as_it_is(manifest)
-        remove_tree(rounds.shelf.folder)
+        rounds.shelf.discard()
         return manifest, dataset
 
     def _rounds(self, split: str, shelf: Shelf) -> Rounds:
         options, format = self._options, self._origins[split]["options"]["format"]
         order = Order.of(options.shuffle, options.seed)
         picture = options.size, format, options.quality, options.interpolation
-        recipe = Recipe(*picture, order, shelf.scratch, self._landmark)
+        recipe = Recipe(*picture, order, shelf.outbox, self._landmark)
         parallel = options.parallel_reads
         if parallel is None:
             parallel = options.ray_address is not None
@@ -209,10 +214,21 @@ class _Pack:
         return PackResult(self._detected.kind, datasets, workers, seconds)
 
 
+def _open_destination(dest: Location, storage_options: StorageOptions) -> Destination:
+    if not os.fspath(dest):
+        raise UsageError("The destination must be a folder's path or a bucket's URL, not ''.")
+    store = open_store(dest, storage_options)
+    if isinstance(store, LocalStore):
+        return Destination(store.location)
+    from shardkit.packing.bucket import BucketDestination
+
+    return BucketDestination(store)
+
+
 def _detect(source: str, dest: Destination, options: PackOptions) -> Detected:
     choices = options.kind, options.classes, options.labels
     columns = options.image_column, options.label_column
-    return open_source(source, SourceOptions(*choices, *columns, os.path.realpath(dest.root)))
+    return open_source(source, SourceOptions(*choices, *columns, os.path.realpath(dest.location)))
 
 
 def _choose_pool(detected: Detected, options: PackOptions) -> Pool:

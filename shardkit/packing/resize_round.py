@@ -14,10 +14,10 @@ from shardkit.format.record import NO_LABEL
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.batches import Span, join_covers, single_entries
 from shardkit.packing.order import Order
+from shardkit.packing.places import Outbox, scratch_file
 from shardkit.packing.runs import Notes, Row, Run, encode_sample, write_run
 from shardkit.packing.sources.base import Item, Skip
 from shardkit.packing.transcode import transcode
-from shardkit.packing.workspace import scratch_file
 
 _LONGEST_NAME = 65_535
 _LONGEST_FIELD_NAME = 80
@@ -32,7 +32,7 @@ class Recipe:
     quality: int
     interpolation: str
     order: Order
-    scratch: Path
+    scratch: Outbox
     source: Path  # a path that every worker must be able to see
     only: tuple[int, ...] = (0,)  # the edges of the ranges of keys to pack: start, stop, start...
 
@@ -46,10 +46,10 @@ class Resize:
 
     def __call__(self) -> Run:
         for path in (self.recipe.source, self.recipe.scratch):
-            if not os.path.exists(path):
+            if isinstance(path, Path) and not os.path.exists(path):
                 raise ShardkitError(
                     f"A worker on {socket.gethostname()} cannot see {path}. SOURCE and DEST must "
-                    "be mounted at the same paths on every node."
+                    "be mounted at the same paths on every node, unless DEST is a bucket."
                 )
         notes = Notes(join_covers(span.cover for span in self.batch))
         notes.source_bytes = sum(span.size for span in self.batch)

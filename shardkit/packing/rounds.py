@@ -66,7 +66,7 @@ class Rounds:
                     for run in merge_runs(runs, self.shelf, self.pool, at_once):
                         self.runs.append(run)
                         bar.update(len(run.table))
-            tasks = gather_tasks(self.runs, layout, missing, self.shelf.scratch)
+            tasks = gather_tasks(self.runs, layout, missing, self.shelf.outbox)
             done = len(wanted) - len(missing)
             with self.progress.bar(f"Writing{self.title}", len(wanted), " shards", done) as bar:
                 for _, (path, shard, index) in self.pool.run(tasks, at_once=at_once):

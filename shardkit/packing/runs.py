@@ -6,21 +6,21 @@ which would cost a hard disk several seeks; checksums catch what a power cut doe
 
 import dataclasses
 import heapq
+import itertools
 import json
-import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
 from shardkit.format.shard import StoredImage
+from shardkit.packing.places import Place, creating, folder_of
 from shardkit.packing.sources.base import Skip
-from shardkit.storage import LocalStore
 from shardkit.storage.store import ShortRead
 
 # `payload` is what the image and the fields will take in a shard, without their tar headers.
@@ -55,7 +55,7 @@ class Notes:
 
 @dataclass(frozen=True)
 class Run:
-    path: Path
+    path: Place
     table: np.ndarray
     notes: Notes
 
@@ -64,7 +64,7 @@ class Run:
 class Slice:
     """Consecutive samples of a run."""
 
-    path: Path
+    path: Place
     offset: int
     table: np.ndarray
 
@@ -94,9 +94,9 @@ def decode_sample(
     return name, label, StoredImage(data[position:], extension, width, height, Codec(codec)), fields
 
 
-def write_run(path: Path, rows: Iterable[Row], notes: Notes) -> Run:
+def write_run(path: Place, rows: Iterable[Row], notes: Notes, durable: bool = False) -> Run:
     table = bytearray()
-    with open(path, "xb", buffering=1 << 20) as file:
+    with creating(path, durable=durable) as file:
         for key, payload, data in rows:
             table += struct.pack("<QIII", key, len(data), payload, zlib.crc32(data))
             file.write(data)
@@ -106,19 +106,17 @@ def write_run(path: Path, rows: Iterable[Row], notes: Notes) -> Run:
     return Run(path, np.frombuffer(table, ROW), notes)
 
 
-def load_run(path: Path) -> Run | None:
+def load_run(path: Place) -> Run | None:
     """None if the file is not a whole run."""
-    with open(path, "rb") as file:
-        end = os.fstat(file.fileno()).st_size - _FOOTER.size
-        if end < 0:
-            return None
-        file.seek(end)
-        rows, text_size, checksum = _FOOTER.unpack(file.read())
-        start = end - text_size - rows * ROW.itemsize
-        if start < 0 or not text_size:
-            return None
-        file.seek(start)
-        tail = file.read(end - start)
+    store = folder_of(path)
+    end = store.size(path.name) - _FOOTER.size
+    if end < 0:
+        return None
+    rows, text_size, checksum = _FOOTER.unpack(store.read(path.name, end, _FOOTER.size))
+    start = end - text_size - rows * ROW.itemsize
+    if start < 0 or not text_size:
+        return None
+    tail = store.read(path.name, start, end - start)
     if zlib.crc32(tail) != checksum:
         return None
     notes = Notes(**json.loads(tail[-text_size:]))
@@ -131,11 +129,19 @@ def load_run(path: Path) -> Run | None:
 
 def merged(slices: Sequence[Slice]) -> Iterator[Row]:
     """All the slices' samples by rising key, holding a few megabytes of each slice."""
-    return heapq.merge(*map(_read, slices), key=lambda row: row[0])
+    streams = [_read(piece) for piece in slices]
+    if slices and (at_once := folder_of(slices[0].path).parallel_reads) > 1:
+        with ThreadPoolExecutor(at_once) as pool:  # most slices take one read: overlap the waits
+            streams = list(pool.map(_started, streams))
+    return heapq.merge(*streams, key=lambda row: row[0])
+
+
+def _started(rows: Iterator[Row]) -> Iterator[Row]:
+    return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
 
 def _read(piece: Slice) -> Iterator[Row]:
-    store, table, offset = LocalStore(piece.path.parent), piece.table, piece.offset
+    store, table, offset = folder_of(piece.path), piece.table, piece.offset
     ends = offset + table["size"].cumsum(dtype=np.int64)
     first = 0
     while first < len(table):

@@ -26,6 +26,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Shard
 from shardkit.format.record import RECORD
 from shardkit.format.shard import ShardIndex
+from shardkit.packing.places import Outbox, Place
 from shardkit.packing.runs import Run, load_run
 from shardkit.storage.publish import publishing
 
@@ -55,17 +56,15 @@ class Workspace:
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
 
+    def exists(self) -> bool:
+        return self.folder.exists()
+
     def job(self) -> dict[str, Any] | None:
         """What `begin` was given, by split, if it is unfinished."""
         try:
-            job = json.loads(self._job.read_bytes())
-        except (OSError, ValueError, RecursionError):
+            return parse_job(self._job.read_bytes())
+        except OSError:
             return None
-        whole = isinstance(job, dict) and all(
-            isinstance(value, dict) and "/" not in split and split != ".."
-            for split, value in job.items()
-        )
-        return job if whole else None
 
     def begin(self, job: dict[str, Any]) -> None:
         self._remove("split-*")
@@ -83,6 +82,10 @@ class Workspace:
 
     def shelf(self, split: str) -> "Shelf":
         return Shelf(self.folder / f"split-{split}", self.scratch)
+
+    def spare_shelf(self) -> "Shelf":
+        """For work that is not worth resuming."""
+        return Shelf(self.scratch / "repair", self.scratch)
 
     def _lock(self) -> int:
         path = self.folder / "lock"
@@ -115,11 +118,12 @@ class Shelf:
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
+        self.outbox: Outbox = scratch  # where tasks write
         folder.mkdir(exist_ok=True)
 
     def runs(self, parts: Collection[str]) -> list[Run]:
         """The whole runs that hold entries of these parts only, and no entry twice."""
-        found = {path: load_run(path) for path in self.folder.glob("*.run")}
+        found = self._load_runs()
         taken: dict[str, list[tuple[int, int]]] = {part: [] for part in parts}
         runs = []
         # After a crash in a merge, the merged run lies beside its inputs, and goes first.
@@ -137,33 +141,60 @@ class Shelf:
         return runs
 
     def keep_run(self, run: Run) -> Run:
-        return dataclasses.replace(run, path=run.path.replace(self.folder / run.path.name))
+        os.replace(str(run.path), self.folder / run.path.name)
+        return dataclasses.replace(run, path=self.folder / run.path.name)
 
-    def keep_shard(self, path: Path, shard: Shard, index: ShardIndex, plan: str) -> None:
+    def keep_shard(self, path: Place, shard: Shard, index: ShardIndex, plan: str) -> None:
         """`plan` is a digest of all that decides the shard's contents."""
-        path.replace(self.folder / shard.name)
-        body = index.records.tobytes() + index.names
-        head = json.dumps([plan, dataclasses.astuple(shard), zlib.crc32(body)]).encode()
+        os.replace(str(path), self.folder / shard.name)
         with publishing(self.folder / f"{shard.name}.index", self.scratch) as file:
-            file.write(head + b"\n" + body)
+            file.write(write_note(shard, index, plan))
 
     def shard(self, name: str, plan: str) -> tuple[Shard, ShardIndex] | None:
         """The finished shard of that name and plan, if there is one."""
         try:
-            head, _, body = (self.folder / f"{name}.index").read_bytes().partition(b"\n")
-            its_plan, values, checksum = json.loads(head)
-            shard, size = Shard(*values), (self.folder / name).stat().st_size
-        except (FileNotFoundError, ValueError, TypeError):
+            note = (self.folder / f"{name}.index").read_bytes()
+            return read_note(note, plan, (self.folder / name).stat().st_size)
+        except FileNotFoundError:
             return None
-        if (its_plan, checksum, shard.size) != (plan, zlib.crc32(body), size):
-            return None
-        records = np.frombuffer(body, RECORD, shard.samples)
-        return shard, ShardIndex(records, body[records.nbytes :])
+
+    def discard(self) -> None:
+        remove_tree(self.folder)
+
+    def _load_runs(self) -> dict[Place, Run | None]:
+        return {path: load_run(path) for path in self.folder.glob("*.run")}
 
 
-def scratch_file(scratch: Path, suffix: str) -> Path:
-    """A name for one attempt at a task."""
-    return scratch / f"{secrets.token_hex(8)}{suffix}"
+def parse_job(data: bytes) -> dict[str, Any] | None:
+    try:
+        job = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    whole = isinstance(job, dict) and all(
+        isinstance(value, dict) and "/" not in split and split != ".."
+        for split, value in job.items()
+    )
+    return job if whole else None
+
+
+def write_note(shard: Shard, index: ShardIndex, plan: str) -> bytes:
+    """A finished shard's part of the index."""
+    body = index.records.tobytes() + index.names
+    return json.dumps([plan, dataclasses.astuple(shard), zlib.crc32(body)]).encode() + b"\n" + body
+
+
+def read_note(note: bytes, plan: str, size: int | None) -> tuple[Shard, ShardIndex] | None:
+    """None unless it is whole, and of a shard with that plan and size."""
+    head, _, body = note.partition(b"\n")
+    try:
+        its_plan, values, checksum = json.loads(head)
+        shard = Shard(*values)
+    except (ValueError, TypeError):
+        return None
+    if (its_plan, checksum, shard.size) != (plan, zlib.crc32(body), size):
+        return None
+    records = np.frombuffer(body, RECORD, shard.samples)
+    return shard, ShardIndex(records, body[records.nbytes :])
 
 
 def remove_tree(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
 import os
@@ -68,10 +69,11 @@ class RemoteStore(Folder):
             )
 
     def child(self, name: str) -> Self:
-        child = copy.copy(self)
-        child.url = self.url / name
-        child.location = str(child.url)
-        return child
+        return self._at(self.url / name)
+
+    def parent(self) -> Self | None:
+        path = self.url.path.rpartition("/")[0]
+        return self._at(dataclasses.replace(self.url, path=path)) if self.url.path else None
 
     def entries(self) -> dict[str, int | None]:
         if self.url.scheme in WEB:
@@ -134,6 +136,11 @@ class RemoteStore(Folder):
         """`map`, with the waits for the server overlapping."""
         with ThreadPoolExecutor(self.parallel_reads) as pool:
             return list(pool.map(work, items))
+
+    def _at(self, url: Url) -> Self:
+        other = copy.copy(self)
+        other.url, other.location = url, str(url)
+        return other
 
     def _call(
         self, method: str, name: str, *arguments: Any, seconds: float = 0, **options: Any
