@@ -14,9 +14,8 @@ from shardkit.storage import Store
 MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
 _MAX_BYTES = 256 << 20
-_NOT_IN_NAMES = re.compile(
-    r"[/\\:\0\ud800-\udc7f\udd00-\udfff]"
-)  # separators, and what no path holds
+# Separators, and what no path can hold.
+_NOT_IN_NAMES = re.compile(r"[/\\:\0\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True)

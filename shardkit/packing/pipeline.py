@@ -10,6 +10,7 @@ from typing import Any
 from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
+from shardkit.imaging.native import warn_if_missing
 from shardkit.packing.build import Build, NoImages
 from shardkit.packing.config import read_config
 from shardkit.packing.destination import Destination
@@ -96,6 +97,7 @@ class _Pack:
             split: origin_of(split, each, self._detected.kind, options)
             for split, each in self._detected.splits.items()
         }
+        warn_if_missing()
         self._pool = _choose_pool(self._detected, options)
 
     def run(self) -> PackResult:
