@@ -1,5 +1,6 @@
 """Telling what kind of source a path is, and opening it."""
 
+import gc
 import os
 import re
 from collections import Counter
@@ -50,6 +51,8 @@ _NO_PICKLES = (
 def open_source(location: str, options: SourceOptions) -> Detected:
     if options.kind is not None and options.kind not in KINDS:
         raise UsageError(f"--kind {options.kind} is not one of: {', '.join(KINDS)}.")
+    collecting = gc.isenabled()
+    gc.disable()  # it would go over a million fresh tuples again and again, and free none
     try:
         if os.path.isdir(location):
             return _open_folder(location, options)
@@ -64,6 +67,9 @@ def open_source(location: str, options: SourceOptions) -> Detected:
         raise ShardkitError(
             f"Cannot read {error.filename or location}: {error.strerror or error}."
         ) from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _asked_kind(options: SourceOptions) -> str | None:

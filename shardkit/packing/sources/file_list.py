@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources import names
-from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions, digest
-from shardkit.packing.sources.files import Sample, file_parts, skip_parts
+from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions
+from shardkit.packing.sources.files import Sample, digest_many, file_parts, skip_parts
 from shardkit.packing.sources.folder import Folder
 from shardkit.packing.sources.labels import number_cells, read_classes
 from shardkit.packing.sources.table import read_table
@@ -65,9 +65,10 @@ def _source(split: _Split, path: str, numbers: dict[str, int], classes: list[str
         label = None if cell is None else numbers[cell]
         return Sample(rows[i], images[i].name, label, images[i], {}, fields)
 
-    contents = digest(sample(i).summary() for i in range(len(images)))
+    listed = (image.name for image in images), (image.size for image in images)
+    contents = digest_many(*listed, rows, split.cells, split.fields)
     parts = file_parts(images, sample) + skip_parts(skips)
-    return Source(parts, contents, classes, stamp=digest(image.detail for image in images))
+    return Source(parts, contents, classes, stamp=digest_many(image.detail for image in images))
 
 
 class _Finder:

@@ -1,5 +1,6 @@
 """Samples made of a tree's files, cut into parts that are read in storage order."""
 
+import itertools
 import marshal
 import os
 from collections import Counter, defaultdict
@@ -43,10 +44,9 @@ class Sample(NamedTuple):
     def members(self) -> tuple[Member, ...]:
         return self.image, *self.sidecars.values()
 
-    def summary(self) -> tuple[object, ...]:
-        """What a fingerprint holds of it."""
-        sizes = [(field, member.size) for field, member in self.sidecars.items()]
-        return self.number, self.name, self.label, self.image.size, sizes, self.fields
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.members) if self.sidecars else self.image.size
 
 
 class Sidecars:
@@ -99,15 +99,15 @@ def skip_parts(skips: Iterable[Skip]) -> list[Part]:
 class FilesPart(Part):
     """Samples of one volume, held as bytes: as objects, a million would take half a gigabyte."""
 
-    def __init__(self, samples: Iterable[Sample]) -> None:
+    def __init__(self, batches: Iterable[list[Sample]]) -> None:
         self._blocks: list[bytes] = []
         identities = []
         self.size = self.count = 0
-        for batch in _batches(samples):
+        for batch in batches:
             self._volume = batch[0].image.volume
             self._blocks.append(marshal.dumps([self._flatten(sample) for sample in batch]))
-            identities.append(digest(sample.number for sample in batch))
-            self.size += sum(member.size for sample in batch for member in sample.members)
+            identities.append(digest([[sample.number for sample in batch]]))
+            self.size += sum(sample.size for sample in batch)
             self.count += len(batch)
         self.identity = digest(identities)
 
@@ -139,13 +139,13 @@ class FilesPart(Part):
 def file_parts(images: Sequence[Member], sample: Callable[[int], Sample]) -> list[Part]:
     """Cut up the samples, where `sample(i)` makes the one whose image is `images[i]`."""
     by_volume: dict[Volume, list[int]] = defaultdict(list)
-    for index, image in enumerate(images):
-        by_volume[image.volume].append(index)
+    for volume, run in itertools.groupby(range(len(images)), lambda index: images[index].volume):
+        by_volume[volume] += run
     parts: list[Part] = []
     for volume, indices in by_volume.items():
         indices.sort(key=lambda index: images[index].place)
-        samples = map(sample, indices)
-        parts += [FilesPart(samples)] if volume.sequential else map(FilesPart, _batches(samples))
+        batches = _batches(map(sample, indices))
+        parts += [FilesPart(batches)] if volume.sequential else (FilesPart([b]) for b in batches)
     return parts
 
 
@@ -154,7 +154,7 @@ def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     size = 0
     for sample in samples:
         batch.append(sample)
-        size += sum(member.size for member in sample.members)
+        size += sample.size
         if size >= PART_BYTES or len(batch) == PART_ENTRIES:
             yield batch
             batch, size = [], 0
@@ -221,6 +221,12 @@ def _item(sample: Sample, contents: list[bytes | Unreadable]) -> Item | Skip:
 def _skip(sample: Sample, member: Member, problem: Unreadable) -> Skip:
     where = "" if member is sample.image else f"its .{extension(member.name)} file: "
     return Skip(sample.name, f"{where}{problem}")
+
+
+def digest_many(*columns: Iterable[object]) -> str:
+    """`digest` for millions of values, which it takes a slice at a time."""
+    values = itertools.chain(*columns)
+    return digest(iter(lambda: list(itertools.islice(values, 4096)), []))
 
 
 def fingerprint_of(paths: Iterable[str]) -> str:

@@ -38,7 +38,7 @@ class Folder(Volume):
 
     def member(self, name: str) -> Member:
         try:
-            status = os.stat(os.path.join(self.path, name))
+            status = os.stat(name if name.startswith("/") else f"{self.path}/{name}")
         except OSError as error:
             raise Unreadable(_reason(error)) from None
         except ValueError:

@@ -13,6 +13,7 @@ from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions,
 from shardkit.packing.sources.files import (
     Sample,
     Sidecars,
+    digest_many,
     file_parts,
     fingerprint_of,
     left_out,
@@ -97,6 +98,8 @@ class _Layout:
     def source(self, prefix: str, is_split: bool) -> Source:
         inside = [member for member in self.tree.members if member.name.startswith(prefix)]
         images = [member for member in inside if is_sample(member.name)]
+        others = [member for member in inside if not is_sample(member.name)]
+        del inside
         skips = [skip for skip in self.tree.skips if skip.name.startswith(prefix)]
         while is_split and (name := self._only_folder(prefix)) and self._is_filler(name):
             prefix += name + "/"
@@ -104,9 +107,9 @@ class _Layout:
         images.sort(key=lambda member: names.folder_order(member.name[cut:]))
         images, labels = self._label(images, prefix, skips)
 
-        sidecars = Sidecars(inside)
-        used = {file.name for image in images for file in sidecars.of(image).values()}
-        skips += (left_out(m.name) for m in inside if not is_sample(m.name) and m.name not in used)
+        sidecars = Sidecars(others)
+        used = [file for image in images for file in sidecars.of(image).values()]
+        skips += map(left_out, {m.name for m in others} - {m.name for m in used})
         unopened = [i for i, image in enumerate(images) if image.name.endswith(UNOPENED)]
         spacing = 2**32 if unopened else 1
 
@@ -123,8 +126,9 @@ class _Layout:
             parts = file_parts(images, sample)
         parts += skip_parts(replace(skip, name=skip.name.removeprefix(prefix)) for skip in skips)
 
-        contents = digest(sample(i).summary() for i in range(len(images)))
-        edits = digest(m.detail for image in images for m in (image, *sidecars.of(image).values()))
+        members = images + used
+        contents = digest_many((m.name[cut:] for m in members), (m.size for m in members), labels)
+        edits = digest_many(member.detail for member in members)
         files = self.tree.files
         return Source(
             parts, digest([contents, fingerprint_of(files)]), stamp=digest([edits, stamp_of(files)])

@@ -19,7 +19,7 @@ SPLITS = {
 }
 WORDNET_ID = re.compile(r"n\d{8}")
 
-_IMAGE_EXTENSIONS = frozenset(IMAGE_EXTENSIONS)
+_IMAGE_SUFFIXES = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 _CLUTTER = {"__macosx", "lost+found", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 _CLUTTER |= {"$recycle.bin", "system volume information"}
 
@@ -35,7 +35,7 @@ def base_name(name: str) -> str:
 
 
 def is_image(name: str) -> bool:
-    return extension(name) in _IMAGE_EXTENSIONS
+    return name[-5:].lower().endswith(_IMAGE_SUFFIXES)
 
 
 def is_clutter(component: str) -> bool:

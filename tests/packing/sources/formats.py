@@ -1,7 +1,9 @@
-"""Writers for the formats whose own libraries cannot be installed everywhere."""
+"""Writers for the formats of MXNet and Caffe, which no longer install."""
 
 import functools
 import struct
+
+import lmdb
 
 RECORD_MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -20,6 +22,14 @@ def record(image, label, identifier=0):
         RECORD_MAGIC + struct.pack("<I", flag << 29 | len(piece)) + piece + bytes(-len(piece) % 4)
         for flag, piece in zip(flags, pieces, strict=True)
     )
+
+
+def write_lmdb(path, values):
+    with lmdb.open(str(path)) as environment, environment.begin(write=True) as transaction:
+        for key, value in values.items():
+            transaction.put(key.encode(), value)
+    (path / "lock.mdb").unlink()
+    return path
 
 
 def datum(**values):

@@ -3,12 +3,11 @@ import pickle
 import sys
 import tarfile
 
-import lmdb
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from packing.sources.formats import RECORD_MAGIC, datum, record
+from packing.sources.formats import RECORD_MAGIC, datum, record, write_lmdb
 from packing.sources.helpers import images, jpeg, read, read_splits, tar_bytes, write_files
 from pictures import picture, write_dataset
 
@@ -128,14 +127,6 @@ def test_recordio_cut_between_records(tmp_path):
     write_files(tmp_path, {"a.rec": first, "a.idx": f"0\t0\n1\t{len(first)}\n"})
     with pytest.raises(ShardkitError, match="cut short"):
         read(tmp_path)
-
-
-def write_lmdb(path, values):
-    with lmdb.open(str(path)) as environment, environment.begin(write=True) as transaction:
-        for key, value in values.items():
-            transaction.put(key.encode(), value)
-    (path / "lock.mdb").unlink()
-    return path
 
 
 def planar(image, label):
