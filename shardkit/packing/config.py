@@ -26,7 +26,7 @@ def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"In the config {path}: {str(error).rstrip('.')}.") from None
+        raise UsageError(f"In the config {path}: {error}") from None
     for name in values.keys() & PATH_OPTIONS:
         values[name] = str(path.parent / values[name].replace("\\", "/"))
     return values
@@ -40,7 +40,7 @@ def _decode(data: bytes) -> str:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252")  # Notepad's "ANSI"
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _by_option(pairs: Pairs) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _by_option(pairs: Pairs) -> dict[str, Any]:
         if name == "no_shuffle" and isinstance(value, bool):
             name, value = "shuffle", not value
         if name in values:
-            raise ValueError(f"{key!r} is given twice. Keep one")
+            raise ValueError(f"{key!r} is given twice. Keep one.")
         values[name] = value
     return values
 

@@ -185,8 +185,9 @@ class Destination:
         )
 
     def _not_ours(self, split: str, names: list[str]) -> ShardkitError:
+        where = self.store(split).location
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         return ShardkitError(
-            f"The destination {self.store(split).location} holds something else ({names[0]}{more}). "
+            f"The destination {where} holds something else ({names[0]}{more}). "
             "Choose a new or empty folder: --overwrite replaces only what shardkit packed."
         )

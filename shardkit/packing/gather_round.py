@@ -15,10 +15,12 @@ from shardkit.packing.pool import Pool
 from shardkit.packing.runs import Notes, Run, Slice, decode_sample, merged, write_run
 from shardkit.packing.sources.base import Labelling, digest
 from shardkit.packing.workspace import Shelf
+from shardkit.storage import page_cache
 
 FAN_IN = 32  # runs in one merge
 FEW_READS = 4096  # half a minute of seeking
 _WORTHWHILE_READ = 1 << 20  # about as long as a seek
+_FLUSH_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,12 @@ class Gather:
         labelling, blanks = self.members.labelling, dict.fromkeys(self.members.fields, b"")
         path = scratch_file(self.scratch, ".tar")
         with creating(path, durable=True) as file:
-            writer = ShardWriter(file, self.name, self.first)
+            writer, flushed = ShardWriter(file, self.name, self.first), 0
             for _, _, data in merged(self.slices):
+                if file.tell() > flushed + _FLUSH_BYTES:
+                    # This sets the disk writing, so that little is left to wait for at the end.
+                    page_cache.evict(file.fileno(), flushed, _FLUSH_BYTES)
+                    flushed += _FLUSH_BYTES
                 name, label, image, fields = decode_sample(data)
                 if isinstance(label, str):
                     label = labelling.labels[label]

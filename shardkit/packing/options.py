@@ -96,7 +96,7 @@ def _check(name: str, value: Any) -> Any:
     text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     word = text.strip().lower()
     if name in _RANGES:
-        low, high = _RANGES[name]
+        (low, high), word = _RANGES[name], word.removesuffix(".0")
         if not re.fullmatch(r"[0-9]{1,20}", word) or not low <= int(word) <= high:
             span = f"from {low} to {high:,}" if high <= MAX_SIDE else f"from {low} up"
             raise wrong(f"a whole number {span}")
@@ -115,7 +115,7 @@ def _check(name: str, value: Any) -> Any:
         if size is None or size < 1000:  # "256" is a slip, and would give a shard for each sample
             raise wrong("a size of 1KB or more, with its unit, such as 256MB")
         return size
-    if not isinstance(value, str | os.PathLike) or not word:
+    if not isinstance(value, str | os.PathLike) or not word or "\0" in word:
         raise wrong("a path" if name in PATH_OPTIONS else "a text")
     return os.path.expanduser(text) if name in PATH_OPTIONS else text
 

@@ -22,6 +22,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -175,6 +176,8 @@ def _start_private(workers: int, folder: Path) -> Any:
     # None of these is needed, and together they are half of the time that Ray takes to start.
     for service in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(Node, service, lambda *_, **__: None)
+    # Where ray[default] is installed, this keeps its agent from serving metrics and jobs.
+    vars(ray._private.utils)["get_dashboard_dependency_error"] = ImportError
     ray.init(
         "local",
         num_cpus=workers,
@@ -187,7 +190,18 @@ def _start_private(workers: int, folder: Path) -> Any:
         _temp_dir=str(folder),
         _system_config={"worker_niceness": 0, "enable_metrics_collection": False},
     )
+    services = [p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")]
+    threading.Thread(target=_end_with, args=[services], daemon=True).start()
     return ray
+
+
+def _end_with(services: list[psutil.Process]) -> None:
+    """Without its raylet or its control store, Ray would leave tasks waiting for minutes."""
+    with contextlib.suppress(psutil.Error):
+        while all(service.status() != psutil.STATUS_ZOMBIE for service in services):
+            time.sleep(0.5)
+    print("One of Ray's own processes has ended.", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 if __name__ == "__main__":

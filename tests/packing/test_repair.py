@@ -1,0 +1,82 @@
+import pytest
+from packing.support import class_folder, contents, jpeg, run_pack
+
+from shardkit import ShardkitError, pack
+from shardkit.packing import resize_round
+
+OPTIONS = {"size": 24, "shard_size": "40KB"}
+SHARD = "shard-000001.tar"
+
+
+@pytest.fixture
+def packed(tmp_path):
+    source, dest = class_folder(tmp_path / "source", 50), tmp_path / "dest"
+    (source / "cat/00000.txt").write_text("the only caption")
+    (source / "cat/bad.jpg").touch()
+    pack(source, dest, **OPTIONS)
+    return source, dest, contents(dest)
+
+
+def damage(path, how):
+    data = bytearray(path.read_bytes())
+    if isinstance(how, int):
+        data[how] ^= 1
+    path.write_bytes({"cut": data[: len(data) // 2], "longer": data + b"x"}.get(how, data))
+    if how == "missing":
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    "damages",
+    [
+        *({SHARD: how} for how in (0, 700, -1, "cut", "longer", "missing")),
+        *({"index.bin": how} for how in (8, 50 * 56 + 3, -1, "cut", "longer", "missing")),
+        {"shard-000000.tar": "missing", SHARD: 700, "shard-000003.tar": "cut"},
+        {SHARD: 700, "index.bin": "missing"},
+    ],
+    ids=str,
+)
+def test_only_the_damaged_files_are_replaced(packed, damages):
+    source, dest, expected = packed
+    inodes = {path: path.stat().st_ino for path in dest.iterdir() if path.name not in damages}
+    for name, how in damages.items():
+        damage(dest / name, how)
+    (dataset,) = pack(source, dest, **OPTIONS, repair=True).datasets
+    assert (dataset.status, dataset.repaired) == ("repaired", tuple(damages))
+    assert contents(dest) == expected
+    assert inodes == {path: path.stat().st_ino for path in inodes}
+
+
+def test_only_the_damaged_shards_images_are_resized(packed, monkeypatch):
+    source, dest, _ = packed
+    calls, transcode = [], resize_round.transcode
+    monkeypatch.setattr(
+        resize_round, "transcode", lambda *a, **k: calls.append(None) or transcode(*a, **k)
+    )
+    assert pack(source, dest, **OPTIONS, repair=True).datasets[0].status == "sound"
+    assert not calls
+    damage(dest / SHARD, 700)
+    pack(source, dest, **OPTIONS, repair=True)
+    assert 0 < len(calls) < 15
+
+
+def test_a_source_that_gives_other_bytes_replaces_nothing(packed):
+    source, dest, _ = packed
+    for path in source.glob("*/0*.jpg"):
+        path.write_bytes(jpeg(0, 30, 30).ljust(path.stat().st_size, b"\0"))
+    damage(dest / SHARD, 700)
+    before = contents(dest)
+    with pytest.raises(ShardkitError, match="no longer gives the bytes"):
+        pack(source, dest, **OPTIONS, repair=True)
+    assert contents(dest) == before
+
+
+def test_the_command_repairs_one_split(tmp_path):
+    source, dest = class_folder(tmp_path / "source/train").parent, tmp_path / "dest"
+    class_folder(source / "val", 4, classes=("eel",))
+    pack(source, dest)
+    expected = contents(dest)
+    damage(dest / "val/shard-000000.tar", 700)
+    output = run_pack(source, dest, "--repair").stdout
+    assert "train is sound" in output and "val: rebuilt shard-000000.tar" in output
+    assert contents(dest) == expected

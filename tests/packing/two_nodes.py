@@ -1,0 +1,65 @@
+"""two_nodes.py SOURCE DEST: pack on a cluster on loopback, and remove a node while it works.
+
+Prints the pack's result, with what the cluster and the driver did.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+    RAY_worker_niceness="0",
+)
+
+import psutil
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+PAUSE = Path(os.environ["PAUSE"])  # see TRAPS in test_ray.py
+
+# The driver, with a count of the images that it opens.
+DRIVER = """
+import json, sys, shardkit
+opened = []
+sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+result = shardkit.pack(*sys.argv[1:3], ray_address=sys.argv[3], size=32, shard_size="1MB")
+print(json.dumps({**result.as_dict(), "opened": sum(name.endswith(".jpg") for name in opened)}))
+"""
+
+
+def busy_workers(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    return [each for each in raylet.children() if os.path.exists(f"{PAUSE}-{each.pid}")]
+
+
+def main(source, dest):
+    Node.start_api_server = lambda *_, **__: None  # it asks cloud metadata addresses
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster()
+    try:
+        cluster.add_node(include_dashboard=False, **small)
+        second = cluster.add_node(**small)
+        PAUSE.touch()
+        command = [sys.executable, "-c", DRIVER, source, dest, cluster.address]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
+            while driver.poll() is None and not (busy := busy_workers(second)):
+                time.sleep(0.05)
+            cluster.remove_node(second, allow_graceful=False)
+            for worker in busy:
+                if worker.is_running():
+                    worker.kill()
+            PAUSE.unlink()
+            result = json.loads(driver.communicate()[0])
+        print(json.dumps({**result, "tasks_lost": len(busy)}))
+    finally:
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
