@@ -5,12 +5,12 @@ and the CPU threads write at once. So a wait that is missing gives wrong pixels 
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
 import sys
 import threading
-import weakref
 from collections import deque
 from unittest import mock
 
@@ -27,7 +27,7 @@ class Stream:
         self._cuda, self.index = cuda, cuda.current_device()
         self.cuda_stream = id(self)
         self._queue, self.queued = deque(), 0
-        self.memory = []  # weak references to what was reserved on it
+        self.memory = []  # the storage of what was reserved on it
 
     def put(self, work):
         with self._cuda.lock:
@@ -44,6 +44,9 @@ class Stream:
 
     def synchronize(self):
         self.run_until(self.queued)
+
+    def idle(self):
+        return not self._queue
 
 
 class Event:
@@ -114,15 +117,14 @@ class Cuda:
         return 0
 
     def cudaHostUnregister(self, address):
-        del self.pinned[address]
+        ctypes.memset(address, _GARBAGE, self.pinned.pop(address))
         return 0
 
     def empty_cache(self):
         """What only queued work still refers to is freed, and another program fills it."""
         self.touch()
-        for held in self._thread.stream.memory:
-            if (memory := held()) is not None:
-                memory.fill_(_GARBAGE)
+        while memory := self._thread.stream.memory:
+            memory.pop().fill_(_GARBAGE)
 
 
 class SimulatedGpu(real.Gpu):
@@ -136,7 +138,7 @@ class SimulatedGpu(real.Gpu):
 
     def reserve(self, size):
         memory = super().reserve(size).fill_(_GARBAGE)
-        real.cuda.current_stream(self.index).memory.append(weakref.ref(memory))
+        real.cuda.current_stream(self.index).memory.append(memory.untyped_storage())
         return memory
 
 
@@ -145,8 +147,8 @@ def interpreted_kernel():
     importlib.import_module("triton")  # its own functions must stay compiled ones
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         module = importlib.import_module(TRITON_KERNEL)
-    for name, value in vars(module).items():
-        if name != "kernel" and hasattr(value, "rewrite"):
+    for name, value in list(vars(module).items()):
+        if name != "kernel" and isinstance(value, type(module.kernel)):
             setattr(module, name, value.rewrite())  # or each call sets the interpreter up anew
     return module
 
@@ -157,8 +159,11 @@ def simulate(count=1, triton=True):
     cuda, kernel = Cuda(count), interpreted_kernel()
     sys.modules[TRITON_KERNEL] = kernel if triton else None
     has_context = cuda.contexts.__contains__
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a team of threads only slows such small work down
     try:
         with mock.patch.multiple(real, cuda=cuda, Gpu=SimulatedGpu, _has_context=has_context):
             yield cuda
     finally:
+        torch.set_num_threads(threads)
         sys.modules[TRITON_KERNEL] = kernel

@@ -43,7 +43,8 @@ def own_index(device: torch.device, local_rank: int | None) -> int:
 
 
 def _has_context(index: int) -> bool:
-    return torch._C._cuda_hasPrimaryContext(index)
+    ask = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # private, so it may go
+    return bool(ask and ask(index))
 
 
 class Gpu:

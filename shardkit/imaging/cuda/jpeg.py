@@ -11,7 +11,9 @@ from shardkit.imaging.cuda.gpu import Gpu
 _COLUMNS = ("data", "size", "width", "height", "left", "top", "right", "bottom", "target")
 REQUEST = np.dtype([(name, "i8") for name in _COLUMNS])
 
-_HARDWARE_SHARE = 0.9  # of a round, where there is a JPEG engine; CUDA kernels take the rest
+# Where there is a JPEG engine, it takes this much of a round, as in DALI. CUDA kernels take the
+# rest, if there are enough threads to undo its Huffman coding meanwhile.
+_HARDWARE_SHARE, _THREADS_TO_SHARE = 0.65, 4
 
 
 class JpegDecoder:
@@ -21,7 +23,8 @@ class JpegDecoder:
         """Up to `most` pictures a call, with `scratch` (count, width, height) set aside."""
         self._nv = nv.library()
         on_gpu = gpu.device.type == "cuda"
-        shares = {nv.BACKEND_KIND_HW_GPU_ONLY: _HARDWARE_SHARE, nv.BACKEND_KIND_HYBRID_CPU_GPU: 1}
+        hardware = _HARDWARE_SHARE if threads >= _THREADS_TO_SHARE else 1
+        shares = {nv.BACKEND_KIND_HW_GPU_ONLY: hardware, nv.BACKEND_KIND_HYBRID_CPU_GPU: 1}
         backends = [
             nv.Backend(
                 kind=kind,

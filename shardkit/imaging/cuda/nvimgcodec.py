@@ -84,7 +84,7 @@ SIGNATURES = {
     "ImageCreate": "ppp",
     "ImageDestroy": "p",
 }
-_ARGUMENTS = {"p": c_void_p, "i": c_int, "z": c_size_t}
+_ARGUMENTS: dict[str, Any] = {"p": c_void_p, "i": c_int, "z": c_size_t}
 _SLOW = ("Instance", "Decoder", "FutureWait")  # the calls that drop the GIL
 
 

@@ -111,7 +111,7 @@ def _weight(place, inside, centre, step, FILTER: tl.constexpr):
         far = tl.where(a < 2, ((2.5 - 0.5 * a) * a - 4) * a + 2, 0.0)
         weight = tl.where(a < 1, (1.5 * a - 2.5) * a * a + 1, far)
     else:
-        angle = tl.maximum(a, 0.005) * 3.141592653589793  # nearer 0, a fast sine is too coarse
+        angle = tl.maximum(a, 0.005) * 3.141592653589793  # flat enough there to avoid 0 / 0
         weight = tl.where(a < 3, 3 * tl.sin(angle) * tl.sin(angle / 3) / (angle * angle), 0.0)
     return tl.where(inside, weight.to(tl.float32), 0.0)
 

@@ -10,7 +10,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
 from shardkit.imaging.convert import decode_rgb
 from shardkit.imaging.cuda.renderer import Renderer
-from shardkit.imaging.geometry import make_views
+from shardkit.imaging.geometry import Axis, make_views
 from shardkit.imaging.levels import Levels
 from shardkit.imaging.resize import render
 from shardkit.imaging.tasks import TASK
@@ -21,7 +21,7 @@ TOLERANCE_OF_99_PERCENT = 8.0
 
 SIZE = 75, 58  # of the pictures: no whole number of blocks
 _SIDE = 16
-_CASES = (  # mode, subsampling, and the view's x, y and flip
+_CASES: tuple[tuple[str, str, Axis, Axis, int], ...] = (  # mode, subsampling, x, y and flip
     ("RGB", "4:2:0", (21, 41, _SIDE, 0, _SIDE), (19, 30, _SIDE, 0, _SIDE), 1),
     ("RGB", "4:4:4", (0, 75, 31, 7, _SIDE), (0, 58, 24, 4, _SIDE), 0),
     ("L", "4:4:4", (60, 11, _SIDE, 0, _SIDE), (3, 12, 12, -2, _SIDE), 0),
@@ -33,10 +33,10 @@ def self_test(renderer: Renderer) -> None:
     gpu, levels = renderer.gpu, renderer.levels
     tasks, encoded = np.zeros(len(_CASES), TASK), b""
     expected = np.empty((len(_CASES), _SIDE, _SIDE, 3), levels.storage)
-    for task, pixels, (mode, subsampling, *view) in zip(tasks, expected, _CASES, strict=True):
+    for task, pixels, (mode, subsampling, x, y, flip) in zip(tasks, expected, _CASES, strict=True):
         jpeg = _jpeg(mode, subsampling)
         task["start"], task["image_size"], task["codec"] = len(encoded), len(jpeg), Codec.JPEG
-        (task["width"], task["height"]), task["view"] = SIZE, make_views(1, *view)[0]
+        (task["width"], task["height"]), task["view"] = SIZE, make_views(1, x, y, flip)[0]
         render(decode_rgb(jpeg), task["view"].tobytes(), renderer.interpolation, levels, pixels)
         encoded += jpeg
 

@@ -19,22 +19,22 @@ class Uploader(Decoder):
     def __init__(self, host: Decoder, index: int) -> None:
         self._host = host
         try:
-            self._conveyor = Conveyor(index, 0, STAGING_BYTES)  # a slot's first batch sizes it
+            self.conveyor = Conveyor(index, 0, STAGING_BYTES)  # a slot's first batch sizes it
         except BaseException:
             host.close()
             raise
 
     def begin(self, count: int) -> Assembly:
-        return _Upload(self._conveyor, self._host.begin(count), count)
+        return _Upload(self.conveyor, self._host.begin(count), count)
 
     def busy_seconds(self) -> float:
         return self._host.busy_seconds()
 
     def stats(self) -> dict[str, Any]:
-        return self._host.stats() | self._conveyor.stats()
+        return self._host.stats() | self.conveyor.stats()
 
     def close(self) -> None:
-        self._conveyor.close()
+        self.conveyor.close()
         self._host.close()
 
 
