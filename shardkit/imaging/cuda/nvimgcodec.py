@@ -1,7 +1,7 @@
 """The part of nvImageCodec's C interface that decodes. A test holds it to nvimgcodec.h.
 
-The library's Python binding drops the GIL five times an image, and each time waits for the training
-loop to give it back. Importing it also starts CUDA on the importing thread's device.
+The library's Python binding spends several times as long on each image, with the GIL that the
+training loop needs. Importing it also starts CUDA on the importing thread's device.
 """
 
 import ctypes
