@@ -81,6 +81,8 @@ def _open(data: bytes | memoryview) -> Image.Image:
 def _what_else(prefix: bytes) -> str:
     if prefix[4:8] == b"ftyp":
         return "a HEIC image or a video, or AVIF that this Pillow cannot read"
+    if prefix[8:12] == b"WEBP":
+        return "WebP that this Pillow cannot read: it may have been built without libwebp"
     if prefix.startswith(b"version https://"):
         return "a Git LFS pointer, not the image: run `git lfs pull`"
     if prefix.lstrip().startswith(b"<"):

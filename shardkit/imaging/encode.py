@@ -4,8 +4,9 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, features
 
+from shardkit.errors import ShardkitError
 from shardkit.imaging import turbo
 
 LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
@@ -19,6 +20,10 @@ def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
     if format == "jpeg":
         return _encode_jpeg(pixels, quality)
     if format == "webp":
+        if not features.check("webp"):
+            raise ShardkitError(
+                "This Pillow was built without WebP. Build it with libwebp, or use --format jpeg."
+            )
         return _save(pixels, "WEBP", quality=quality)
     return _save(pixels, "PNG")
 

@@ -9,13 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pictures import encode, picture
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, features
 
 from shardkit.imaging.convert import BadImage, decode_rgb
 from shardkit.imaging.headers import exif_orientation, jpeg_header
 
 PIXELS = picture(24, 16)
 GREY = PIXELS[..., 0]
+# A Pillow built from source, as pillow-simd is, may lack these.
+WEBP = ["WEBP"] * features.check("webp")
+JPEG2000 = ["JPEG2000"] * features.check("jpg_2000")
 
 
 def save(image, format, **options):
@@ -35,14 +38,14 @@ def png_claiming(width, height):
     return data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:]
 
 
-@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF", "PPM", "WEBP", "JPEG2000"])
+@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF", "PPM", *WEBP, *JPEG2000])
 def test_lossless_formats(format):
     data = memoryview(encode(PIXELS, format, lossless=True))
     assert np.array_equal(decode_rgb(data), PIXELS)
 
 
 @pytest.mark.parametrize("orientation", range(10))
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", *WEBP, "TIFF"])
 def test_rotation_is_applied_once(format, orientation):
     data = encode(PIXELS, format, exif=exif(orientation, "<>"[orientation % 2]))
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
@@ -86,7 +89,7 @@ def test_transparency_is_laid_on_white():
     assert decode_rgb(save(palette, "GIF", transparency=0))[0, :, 0].tolist() == [255, 1]
 
 
-@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "MPO"])
+@pytest.mark.parametrize("format", ["GIF", "PNG", *WEBP, "TIFF", "MPO"])
 def test_the_first_frame_is_taken(format):
     red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
     pixels = decode_rgb(save(red, format, save_all=True, append_images=[blue]))
@@ -122,7 +125,7 @@ def test_pillows_own_limit_does_not_apply(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=200)
-@given(st.sampled_from(["JPEG", "PNG", "WEBP", "BMP"]), st.integers(0, 400), st.binary(max_size=2))
+@given(st.sampled_from(["JPEG", "PNG", *WEBP, "BMP"]), st.integers(0, 400), st.binary(max_size=2))
 def test_damage_is_never_another_error(format, at, piece):
     data = encode(PIXELS, format, exif=exif(6))
     data = data[:at] + piece + data[at + 1 :]

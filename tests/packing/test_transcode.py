@@ -5,8 +5,9 @@ import types
 import numpy as np
 import pytest
 from pictures import encode, picture
-from PIL import Image, ImageFile, JpegImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin, features
 
+from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
 from shardkit.imaging import turbo
 from shardkit.imaging.convert import BadImage, decode_rgb
@@ -47,6 +48,10 @@ def test_sizes_are_torchvisions_but_never_larger():
     [("jpeg", "jpg", Codec.JPEG), ("png", "png", Codec.PNG), ("webp", "webp", Codec.OTHER)],
 )
 def test_formats(format, extension, codec):
+    if format == "webp" and not features.check("webp"):
+        with pytest.raises(ShardkitError, match="without WebP"):
+            run(JPEG, 48, format)
+        return
     stored = run(JPEG, 48, format)
     image = Image.open(io.BytesIO(stored.data))
     assert (stored.extension, stored.codec, image.format) == (extension, codec, format.upper())
