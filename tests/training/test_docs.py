@@ -1,0 +1,111 @@
+"""The examples in the docs, run as they stand."""
+
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import lightning
+import pytest
+import torch
+from training.launch import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkit.ShardkitWarning")
+
+BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def small_model():
+    pool = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
+    return torch.nn.Sequential(*pool, torch.nn.Linear(3, 3))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, step):
+        super().__init__()
+        self.model, self.step = small_model(), step
+
+    def training_step(self, batch):
+        self.step(*batch)
+        return self.model(batch.images).sum()
+
+    def validation_step(self, batch):
+        self.model(batch.images)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.fixture
+def folder(photos, tmp_path, monkeypatch):
+    """What the examples expect to find. Each source has 96 images."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    shutil.copytree(photos, "imagenet")
+    files = sorted(photos.glob("train/*/*.jpg"), key=lambda path: int(path.stem))
+    for name in ("tars", "captioned"):
+        (tmp_path / name).mkdir()
+    for shard in range(2):
+        with tarfile.open(f"tars/train-{shard}.tar", "w") as archive:
+            for path in files[shard::2]:
+                archive.add(path, path.name)
+                label = tarfile.TarInfo(f"{path.stem}.cls")
+                label.size = 1
+                archive.addfile(label, io.BytesIO(b"%d" % (int(path.stem) % 3)))
+                shutil.copy(path, "captioned")
+                (tmp_path / f"captioned/{path.stem}.txt").write_text(f"très {path.parent.name}")
+    return tmp_path
+
+
+def run_examples(page):
+    """Gives the number of samples that each Python example trained on."""
+    counts = []
+
+    def train_step(images, labels):
+        assert images.shape in [(len(labels), 3, side, side) for side in (160, 224)]
+        assert images.is_floating_point() and images.min() < 0
+        if isinstance(labels, list):
+            labels = torch.tensor(
+                [["très blue", "très green", "très red"].index(x) for x in labels]
+            )
+        assert labels.dtype == torch.int64
+        # The tint tells the class, unless an augmentation has changed the colours.
+        matches[-1] += (2 - images.float().mean((2, 3)).argmax(1) == labels).tolist()
+        counts[-1] += len(labels)
+
+    model, matches = small_model(), []
+    model.register_forward_hook(lambda _, inputs, out: counts.append(counts.pop() + len(out)))
+    names = {
+        "batch_size": 32,
+        "epochs": 2,
+        "device": "cpu",
+        "train_step": train_step,
+        "lightning_module": Module(train_step),
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+    }
+    for language, code in BLOCK.findall((ROOT / "docs" / page).read_text()):
+        if language == "sh":
+            for line in code.splitlines():
+                subprocess.run(
+                    [sys.executable, "-m", *shlex.split(line), "--workers=0"], check=True
+                )
+        else:
+            counts.append(0)
+            matches.append([])
+            exec(code, names)
+            assert sum(matches[-1]) >= 0.6 * len(matches[-1]), code
+    return counts
+
+
+def test_migrating(folder):
+    pytest.importorskip("nvidia.dali")
+    assert run_examples("migrating.md") == [96] * 7 + [192]
+
+
+def test_training(folder, packed):
+    shutil.copytree(packed, "packed")
+    assert run_examples("training.md") == [96, 96, 192, 96, 192, 192]

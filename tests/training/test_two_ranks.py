@@ -1,0 +1,31 @@
+import json
+from pathlib import Path
+
+import pytest
+from training.launch import run_to_end
+
+
+@pytest.fixture(scope="module")
+def ranks(numbered, tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    run_to_end(Path(__file__).with_name("two_ranks.py"), numbered, out)
+    return [json.loads((out / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("library", ["accelerate", "lightning"])
+def test_the_ranks_see_each_sample_once_an_epoch(ranks, library):
+    first, second = (rank[library]["steps"] for rank in ranks)
+    assert len(first) == len(second) == 10
+    assert first[:5] != first[5:]
+    for epoch in (slice(5), slice(5, 10)):
+        assert sorted(i for step in first[epoch] + second[epoch] for i in step) == [*range(45)]
+
+
+def test_accelerate_resumes_in_mid_epoch(ranks):
+    for rank in ranks:
+        assert rank["resumed"]["steps"] == rank["accelerate"]["steps"][3:]
+        assert rank["resumed"]["weights"] == ranks[0]["accelerate"]["weights"]
+
+
+def test_lightnings_validation_is_exact(ranks):
+    assert [rank["lightning"]["mean_index"] for rank in ranks] == pytest.approx([22, 22])
