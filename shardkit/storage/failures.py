@@ -39,6 +39,8 @@ def understand(error: Exception, url: Url, timeout: float) -> Failure:
         return Failure(OSError(f"the server answers {answer}"), passing=True)
     if status == 412 or isinstance(error, FileExistsError):
         return Failure(FileExistsError(errno.EEXIST, "it exists already"))
+    if status == 501:
+        return Failure(Unsupported(f"the server answers {answer}"))
     if status == 416:
         return Failure(OutOfRange())
     if kinds.intersection(_NO_CREDENTIALS):
@@ -58,6 +60,10 @@ def understand(error: Exception, url: Url, timeout: float) -> Failure:
 
 class OutOfRange(OSError):
     """The range starts beyond the file's end."""
+
+
+class Unsupported(OSError):
+    """The server lacks a feature."""
 
 
 def _denied(text: str) -> Failure:

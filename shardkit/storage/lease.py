@@ -17,6 +17,7 @@ import warnings
 from pathlib import Path
 
 from shardkit.errors import ShardkitWarning
+from shardkit.storage.failures import Unsupported
 from shardkit.storage.remote import RemoteStore
 
 BEAT_SECONDS = 3.0
@@ -38,8 +39,11 @@ class Lease:
         while (numbers := self._numbers()) and not self._is_abandoned(f"lock-{numbers[-1]}"):
             pass  # it was released while we watched
         self._name = f"lock-{numbers[-1] + 1 if numbers else 0}"
-        with contextlib.suppress(FileExistsError):  # it may be ours, if an answer was lost
-            self._folder.put(self._name, self._note(), exclusive=True)
+        try:
+            with contextlib.suppress(FileExistsError):  # it may be ours, if an answer was lost
+                self._folder.put(self._name, self._note(), exclusive=True)
+        except Unsupported:  # then the last writer wins, and the others see that as they check
+            self._folder.put(self._name, self._note())
         self.check()
         for number in numbers:
             self._folder.remove(f"lock-{number}")
