@@ -107,7 +107,7 @@ def main() -> None:
         for name in args.cases:
             options = CASES[name].pack
             if options and options != last:
-                shardkit.pack(folder, packed, overwrite=True, progress=False, **options)
+                shardkit.pack(folder, packed, overwrite=True, progress=False, workers=0, **options)
                 last = options
             if not check(name, packed if options else folder, args.files, args.seconds):
                 failed.append(name)

@@ -35,7 +35,7 @@ def run_epochs(disk: Path, epochs: int, plot: Path) -> bool:
         (found,) = measure([str(disk / name)], options, progress=True)
         print(report.as_text([found], options), end="\n\n")
         results.append(dataclasses.replace(found, path=label))
-    chart.draw(results, TITLE).savefig(plot)
+    chart.draw(results, TITLE, machine=False).savefig(plot)
     return [bool(found.epochs and found.epochs.stall) for found in results] == [True, False]
 
 
@@ -56,7 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         contents, disk = Path(scratch, "contents"), Path(scratch, "disk")
         repeat_images(args.images, contents / "folder", args.files, shutil.copyfile)
-        shardkit.pack(contents / "folder", contents / "packed")
+        shardkit.pack(contents / "folder", contents / "packed", workers=0)
         again = [sys.executable, *sys.argv, f"--mounted={disk}"]
         sys.exit(subprocess.call([sys.executable, SLOWDISK, contents, disk, "--", *again]))
 

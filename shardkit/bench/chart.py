@@ -18,20 +18,21 @@ _COLOURS = {
 }
 _PANELS = {
     "images_per_s": "Throughput, images/s",
-    "iowait": "iowait, % of all cores",
     "process_mb": "Memory of the readers, MB",
+    "iowait": "iowait, % of all cores",
     "page_cache_mb": "Page cache of the machine, change in MB",
 }
 _PARTS_OF_EPOCH = 25
 
 
-def draw(results: Sequence[Findings], title: str | None = None) -> Figure:
-    """Whole epochs if they were run, else the cold reads."""
+def draw(results: Sequence[Findings], title: str | None = None, machine: bool = True) -> Figure:
+    """Whole epochs if they were run, else the cold reads. `machine` adds iowait and page cache."""
     epochs = max(len(found.epochs.epochs) if found.epochs else 0 for found in results)
-    names = list(_PANELS)
-    mosaic: Any = [["epochs"] * 2] * bool(epochs) + [names[:2], names[2:]]
-    figure = Figure(figsize=(10, 8.5 if epochs else 6.2), dpi=100, layout="constrained")
-    axes = figure.subplot_mosaic(mosaic, height_ratios=[1.7] * bool(epochs) + [1, 1])
+    names = list(_PANELS)[: 4 if machine else 2]
+    mosaic: Any = [["epochs"] * 2] * bool(epochs) + [names[:2], names[2:]][: 1 + machine]
+    heights = [1.7] * bool(epochs) + [1] * (1 + machine)
+    figure = Figure(figsize=(10, 1.4 + 2 * sum(heights)), dpi=100, layout="constrained")
+    axes = figure.subplot_mosaic(mosaic, height_ratios=heights)
     default = "Whole epochs, read and decoded" if epochs else "Reads from storage, without decoding"
     figure.suptitle(title or default, fontweight="bold")
 
@@ -58,7 +59,7 @@ def draw(results: Sequence[Findings], title: str | None = None) -> Figure:
             _logarithmic(panel)
         elif name != "page_cache_mb":
             panel.set_ylim(0, 100 if name == "iowait" else panel.dataLim.ymax * 1.15 + 1)
-    handles, labels = axes["iowait"].get_legend_handles_labels()
+    handles, labels = axes["process_mb"].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
 

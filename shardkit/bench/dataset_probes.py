@@ -142,7 +142,7 @@ def decode_in_memory(dataset: Dataset, device: str | None, tally: Tally) -> None
 def _finished_batches(reader: Reader, device: str | None) -> Iterator[int]:
     for batch in reader:
         if device:
-            sys.modules["torch"].cuda.current_stream().synchronize()
+            batch.images[-1, -1, -1, -1].item()  # waits for the GPU
         yield len(batch.indices)
 
 

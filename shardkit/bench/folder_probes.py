@@ -116,7 +116,9 @@ def _take(turn: Any) -> int:
 
 def _load(data: bytes) -> None:
     """ImageFolder's work: Pillow decodes it all, and resizes a crop of the average area."""
-    pixels = decode_rgb(data)
-    height, width = (math.ceil(side * 0.7) for side in pixels.shape[:2])
-    side = min(CROP, *pixels.shape[:2])
-    Image.fromarray(pixels[:height, :width]).resize((side, side), Image.Resampling.BILINEAR)
+    try:
+        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG")).convert("RGB")
+    except Exception:  # another format, or damage, which this raises as BadImage
+        image = Image.fromarray(decode_rgb(data))
+    side, crop = min(CROP, *image.size), (0, 0, 0.7 * image.width, 0.7 * image.height)
+    image.resize((side, side), Image.Resampling.BILINEAR, crop)

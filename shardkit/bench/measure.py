@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from shardkit.bench.dataset import measure_dataset
 from shardkit.bench.findings import Findings
@@ -17,9 +17,11 @@ from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.storage import LocalStore
+from shardkit.storage.machine import usable_cores
 from shardkit.text import printable
 
 _ROUGH_SECONDS = 0.2
+_FAIR_SHARE, _BUSY_MACHINE_IDLE = 0.7, 0.1  # of all cores' time
 
 
 def measure(
@@ -44,10 +46,21 @@ def measure(
         else:
             folder = os.path.expanduser(path)
             findings = measure_folder(folder, subject, options, runner, estimate=folders_only)
-        if findings.storage.seconds < _ROUGH_SECONDS:
-            findings.notes.append("The reads took only a moment, so their rates are rough.")
+        findings.notes += _caveats(findings)
         results.append(findings)
     return results
+
+
+def _caveats(found: Findings) -> Iterator[str]:
+    if found.storage.seconds < _ROUGH_SECONDS:
+        yield "The reads took only a moment, so their rates are rough."
+    decoding = found.decoding["cpu"]
+    share, idle = decoding.cpu_seconds / decoding.seconds / usable_cores(), decoding.timeline.idle()
+    if share < _FAIR_SHARE and idle is not None and idle < _BUSY_MACHINE_IDLE:
+        yield (
+            f"Other programs kept the machine busy: decoding had only {share:.0%} of the cores, so "
+            "its rate is too low and the verdict may be wrong."
+        )
 
 
 def _open(

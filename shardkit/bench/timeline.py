@@ -20,9 +20,10 @@ class Point(NamedTuple):
     images: float
     bytes: float
     process_bytes: float  # of all readers, without files and libraries
-    cache_bytes: float  # of the whole machine, as are the next two
+    cache_bytes: float  # of the whole machine, as is all that follows
     iowait_s: float
     cpu_s: float
+    idle_s: float = 0.0
 
 
 class Timeline:
@@ -39,7 +40,8 @@ class Timeline:
         seconds, cpu = time.monotonic() - self._started, psutil.cpu_times()
         cached = getattr(psutil.virtual_memory(), "cached", np.nan)
         waited = getattr(cpu, "iowait", np.nan)
-        self.points.append(Point(seconds, images, size, _memory(readers), cached, waited, sum(cpu)))
+        machine = cached, waited, sum(cpu), cpu.idle
+        self.points.append(Point(seconds, images, size, _memory(readers), *machine))
 
     def column(self, name: str) -> np.ndarray:
         return np.array([getattr(point, name) for point in self.points], float)
@@ -53,6 +55,10 @@ class Timeline:
         """The share of all cores' time that was spent idle, waiting for storage."""
         first, last = self.points[0], self.points[-1]
         return _share(last.iowait_s - first.iowait_s, last.cpu_s - first.cpu_s)
+
+    def idle(self) -> float | None:
+        first, last = self.points[0], self.points[-1]
+        return _share(last.idle_s - first.idle_s, last.cpu_s - first.cpu_s)
 
     def steps(self) -> list[dict[str, float | None]]:
         """Rates and levels over even steps of time. `seconds` is a step's end."""

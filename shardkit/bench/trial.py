@@ -25,7 +25,7 @@ from shardkit.errors import ShardkitError
 
 FORK = multiprocessing.get_context("fork")
 
-_STUCK_SECONDS = 120.0
+_STUCK_SECONDS = 300.0
 _IMAGES, _BYTES, _READS, _SECONDS = range(4)
 
 
@@ -44,11 +44,11 @@ class Tally:
         self._row, self._seconds, self._meeting, self._pipe = rows[rank], seconds, meeting, pipe
         self._lock = threading.Lock()
         self._deadline = self._origin = math.inf
-        self._fetched_before = 0
+        self._fetched_before, self._cpu_before = 0, 0.0
 
     def start(self) -> None:
         self.meet()
-        self._fetched_before = _fetched_from_storage()
+        self._fetched_before, self._cpu_before = _fetched_from_storage(), time.process_time()
         self._origin = time.monotonic()
         self._deadline = self._origin + self._seconds
         self._row[_SECONDS] = 1e-9  # tells the parent that the clock runs
@@ -78,7 +78,8 @@ class Tally:
 
     def finish(self, error: str | None = None) -> None:
         """Report, and stay until killed, so that the last sample of memory is a true one."""
-        self._pipe.send(error or (self.latencies, _fetched_from_storage() - self._fetched_before))
+        fetched = _fetched_from_storage() - self._fetched_before
+        self._pipe.send(error or (self.latencies, fetched, time.process_time() - self._cpu_before))
         threading.Event().wait()
 
 
@@ -98,6 +99,7 @@ class Trial:
     fetched: int  # bytes that the kernel says came from storage
     latencies: list[float]
     timeline: Timeline
+    cpu_seconds: float = 0.0
 
     @property
     def images_per_s(self) -> float:
@@ -147,9 +149,11 @@ class Runner:
                 pipe.close()
         images, size, reads, _ = rows.sum(axis=0).tolist()
         elapsed = max(float(rows[:, _SECONDS].max()), 1e-6)
-        latencies = [latency for each, _ in reports for latency in each]
-        fetched = sum(each for _, each in reports)
-        return Trial(name, readers, images, size, reads, elapsed, fetched, latencies, timeline)
+        times, fetched, cpu = zip(*reports, strict=True)
+        latencies = [latency for each in times for latency in each]
+        return Trial(
+            name, readers, images, size, reads, elapsed, sum(fetched), latencies, timeline, sum(cpu)
+        )
 
     def _watch(
         self,

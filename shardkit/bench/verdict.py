@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,9 @@ def judge(found: Findings, target: float | None, others: Sequence[Findings] = ()
     uncached = 1.0 if found.uncached is None else found.uncached
     first, later = min(read, decode), later_rate(read, decode, uncached)
     stall = 0 < uncached < 1 and first < _STALL_RATIO * min(read / uncached, decode)
+    if found.epochs:  # better than any forecast
+        first, *rest = (epoch.images_per_s for epoch in found.epochs.epochs)
+        later = statistics.harmonic_mean(rest) if rest else later
     feeds = [None if target is None else rate >= target for rate in (first, later)]
     command = _next_command(found, others)
 
@@ -48,7 +52,7 @@ def judge(found: Findings, target: float | None, others: Sequence[Findings] = ()
             f"a cold cache, or {duration(found.images / packed.images_per_s)} an epoch."
         )
     if found.kind == "dataset" and feeds[1] is not True:
-        text.append(_remedy(found, "decoding" if later == decode else bottleneck))
+        text.append(_remedy(found, bottleneck if uncached else "decoding"))
     fits = None if found.uncached is None else not found.uncached
     times = found.images / first, found.images / later
     return Verdict(bottleneck, fits, stall, *times, feeds[0], feeds[1], command, text)
@@ -72,7 +76,8 @@ def _bottleneck(found: Findings, bottleneck: str) -> str:
     if bottleneck == "decoding":
         return f"The bottleneck is decoding: {decode} images/s, while storage gives {read}."
     if bottleneck == "seeks":
-        cause = f"spends {found.seek_share:.0%} of its time getting to the data"
+        share = "nearly all" if found.seek_share > 0.95 else f"{found.seek_share:.0%}"
+        cause = f"spends {share} of its time getting to the data"
     else:
         cause = f"moves {figure(found.fastest_images_per_s * found.image_bytes / 1e6)} MB/s"
     return (
@@ -90,14 +95,15 @@ def _memory(found: Findings, stall: bool) -> str:
     sizes = f"({size}; the page cache has room for {byte_size(found.cache_room)})"
     if not found.uncached:
         return f"The data fits in memory {sizes}, so expect no stall after the first epoch."
-    lead = f"The data does not fit in memory {sizes}"
+    spare = " with room to spare" if found.bytes <= found.cache_room else ""
+    lead = f"The data does not fit in memory{spare} {sizes}"
     if stall:
         return (
             f"{lead}, so expect a stall: epochs start fast on cached files, and end at "
             f"{figure(found.fastest_images_per_s)} images/s. That is the disk, not a memory leak."
         )
     if found.kind == "dataset":
-        return f"{lead}, so every epoch streams from storage at an even pace: expect no stall."
+        return f"{lead}, so every epoch streams from storage: expect no stall at its end."
     if found.fastest_images_per_s >= _STALL_RATIO * found.decode_images_per_s:
         return f"{lead}, but storage is fast enough: expect no stall."
     return f"{lead}. So little stays cached that epochs are slow throughout, not just at the end."

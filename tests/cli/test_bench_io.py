@@ -9,6 +9,7 @@ import pytest
 from in_process import shardkit_command as run
 from pictures import write_dataset, write_folder
 from PIL import Image
+from servers import s3_server
 
 from shardkit.bench import cold
 
@@ -87,6 +88,18 @@ def test_epochs_on_several_ranks_as_a_table(tmp_path, folder, packed):
     for part in ("p99 ms", "last tenth", "does not fit in memory", "only 3 readers", "Next: "):
         assert part in done.stdout
     assert "through each epoch" in chart.read_text()
+
+
+def test_a_dataset_in_a_bucket(packed):
+    with s3_server() as new_bucket:
+        bucket = new_bucket()
+        url = bucket.upload(packed, "train")
+        done = bench(url, "--json", "--storage-options", json.dumps(bucket.options))
+    assert done.returncode == 0, done.stderr
+    (result,) = json.loads(done.stdout)["results"]
+    assert (result["path"], result["cold"]) == (url, False)
+    assert result["images_per_s"] > 0 and result["reads"]["webdataset"]["images_per_s"] > 0
+    assert bucket.options["secret"] not in done.stdout + done.stderr
 
 
 def test_a_damaged_dataset_is_named(packed):

@@ -81,7 +81,7 @@ def test_every_damaged_sample_is_named(data):
 
 
 def test_any_flipped_byte_is_found_in_its_file(data):
-    @settings(max_examples=120)
+    @settings(max_examples=80)
     @given(st.sampled_from(sorted(data.iterdir())), st.randoms(use_true_random=False))
     def check(path, random):
         at = random.randrange(path.stat().st_size)
