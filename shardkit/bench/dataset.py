@@ -37,12 +37,8 @@ def measure_dataset(dataset: Dataset, options: BenchOptions, runner: Runner) -> 
         )
     work = partial(probes.fetch_as_reader, index, extents)
     storage = run_cold("shardkit Reader", work, readers, seconds=options.seconds)
-    pages = run_cold(
-        "4 kB at random",
-        partial(probes.read_pages, index),
-        readers * store.parallel_reads,
-        seconds=options.brief_seconds,
-    )
+    work = partial(probes.read_pages, index)
+    pages = run_cold("4 kB at random", work, readers, seconds=options.brief_seconds)
     reads = {"reader": storage, "seeks": pages}
     try:
         work = partial(probes.read_as_webdataset, index)

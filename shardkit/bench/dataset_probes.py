@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -63,16 +64,30 @@ class _TallyMeter(Meter):
 
 
 def read_pages(index: Index, tally: Tally) -> None:
-    """Tiny reads at random places, which cost a seek and little else."""
-    shards, choose = index.manifest.shards, random.Random(tally.rank)
-    page = memoryview(bytearray(PAGE))
+    """Tiny reads at random places, which cost a seek and little else: as many at once as a
+    Reader has under way."""
+    store, choose = index.store, random.Random(tally.rank)
+    count = index.manifest.size // (16 * PAGE * tally.ranks * store.parallel_reads) + 1
+
+    def read() -> None:
+        page = memoryview(bytearray(PAGE))
+        for _ in range(count):
+            shard = choose.choice(index.manifest.shards)
+            offset = choose.randrange(0, shard.size, PAGE)
+            out = page[: shard.size - offset]
+            store.stream_into(shard.name, offset, out, keep_cached=False)
+            tally.add(0, len(out))
+
+    _connect(index)
     tally.start()
-    for _ in range(index.manifest.size // (16 * PAGE * tally.ranks) + 1):
-        shard = choose.choice(shards)
-        offset = choose.randrange(0, shard.size, PAGE)
-        out = page[: shard.size - offset]
-        index.store.stream_into(shard.name, offset, out, keep_cached=False)
-        tally.add(0, len(out))
+    with ThreadPoolExecutor(store.parallel_reads) as pool:
+        for reads in [pool.submit(read) for _ in range(store.parallel_reads)]:
+            reads.result()
+
+
+def _connect(index: Index) -> None:
+    """A forked process makes a client of its own, which is no part of the storage's speed."""
+    index.records(0, 1)
 
 
 def read_as_webdataset(index: Index, tally: Tally) -> None:
@@ -81,6 +96,7 @@ def read_as_webdataset(index: Index, tally: Tally) -> None:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     shards = random.Random(0).sample(index.manifest.shards, len(index.manifest.shards))
+    _connect(index)
     tally.start()
     for shard in shards[tally.rank :: tally.ranks]:
         with _open(index.store, shard) as stream:
