@@ -24,8 +24,8 @@ TRAIN = {"shuffle": True, "crop": RandomResizedCrop(SIDE, flip=True)}
 BATCHES_MB = BATCHES_HELD * BATCH * SIDE * SIDE * 3 / 1e6
 
 
-def megabytes(name: str) -> float:
-    words = Path("/proc/self/status").read_text().split()
+def megabytes(name: str, pid: int | str = "self") -> float:
+    words = Path(f"/proc/{pid}/status").read_text().split()
     return int(words[words.index(f"{name}:") + 1]) * 1024 / 1e6
 
 

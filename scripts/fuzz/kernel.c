@@ -1,0 +1,45 @@
+/* A libFuzzer target for the kernel; kernel.sh builds and runs it.
+ * An input is 16 bytes that choose the size, the view and the style, and then an image. */
+#include "../../shardkit/imaging/kernel/kernel.h"
+#include <assert.h>
+
+bool use_simd;
+
+static Axis choose_axis(const uint8_t *choices, int side) {
+    Axis axis = {.start = choices[0] % side, .scaled = 1 + choices[1], .size = 1 + choices[2] % 70};
+    axis.length = 1 + choices[3] % (side - axis.start);
+    if (choices[4] & 1) axis.scaled = axis.length;
+    axis.shift = choices[5] % (axis.scaled + axis.size - 1) - (axis.size - 1);
+    return axis;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size < 17) return 0;
+    Task task = {.size = size - 16, .image_size = size - 16, .width = 1 + data[0], .height = 1 + data[1]};
+    task.codec = data[16] == 0x89 ? CODEC_PNG : CODEC_JPEG;
+    task.checksum = checksum(data + 16, size - 16);
+    task.view = (View){choose_axis(data + 2, task.width), choose_axis(data + 8, task.height), data[14] & 1};
+    assert(view_fits(&task.view, task.width, task.height));
+
+    int64_t place = 0;
+    Job job = {.bytes = data + 16, .tasks = &task, .places = &place};
+    job.style.filter = data[14] / 2 % FILTERS;
+    job.style.item_size = 1 << data[15] % 3;
+    for (int channel = 0; channel < 3; channel++) job.style.scale[channel] = 1;
+
+    /* Both code paths must agree, and must write every byte, whatever the output held before. */
+    size_t length = 3 * task.view.x.size * task.view.y.size * job.style.item_size;
+    uint8_t *outs[2];
+    bool failed[2];
+    for (int simd = 0; simd < 2; simd++) {
+        Worker worker = {0};
+        use_simd = simd && __builtin_cpu_supports("avx2");
+        job.out = outs[simd] = memset(malloc(length), simd, length);
+        failed[simd] = decode_sample(&worker, &job, 0);
+        worker_free(&worker);
+    }
+    assert(failed[0] == failed[1] && (failed[0] || !memcmp(outs[0], outs[1], length)));
+    free(outs[0]);
+    free(outs[1]);
+    return 0;
+}

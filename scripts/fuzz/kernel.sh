@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Fuzzes the C kernel under sanitizers. Needs clang with libFuzzer, on x86-64.
+# Usage: scripts/fuzz/kernel.sh [SECONDS]. A finding is saved in the current folder.
+set -euo pipefail
+kernel=$(dirname "$0")/../../shardkit/imaging/kernel
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+    "$(dirname "$0")/kernel.c" "$kernel"/{crc32,huffman,jpeg,png,resize,rows,sample}.c \
+    -ljpeg -lz -lm -o "$scratch/fuzzer"
+
+mkdir "$scratch/corpus"
+PYTHONPATH=$(dirname "$0")/.. python - "$scratch/corpus" <<'PYTHON'
+import io, itertools, random, sys
+from PIL import Image
+from synthetic import photograph
+
+layouts = [{}, {"restart_marker_rows": 1}, {"restart_marker_blocks": 2}, {"progressive": True}]
+kinds = [("PNG", {})] + [
+    ("JPEG", {**layout, "subsampling": subsampling, "optimize": optimize})
+    for layout, subsampling, optimize in itertools.product(layouts, range(3), (False, True))
+]
+cases = itertools.product([(1, 1), (17, 9), (70, 50)], ["RGB", "L"], kinds)
+for number, ((width, height), mode, (format, options)) in enumerate(cases):
+    image = Image.open(io.BytesIO(photograph(width, height, number))).convert(mode)
+    image.save(encoded := io.BytesIO(), format, **options)
+    head = bytes([width - 1, height - 1]) + random.Random(number).randbytes(14)
+    with open(f"{sys.argv[1]}/{number}", "wb") as file:
+        file.write(head + encoded.getvalue())
+PYTHON
+"$scratch/fuzzer" "$scratch/corpus" -max_total_time="${1:-600}" -timeout=10 -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1
