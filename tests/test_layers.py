@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "format": {"errors", "storage"},
     "reading": BASE,
     "packing": BASE,
-    "inspection": BASE | {"reading"},
+    "inspection": BASE | {"reading", "packing"},
     "bench": BASE | {"reading", "packing"},
     "cli": BASE | {"reading", "packing", "bench", "inspection"},
     "__init__": BASE | {"reading", "packing"},
