@@ -61,15 +61,16 @@ def read_in_order(files: Sequence[str], tally: Tally) -> None:
 
 
 def _open_cold(paths: Iterator[str], stack: contextlib.ExitStack) -> list[tuple[io.FileIO, int]]:
-    group: list[tuple[io.FileIO, int]] = []
-    for path in paths:
+    group: dict[int, tuple[io.FileIO, int]] = {}  # by inode, as links to one file are one read
+    for path in itertools.islice(paths, _SWEEP_FILES):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             file = stack.enter_context(io.FileIO(path))
             chill(file.fileno())
-            group.append((file, os.fstat(file.fileno()).st_size))
-        if len(group) >= _SWEEP_FILES or sum(size for _, size in group) >= _SWEEP_BYTES:
+            status = os.fstat(file.fileno())
+            group[status.st_ino] = file, status.st_size
+        if sum(size for _, size in group.values()) >= _SWEEP_BYTES:
             break
-    return group
+    return list(group.values())
 
 
 def decode_in_memory(images: Sequence[bytes], tally: Tally) -> None:

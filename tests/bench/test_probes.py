@@ -116,3 +116,10 @@ def test_folder_epochs_read_every_file_once_each(tmp_path):
     work = partial(folder_probes.read_epochs, list(map(str, paths)), 3, 15, FORK.Value("q"))
     done = run(work, 2)
     assert (done.images, done.bytes) == (60, 3 * sum(path.stat().st_size for path in paths))
+
+
+def test_links_to_one_file_do_not_inflate_the_streaming_rate(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(bytes(5000))
+    os.link(tmp_path / "a.jpg", tmp_path / "b.jpg")
+    done = run(partial(folder_probes.read_in_order, list(map(str, tmp_path.iterdir()))), 1)
+    assert done.bytes == 5000
