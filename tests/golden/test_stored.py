@@ -1,0 +1,73 @@
+"""What a release stored must open in every later one. Never make these files again.
+
+Each folder holds a dataset of that format version, packed from `picture(32, 24, seed=i)` at
+`{"ab"[i % 2]}/{i}.jpg` with captions. Beside it are a reader's state and the batches after it.
+"""
+
+import hashlib
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pictures import picture
+
+from shardkit import Dataset, RandomResizedCrop, Reader
+from shardkit.format.manifest import FORMAT_VERSION
+from shardkit.plan.extents import Extents
+from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.split import Layout
+
+HERE = Path(__file__).parent
+versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@versions
+def test_a_stored_dataset_opens_whole(version):
+    dataset = Dataset(HERE / f"v{version}")
+    samples = {sample.key: sample for sample in dataset}
+    assert (len(dataset), dataset.classes) == (12, ["a", "b"])
+    for i in range(12):
+        sample = samples[f"{'ab'[i % 2]}/{i}.jpg"]
+        assert (sample.label, sample.fields["txt"]) == (i % 2, b"caption %d" % i)
+        assert np.abs(sample.image().astype(int) - picture(32, 24, i)).mean() < 12
+    command = [sys.executable, "-m", "shardkit", "verify", "--decode", HERE / f"v{version}"]
+    subprocess.run(command, check=True, capture_output=True, timeout=100)
+
+
+@versions
+def test_a_stored_state_resumes_with_the_same_samples_and_crops(version):
+    stored = json.loads((HERE / f"v{version}-reader.json").read_text())
+    crop = RandomResizedCrop(2, flip=True)
+    with Reader(HERE / f"v{version}", crop=crop, **stored["arguments"]) as reader:
+        reader.load_state_dict(stored["state"])
+        batches = [*reader, *reader]
+    assert [batch.indices.tolist() for batch in batches] == stored["indices"]
+    pixels = np.concatenate([batch.images for batch in batches]).ravel().astype(int)
+    assert np.abs(pixels - list(bytes.fromhex(stored["pixels"]))).max() <= 1
+
+
+def planned_digest(count, shuffle):
+    """The stored dataset is too small to show the sizes of chunks and windows; this is not."""
+    marks = np.append(np.arange(0, count, 20), count)
+    extents = Extents(marks, marks * 30_000)
+    position = Position(2, ((Layout(3, 256, 512 << 20), 5),))
+    schedule = Schedule(extents, Order(shuffle, 7, False), Layout(8, 128, 256 << 20), 5)
+    samples = [window.samples for window in itertools.islice(schedule.windows(position), 9)]
+    return hashlib.sha256(np.concatenate(samples).astype("<i8").tobytes()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize(
+    ("count", "shuffle", "digest"),
+    [
+        (4_000, True, "cb593bc7799ab5cb"),
+        (12_000, True, "a7da55dff0acf4d5"),
+        (200_000, True, "f57ca774c7e6bb4f"),
+        (200_000, False, "5d922265bc73a4f6"),
+    ],
+)
+def test_the_order_that_states_rely_on(count, shuffle, digest):
+    assert planned_digest(count, shuffle) == digest
