@@ -69,13 +69,18 @@ def test_limited_epochs_see_new_samples(numbered):
 
 
 @pytest.mark.parametrize("limit", [None, 3])
-@pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize(
-    "when", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {}], ids=str
+    "validate, when",
+    [
+        (False, {}),
+        (False, {"every_n_train_steps": 1}),
+        (True, {"every_n_train_steps": 1}),
+        (True, {"save_on_train_epoch_end": True}),
+        (True, {"save_on_train_epoch_end": False}),
+    ],
+    ids=str,
 )
 def test_every_checkpoint_resumes_identically(numbered, tmp_path, when, validate, limit):
-    if not validate and "save_on_train_epoch_end" in when:
-        pytest.skip("saves only after validation")
     options = {"validate": validate, "limit_train_batches": limit}
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
     whole = fit(numbered, callbacks=[saver], **options)
