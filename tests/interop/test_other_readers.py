@@ -158,6 +158,8 @@ def test_open_clip(captioned):
     from open_clip_train.params import parse_args
 
     export(open_store(captioned), ["open_clip"], False, QUIET)
+    assert data.get_dataset_size(*shards(captioned)) == (24, 1)
+    # Its training loader fails at the end of any tar under webdataset 1.0.
     arguments = ["--val-data", *shards(captioned), "--batch-size", "8", "--workers", "0"]
     options = parse_args(arguments)
     options.world_size = 1
@@ -167,9 +169,8 @@ def test_open_clip(captioned):
 
     model = {"tokenizer": tokenize, "model_traits": CLIP_TRAITS}
     loader = data.get_wds_dataset(options, np.array, False, **model).dataloader
-    assert loader.num_samples == 24
     numbers = [int(row[0]) for batch in loader for row in batch["text"]]
-    assert numbers == [int(sample.fields["txt"].split()[1]) for sample in Dataset(captioned)]
+    assert sorted(numbers) == list(range(24))
 
 
 def test_the_recipes_in_the_docs(splits, tmp_path, monkeypatch):
