@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, default=50)
     parser.add_argument("--buffer-mib", type=int, default=512)
     parser.add_argument("--ordered", action="store_true", help="do not shuffle")
-    parser.add_argument("--shards", type=int, default=5, help="of 6,000 images each")
+    parser.add_argument("--shards", type=int, default=4, help="of 6,000 images each")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -225,8 +225,9 @@ def test_info_verify_and_bench_io_take_a_url(bucket, source):
 
     assert run("info")[1]["samples"] == 45
     assert run("verify", "--decode")[0] == 0
-    code, report = run("bench-io", "--seconds", "0.2")
-    assert code == 0 and f"{bucket.url}/out" in json.dumps(report)
+    bench = [sys.executable, "-m", "shardkit", "bench-io", f"{bucket.url}/out", "--seconds", "0.2"]
+    done = subprocess.run([*bench, *flags], capture_output=True, text=True, check=True)  # it forks
+    assert f"{bucket.url}/out" in done.stdout and "s3-secret" not in done.stdout + done.stderr
     bucket.fs.rm_file(f"{bucket.name}/out/shard-000001.tar")
     code, report = run("verify")
     assert (code, report["damaged"][0]["name"]) == (1, "shard-000001.tar")
