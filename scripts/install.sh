@@ -25,4 +25,4 @@ if ! has_build_tools 2>/dev/null; then
 fi
 
 [ -x .venv/bin/python ] || "$python" -m venv .venv
-.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"
+.venv/bin/python -m pip install --quiet --constraint tests/constraints.txt --editable ".${1:+[$1]}"
