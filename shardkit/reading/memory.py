@@ -2,14 +2,22 @@
 
 import contextlib
 import mmap
+import sys
 import weakref
 from collections import deque
 
 import numpy as np
 
+_MADV_WIPEONFORK = 18
+
 
 def allocate(size: int) -> np.ndarray:
-    return np.frombuffer(_map(size), np.uint8)
+    """Bytes that a forked child sees as zeros, so that it cannot keep a copy of them alive."""
+    memory = _map(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(_MADV_WIPEONFORK)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Recycler:

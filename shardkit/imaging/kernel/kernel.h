@@ -137,7 +137,7 @@ void queue_close(Queue *queue);
 
 bool view_fits(const View *view, int width, int height);
 const char *decode_sample(Worker *worker, const Job *job, size_t index);
-const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width);
+const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width, int height);
 void worker_free(Worker *worker);
 
 uint32_t checksum(const uint8_t *data, size_t size);

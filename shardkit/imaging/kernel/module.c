@@ -165,7 +165,7 @@ static PyObject *resize(PyObject *module, PyObject *args) {
         Py_BEGIN_ALLOW_THREADS
         Worker worker = {0};
         error = resizer_start(&worker.resizer, &view, &style, out.buf);
-        if (!error) error = resize_pixels(&worker, pixels.buf, width);
+        if (!error) error = resize_pixels(&worker, pixels.buf, width, height);
         worker_free(&worker);
         Py_END_ALLOW_THREADS
         ok = !error || refuse(error);

@@ -26,14 +26,17 @@ const char *decode_sample(Worker *worker, const Job *job, size_t index) {
     return error;
 }
 
-/* Feed a started resizer from an RGB picture. Rows are copied, because it reads past their ends. */
-const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width) {
+/* Feed a started resizer from an RGB picture. It reads past a row's end, so the last are copied. */
+const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width, int height) {
     Resizer *resizer = &worker->resizer;
-    size_t size = 3 * (size_t)(resizer->x.end - resizer->x.first);
-    uint8_t *row = reserve(&worker->rows, size + resizer->line_padding);
-    if (!row) return NO_MEMORY;
-    for (size_t y = resizer->y.first; y < (size_t)resizer->y.end; y++)
-        resizer_push(resizer, memcpy(row, pixels + 3 * (y * width + resizer->x.first), size));
+    size_t size = 3 * (size_t)(resizer->x.end - resizer->x.first), padded = size + resizer->line_padding;
+    uint8_t *copy = reserve(&worker->rows, padded);
+    if (!copy) return NO_MEMORY;
+    for (size_t y = resizer->y.first; y < (size_t)resizer->y.end; y++) {
+        size_t at = 3 * (y * width + resizer->x.first);
+        bool has_room = at + padded <= 3 * (size_t)width * height;
+        resizer_push(resizer, has_room ? pixels + at : memcpy(copy, pixels + at, size));
+    }
     finish_stores();
     return NULL;
 }
