@@ -20,6 +20,7 @@ from typing import Any
 
 import peer_loaders
 from peer_loaders import BATCH, SIDE, Epoch
+from repeat import repeat_images
 
 PEERS = ["dali", "ffcv", "webdataset", "decode_only"]
 NOT_INSTALLED = 3
@@ -62,9 +63,7 @@ def time_loader(name: str, dataset: Path, cores: int, seconds: float) -> float:
 
 
 def prepare(args: argparse.Namespace, scratch: Path) -> Path:
-    from bench_pack import repeat_images
-
-    import shardkit
+    import shardkit  # here, as FFCV's Python runs this file too and need not have it
 
     source, dataset = scratch / "source", scratch / "packed"
     repeat_images(args.images, source, args.samples)

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from bench_memory import megabytes
-from bench_pack import repeat_images
+from repeat import repeat_images
 from synthetic import photograph
 
 from shardkit import RandomResizedCrop, Reader

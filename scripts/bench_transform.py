@@ -17,28 +17,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import timm.data
 import torch
-from PIL import Image
+from synthetic import write_class_folder
 from torchvision.datasets import ImageFolder
 
 import shardkit
 from shardkit.storage.machine import usable_cores
 
 POLICY = "rand-m9-mstd0.5-inc1"
-
-
-def make_pictures(folder: Path, count: int = 200) -> Path:
-    (folder / "class").mkdir(parents=True)
-    random = np.random.default_rng(0)
-    for number in range(count):
-        coarse = Image.fromarray(random.integers(0, 256, (48, 64, 3), np.uint8))
-        smooth = np.asarray(coarse.resize((500, 375), Image.Resampling.BICUBIC))
-        pixels = (smooth + random.integers(-12, 13, smooth.shape)).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(folder / "class" / f"{number}.jpg", quality=90)
-    return folder
 
 
 def prepare(source: Path, scratch: Path, count: int) -> tuple[Path, Path]:
@@ -105,7 +93,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        source = args.folder or make_pictures(Path(scratch, "source"))
+        source = args.folder or write_class_folder(Path(scratch, "source"), per_class=20)
         places = prepare(source, Path(scratch), args.images)
         racers = loaders(*places, args.workers, args.batch_size)
         rounds = [{name: epoch(make) for name, make in racers.items()} for _ in range(args.rounds)]

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import slowdisk
-from bench_pack import repeat_images
+from repeat import repeat_images
 
 import shardkit
 

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench_pack import repeat_images
+from repeat import repeat_images
 
 import shardkit
 from shardkit.bench import chart, report

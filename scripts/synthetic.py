@@ -66,7 +66,7 @@ def write_dataset(
     return folder
 
 
-def write_class_folder(folder: Path, classes: int = 10, per_class: int = 100) -> None:
+def write_class_folder(folder: Path, classes: int = 10, per_class: int = 100) -> Path:
     for i in range(classes * per_class):
         path = folder / f"class{i % classes}" / f"{i:04d}.jpg"
         if not path.exists():
@@ -74,6 +74,7 @@ def write_class_folder(folder: Path, classes: int = 10, per_class: int = 100) ->
             path.write_bytes(
                 photograph(*[(500, 375), (375, 500), (500, 333)][i % 3], i, i % classes)
             )
+    return folder
 
 
 if __name__ == "__main__":

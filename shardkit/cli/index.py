@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
-from shardkit.packing.destination import SKIPPED_NAME
+from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
 from shardkit.packing.report import Progress
 from shardkit.text import byte_size, counted, printable

@@ -10,8 +10,8 @@ import typer
 
 from shardkit.cli.picture_file import PictureFile
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
+from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.inspection.summary import summarise
-from shardkit.packing.destination import SKIPPED_NAME
 from shardkit.packing.options import flag
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.text import byte_size, columns, counted

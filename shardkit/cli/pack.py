@@ -9,8 +9,8 @@ import typer
 from tqdm import tqdm
 
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
+from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing import pipeline
-from shardkit.packing.destination import SKIPPED_NAME
 from shardkit.packing.options import NAMES, PackOptions
 from shardkit.packing.report import PackedDataset
 

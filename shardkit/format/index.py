@@ -22,17 +22,23 @@ _REMEDY = "`shardkit verify` lists all damage."
 _PREFETCH_LIMIT = 128 << 20
 
 
+def section_ends(manifest: Manifest) -> tuple[int, int, int]:
+    """Where the records, the marks and the names end."""
+    records = manifest.samples * RECORD.itemsize
+    marks = records + manifest.index.marks * MARK.itemsize
+    return records, marks, marks + manifest.index.names_size
+
+
 class Index:
     """Everything that it returns has been checked; damage raises DataError."""
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store, self.manifest = store, manifest
         self.samples = manifest.samples
-        self._marks_at = self.samples * RECORD.itemsize
-        self._names_at = self._marks_at + manifest.index.marks * MARK.itemsize
+        self._marks_at, self._names_at, expected = section_ends(manifest)
         with self._reading():
             size = store.size(INDEX_NAME)
-        if size != (expected := self._names_at + manifest.index.names_size):
+        if size != expected:
             raise self._damaged(f"it has {size:,} bytes, not {expected:,}")
         self.shard_starts = np.cumsum([0] + [shard.samples for shard in manifest.shards])
         self._checked: set[str] = set()

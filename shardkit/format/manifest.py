@@ -12,6 +12,7 @@ from shardkit.errors import DataError, ShardkitError
 from shardkit.storage import Store
 
 MANIFEST_NAME = "manifest.json"
+SKIPPED_NAME = "skipped.jsonl"
 FORMAT_VERSION = 1
 _MAX_BYTES = 256 << 20
 # Separators, and what no path can hold.

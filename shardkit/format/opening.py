@@ -4,9 +4,8 @@ import os
 from numbers import Real
 
 from shardkit.errors import UsageError
-from shardkit.format.index import INDEX_NAME, MARK, Index
+from shardkit.format.index import INDEX_NAME, Index, section_ends
 from shardkit.format.manifest import read_manifest
-from shardkit.format.record import RECORD
 from shardkit.storage import LocalStore, StorageOptions, open_store
 
 CACHE_BYTES = 100 << 30
@@ -29,10 +28,7 @@ def open_index(
         return Index(store, manifest)
     from shardkit.storage.cache import BlockCache, CachedStore
 
-    summary = manifest.index
     sizes = {shard.name: shard.size for shard in manifest.shards}
-    sizes[INDEX_NAME] = (
-        manifest.samples * RECORD.itemsize + summary.marks * MARK.itemsize + summary.names_size
-    )
+    sizes[INDEX_NAME] = section_ends(manifest)[-1]
     cache = BlockCache(cache_dir, int(cache_bytes))
     return Index(CachedStore(store, cache, manifest.encode(), sizes), manifest)

@@ -1,7 +1,7 @@
 """Writing one shard, and noting where its samples went."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -80,8 +80,3 @@ class ShardWriter:
         index = self._index.finish()
         size = self._offset + len(tar.END_OF_ARCHIVE)
         return Shard(self._name, len(index.records), size, zlib.crc32(tar.END_OF_ARCHIVE)), index
-
-
-def sample_size(member_sizes: Iterable[int]) -> int:
-    """The bytes that a sample with members of these sizes takes in a shard."""
-    return sum(map(tar.stored_size, member_sizes))

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.format.index import Index
-from shardkit.format.manifest import FORMAT_VERSION
+from shardkit.format.manifest import FORMAT_VERSION, SKIPPED_NAME
 from shardkit.format.record import MAX_SIDE, NO_LABEL
-from shardkit.packing.destination import SKIPPED_NAME
 
 _RECORDS_PER_READ = 1 << 16
 _MOST_RECORDS = 10_000_000  # about a second from memory, and four from a hard disk

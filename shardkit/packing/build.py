@@ -14,8 +14,8 @@ from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.format import tar
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.index_writer import write_index
-from shardkit.format.manifest import Manifest
-from shardkit.packing.destination import SKIPPED_NAME, Destination
+from shardkit.format.manifest import SKIPPED_NAME, Manifest
+from shardkit.packing.destination import Destination
 from shardkit.packing.gather_round import Layout, Members
 from shardkit.packing.options import PackOptions
 from shardkit.packing.order import cut_shards

@@ -9,13 +9,12 @@ from pathlib import Path
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format import companions, tar
 from shardkit.format.index import INDEX_NAME
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, read_manifest
+from shardkit.format.manifest import MANIFEST_NAME, SKIPPED_NAME, Manifest, NoDataset, read_manifest
 from shardkit.packing.sources.names import split_order
 from shardkit.packing.workspace import Workspace
 from shardkit.storage import Folder, LocalStore
 from shardkit.storage.publish import publishing, sync_folder
 
-SKIPPED_NAME = "skipped.jsonl"
 WORK_NAME = ".packing"
 _SHARD_NAME = re.compile(r"shard-[0-9]{6,}\.tar")
 _HARMLESS = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".gitignore"}

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format import tar
-from shardkit.format.index import INDEX_NAME, MARK
+from shardkit.format.index import INDEX_NAME, section_ends
 from shardkit.format.index_writer import write_index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard
 from shardkit.format.record import RECORD, seals
@@ -88,7 +88,7 @@ def _rebuild(rounds: Rounds, manifest: Manifest, wanted: set[int], store: Store)
 
 def _index_parts(store: Store, manifest: Manifest) -> Iterator[ShardIndex | None]:
     """Each shard's part of the index as the packer made it, or None where it is damaged."""
-    names_at = manifest.samples * RECORD.itemsize + manifest.index.marks * MARK.itemsize
+    _, names_at, _ = section_ends(manifest)
     first = 0
     for shard in manifest.shards:
         part = None

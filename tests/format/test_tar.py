@@ -2,6 +2,7 @@ import io
 import tarfile
 
 import pytest
+from fuzzing import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,7 +34,8 @@ def test_we_read_tarfiles_members(format):
     assert tar.read_fields(memoryview(span)) == {"jpg": b"picture", "seg.png": b""}
 
 
-@settings(max_examples=500)
+@pytest.mark.fuzz
+@settings(max_examples=EXAMPLES)
 @given(
     st.sampled_from(FORMATS[1:]), st.integers(0, 3), st.integers(120, 160), st.binary(max_size=12)
 )

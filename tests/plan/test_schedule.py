@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+from fuzzing import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -177,7 +178,8 @@ json_values = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@pytest.mark.fuzz
+@settings(max_examples=EXAMPLES)
 @given(st.data())
 def test_a_mutated_state_is_refused_or_usable(data):
     extents, order = even_extents(100), Order(True, 0, False)

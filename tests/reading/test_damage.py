@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from fuzzing import EXAMPLES
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pictures import write_dataset
@@ -186,7 +187,8 @@ def reads_or_raises_data_error(folder):
 numbers = st.integers(0, 70_000) | st.sampled_from([-1, 2**31, 2**32 - 1, 2**40, 2**61, 2**64 - 1])
 
 
-@settings(max_examples=150, suppress_health_check=FIXTURE_IS_RESTORED)
+@pytest.mark.fuzz
+@settings(max_examples=EXAMPLES, suppress_health_check=FIXTURE_IS_RESTORED)
 @given(st.data())
 def test_forged_manifests(uneven, copy, data):
     def change(body):
@@ -201,7 +203,8 @@ def test_forged_manifests(uneven, copy, data):
     reads_or_raises_data_error(copy)
 
 
-@settings(max_examples=150, suppress_health_check=FIXTURE_IS_RESTORED)
+@pytest.mark.fuzz
+@settings(max_examples=EXAMPLES, suppress_health_check=FIXTURE_IS_RESTORED)
 @given(st.sampled_from([0, 40, 50, 77, 102]), st.sampled_from(RECORD.names), numbers)
 def test_forged_index_entries(uneven, copy, sample, column, value):
     forged = records(uneven)

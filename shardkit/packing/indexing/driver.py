@@ -16,10 +16,16 @@ import numpy as np
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.index_writer import write_index
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, Shard, read_manifest
+from shardkit.format.manifest import (
+    MANIFEST_NAME,
+    SKIPPED_NAME,
+    Manifest,
+    NoDataset,
+    Shard,
+    read_manifest,
+)
 from shardkit.format.record import RECORD
 from shardkit.format.shard import ShardIndex
-from shardkit.packing.destination import SKIPPED_NAME
 from shardkit.packing.indexing.scan import Reading, Scan, Scanned
 from shardkit.packing.indexing.tars import Tars
 from shardkit.packing.pool import InProcess, Pool

@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-import os
 import tarfile
 import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
+from fuzzing import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing.sources.formats import RECORD_MAGIC, datum, record
@@ -18,7 +18,8 @@ from shardkit.errors import ShardkitError
 from shardkit.packing.sources.lmdb import parse_datum
 from shardkit.packing.sources.tree import Unreadable
 
-EXAMPLES = int(os.environ.get("SHARDKIT_FUZZ_EXAMPLES", 100))
+pytestmark = pytest.mark.fuzz
+
 FILES = {"a/1.jpg": b"one", "a/1.txt": b"text", f"b/{'é' * 60}.jpg": b"two" * 20}
 
 
