@@ -1,6 +1,7 @@
 """Views: which part of a picture goes where. Every decoder follows the same ones."""
 
 import numpy as np
+from PIL import Image
 
 from shardkit.errors import UsageError
 
@@ -30,6 +31,8 @@ def whole_views(widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
 
 def interpolation_name(interpolation: object) -> str:
     """Accept a name, or torchvision's or Pillow's constant."""
+    if type(interpolation) is int and interpolation in tuple(Image.Resampling):
+        interpolation = Image.Resampling(interpolation)
     name = str(getattr(interpolation, "name", interpolation)).lower().removesuffix("_exact")
     if name not in INTERPOLATIONS:
         choices = ", ".join(INTERPOLATIONS)

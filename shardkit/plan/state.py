@@ -11,7 +11,7 @@ from shardkit.plan.split import Layout, Split
 
 STATE_VERSION = 1
 MAX_WORLD_SIZE = 1 << 16
-_LAYOUT_KEYS = [field.name for field in dataclasses.fields(Layout)]
+_COLUMNS = [*(field.name for field in dataclasses.fields(Layout)), "steps"]
 
 
 def save_state(position: Position, dataset: str, order: Order) -> dict[str, Any]:
@@ -20,9 +20,9 @@ def save_state(position: Position, dataset: str, order: Order) -> dict[str, Any]
         "dataset": dataset,
         **dataclasses.asdict(order),
         "epoch": position.epoch,
-        "history": [
-            {**dataclasses.asdict(layout), "steps": steps} for layout, steps in position.history
-        ],
+        # Lists, not dicts: torch.distributed.checkpoint would flatten those into keys that a
+        # fresh reader's state does not have.
+        "history": [[*dataclasses.astuple(layout), steps] for layout, steps in position.history],
     }
 
 
@@ -44,8 +44,9 @@ def load_state(state: Any, dataset: str, order: Order, extents: Extents) -> Posi
         raise _damaged("'history' is not a list")
     history, samples = [], extents.count
     for entry in state["history"]:
-        layout = Layout(*(_number(entry, name, 1) for name in _LAYOUT_KEYS))
-        steps = _number(entry, "steps", 1)
+        row = dict(zip(_COLUMNS, entry, strict=False)) if isinstance(entry, list | tuple) else None
+        *sizes, steps = (_number(row, name, 1) for name in _COLUMNS)
+        layout = Layout(*sizes)
         split = Split(samples, layout, order.drop_last)
         if layout.world_size > MAX_WORLD_SIZE or layout.buffer_bytes < extents.smallest_buffer:
             raise _damaged(f"no reader of this dataset has {layout}")

@@ -10,24 +10,23 @@ class Cursor:
     def __init__(self, shuffle: bool) -> None:
         self._shuffle = shuffle
         self.current_pass: object = None  # an iterator ends when this is no longer its own
+        self._pass_started = False
         self.move_to(Position())
 
     def move_to(self, position: Position) -> None:
-        """Passes start here until this epoch ends."""
+        """Passes start here until this epoch ends. Trainers call iter() early, so an iterator that
+        has delivered nothing goes along."""
         self.position = self._start = position
-        self.current_pass = None
+        if self._pass_started:
+            self.current_pass = None
         self._delivered = self._restarts = 0
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.position.epoch:
             self.move_to(Position(epoch))
+        elif self.current_pass is None:
+            self.move_to(self._start)
         self._delivered = self._restarts = 0  # a repeat is now the caller's own choice
-
-    def follow_epoch(self, epoch: int) -> None:
-        """`set_epoch` for trainers that call it after iter(): an unstarted pass goes along."""
-        unstarted = None if self._delivered else self.current_pass
-        self.set_epoch(epoch)
-        self.current_pass = self.current_pass or unstarted
 
     def begin_pass(self) -> object:
         """End the pass under way, and go back to where it started."""
@@ -41,10 +40,15 @@ class Cursor:
                 stacklevel=3,
             )
         self.position, self._delivered = self._start, 0
-        self.current_pass = object()
+        self.current_pass, self._pass_started = object(), False
         return self.current_pass
 
+    def abandon_pass(self) -> None:
+        """The position stays, as a loop may break off and then save its state."""
+        self.current_pass = None
+
     def delivered(self, position: Position) -> None:
+        self._pass_started = True
         if position.epoch == self.position.epoch:
             self.position = position
             self._delivered += 1

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardkit.errors import ShardkitError
-from shardkit.format.index import Index
+from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import Shard
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.geometry import whole_views
@@ -53,7 +53,7 @@ class Fetcher:
         self._keep_cached, self._meter = keep_cached, meter
         self._parallel = index.store.parallel_reads
         self._pool = threads.Pool("read", self._parallel)
-        self._under_way: dict[object, tuple[float, Shard, int]] = {}
+        self._under_way: dict[object, tuple[float, Shard | None, int]] = {}
         self._closed = False
 
     def prepare(self) -> None:
@@ -63,7 +63,7 @@ class Fetcher:
             self._run(
                 (shard, 0, functools.partial(self._index.check_shard, shard)) for shard in shards
             )
-            self._index.prefetch()
+            self._run([(None, 0, self._index.prefetch)])
 
     def fetch(self, window: Window, slot: Slot) -> Encoded:
         runs = [run for read in window.reads for run in self._index.by_shard(*read)]
@@ -96,8 +96,9 @@ class Fetcher:
         if not reads:
             return None
         since, shard, offset = min(reads, key=lambda read: read[0])
-        where = self._index.store.describe(shard.name)
-        return time.monotonic() - since, f"shard {where}, at byte {offset:,},"
+        where = self._index.store.describe(shard.name if shard else INDEX_NAME)
+        what = f"shard {where}, at byte {offset:,}," if shard else where
+        return time.monotonic() - since, what
 
     def close(self) -> None:
         self._closed = True
@@ -129,14 +130,14 @@ class Fetcher:
             raise self._index.read_error(shard, offset, error) from error
         self._meter.count_read(len(out))
 
-    def _run(self, reads: Iterable[tuple[Shard, int, Callable[[], T]]]) -> list[T]:
+    def _run(self, reads: Iterable[tuple[Shard | None, int, Callable[[], T]]]) -> list[T]:
         with self._meter.reading():
             if self._parallel == 1:
                 return [self._watched(*read) for read in reads]
             futures = [self._pool.submit(functools.partial(self._watched, *read)) for read in reads]
             return [future.result() for future in futures]
 
-    def _watched(self, shard: Shard, offset: int, read: Callable[[], Any]) -> Any:
+    def _watched(self, shard: Shard | None, offset: int, read: Callable[[], Any]) -> Any:
         if self._closed:
             raise ShardkitError("The reader was closed.")
         self._under_way[read] = time.monotonic(), shard, offset

@@ -73,7 +73,7 @@ class Pipeline:
         self._windows: SimpleQueue[Any] = SimpleQueue()
         self._permits: SimpleQueue[Any] = SimpleQueue()
         self._batches: SimpleQueue[Any] = SimpleQueue()
-        self._begun: list[Assembly] = []
+        self._begun: set[Assembly] = set()
         for slot in self._slots:
             self._free_slots.put((slot, []))
         for _ in range(BATCHES_AHEAD):
@@ -95,7 +95,7 @@ class Pipeline:
             raise ShardkitError(f"`transform` failed on {what}: {error.cause}") from error.__cause__
         except BadSample as error:
             raise self._index.sample_error(error.index, error.cause) from error.__cause__
-        self._begun.remove(pending.assembly)
+        self._begun.discard(pending.assembly)
         self._permits.put(True)
         self._count(len(pending.indices), asked, on_disk)
         self.position = self.schedule.advance(self.position)
@@ -136,7 +136,7 @@ class Pipeline:
 
     def _assemble(self, size: int) -> _Pending:
         assembly = self._decoder.begin(size)
-        self._begun.append(assembly)
+        self._begun.add(assembly)
         pending = _Pending(assembly, np.empty(0, np.int64), {name: [] for name in self._fields})
         while missing := size - len(pending.indices):
             slot, samples, users = self._open_window or self._take(self._windows)
@@ -161,13 +161,14 @@ class Pipeline:
                 values.append(found.get(name, b""))
 
     def _next_pending(self) -> _Pending:
-        warned = False
+        warned, waited = False, 0.0
         while True:
             with contextlib.suppress(Empty):
                 pending: _Pending = self._take(self._batches, _POLL_SECONDS)
                 return pending
+            waited += _POLL_SECONDS  # counted, not clocked: a suspended job is not a stuck one
             if read := self._fetcher.oldest_read():
-                seconds, what = read
+                seconds, what = min(read[0], waited), read[1]
                 news = f"A read of {what} has been stuck for {seconds:.0f} s"
                 if self._timeout is not None and seconds > self._timeout:
                     raise DataError(f"{news}. Check the disk or the network, or raise `timeout`.")

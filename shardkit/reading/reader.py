@@ -179,9 +179,7 @@ class Reader:
         trainers.check_dataloader_worker(self._settings.order.shuffle)
         engine, schedule = self._running_engine(), self._settings.schedule()
         this_pass = self._cursor.begin_pass()
-        engine.pipeline_at(
-            schedule, self._cursor.position
-        )  # reading starts before the first next()
+        engine.pipeline_at(schedule, self._cursor.position)  # start reading now
         return self._batches(engine, schedule, this_pass)
 
     def __enter__(self) -> Self:
@@ -205,9 +203,8 @@ class Reader:
                     return
                 yield self._deliver(engine, schedule)
         finally:
-            if (
-                cursor.current_pass is this_pass
-            ):  # abandoned or failed: what was read ahead is of no use
+            if cursor.current_pass is this_pass:  # dropped, or failed
+                cursor.abandon_pass()
                 engine.stop_pipeline()
 
     def _deliver(self, engine: Engine, schedule: Schedule) -> Batch:

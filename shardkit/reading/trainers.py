@@ -21,7 +21,7 @@ class Sampler:
     def set_epoch(self, epoch: int) -> None:
         if not (hasattr(epoch, "__index__") and epoch >= 0):
             raise UsageError(f"`epoch` must be a whole number of at least 0, not {epoch!r}.")
-        self._cursor.follow_epoch(int(epoch))
+        self._cursor.set_epoch(int(epoch))
 
 
 def check_dataloader_worker(shuffle: bool) -> None:

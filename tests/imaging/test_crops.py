@@ -65,7 +65,7 @@ def test_random_crops_lie_inside_the_picture(width, height):
 
 
 @pytest.mark.parametrize(
-    "constant", [transforms.InterpolationMode.BICUBIC, Image.Resampling.BICUBIC]
+    "constant", [transforms.InterpolationMode.BICUBIC, Image.Resampling.BICUBIC, Image.BICUBIC]
 )
 def test_other_libraries_interpolation_constants(constant):
     assert CenterCrop(8, interpolation=constant).interpolation == "bicubic"

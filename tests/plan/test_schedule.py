@@ -186,7 +186,7 @@ def test_a_mutated_state_is_refused_or_usable(data):
     schedule = Schedule(extents, order, Layout(2, 5, 10**6), 1)
     state = save_state(Position(1, ((Layout(3, 4, 10**6), 2),)), "id", order)
     target = data.draw(st.sampled_from([state, state["history"][0]]))
-    name = data.draw(st.sampled_from(sorted(target)))
+    name = data.draw(st.sampled_from(sorted(state) if target is state else range(4)))
     if data.draw(st.booleans()):
         del target[name]
     else:

@@ -142,6 +142,14 @@ def test_a_stuck_read_says_so_and_then_fails(uneven, monkeypatch):
     released.set()
 
 
+def test_a_stuck_read_of_the_index_fails_too(uneven, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(LocalStore, "prefetch", lambda *args: released.wait(60))
+    with pytest.raises(DataError, match=r"index\.bin has been stuck"):
+        list(Reader(uneven, 8, timeout=1))
+    released.set()
+
+
 def rewrite_manifest(folder, change):
     """As a forger would: with a checksum that matches."""
     body = json.loads((folder / "manifest.json").read_text())

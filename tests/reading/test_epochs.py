@@ -173,3 +173,34 @@ def test_a_closed_reader_says_so_rather_than_ending_the_epoch(make):
     for use in (lambda: next(batches), lambda: iter(reader)):
         with pytest.raises(ShardkitError, match="closed"):
             use()
+
+
+def test_a_checkpoint_after_a_peek_and_set_epoch_loses_nothing(make):
+    reader = make()
+    next(iter(reader))
+    reader.set_epoch(0)
+    assert contents(resumed(make(), reader.state_dict())) == contents(make())
+
+
+def test_naming_the_current_epoch_does_not_disturb_a_pass(make):
+    reader = make()
+    assert [reader.set_epoch(reader.epoch) for _ in reader] == [None] * 7
+
+
+def test_an_iterator_that_has_not_begun_follows_a_loaded_state(make):
+    first, reader = make(), make()
+    list(itertools.islice(first, 3))
+    batches = iter(reader)
+    reader.load_state_dict(first.state_dict())
+    assert contents(batches) == contents(make())[3:]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_distributed_checkpoint_holds_a_state_from_mid_epoch(make, tmp_path):
+    from torch.distributed import checkpoint
+
+    first, second = make(), make()
+    list(itertools.islice(first, 3))
+    checkpoint.save({"reader": first}, checkpoint_id=tmp_path)
+    checkpoint.load({"reader": second}, checkpoint_id=tmp_path)
+    assert contents(second) == contents(make())[3:]

@@ -16,7 +16,7 @@ def position(checkpoint):
     with open(checkpoint, "rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     state = json.loads(header["__metadata__"]["run"])["reader"]
-    return state["epoch"], sum(leg["steps"] for leg in state["history"])
+    return state["epoch"], sum(steps for *_, steps in state["history"])
 
 
 def kill_in_mid_epoch(job, checkpoint):
