@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import sys
 import weakref
-from collections import deque
 
 import numpy as np
 
@@ -27,22 +26,26 @@ class Recycler:
     """
 
     def __init__(self, size: int, keep: int) -> None:
-        self._size = size
-        # Used in turn, so that resident memory reaches its level in the first few batches.
-        self._free = deque((_map(size) for _ in range(keep)), maxlen=keep)
+        self._size, self._keep = size, keep
+        # Polled, as a finalizer would run in the caller's thread and could swallow its Ctrl-C.
+        self._lent: list[tuple[mmap.mmap, weakref.ref[np.ndarray]]] = []
 
     def take(self) -> np.ndarray:
-        memory = self._free.popleft() if self._free else _map(self._size)
+        lent, memory = self._lent, None
+        # All are used in turn, so that resident memory reaches its level in the first few batches.
+        if len(lent) >= self._keep:
+            free = [place for place, (_, root) in enumerate(lent) if root() is None]
+            oldest, _ = lent.pop(free[0] if free else 0)  # if still in use, it is left to its user
+            memory = oldest if free else None
+        if memory is None:
+            memory = _map(self._size)
         root = np.frombuffer(memory, np.uint8)  # the base of every view and tensor made from it
-        weakref.finalize(root, self._give_back, memory).atexit = False
+        lent.append((memory, weakref.ref(root)))
         return root
 
     def clear(self) -> None:
-        """Free the buffers, and those still lent out as they come back."""
-        self._free = deque(maxlen=0)
-
-    def _give_back(self, memory: mmap.mmap) -> None:
-        self._free.append(memory)
+        """Free the buffers; those still in use, when their users let go."""
+        self._lent = []
 
 
 def _map(size: int) -> mmap.mmap:
