@@ -5,6 +5,7 @@ cd "$(dirname "$0")/.."
 scripts/install.sh test
 export PATH="$PWD/.venv/bin:$PATH"
 
-tests/builds/sanitizers.sh
+tests/builds/sanitizers.sh &
 tests/builds/installs.sh
+wait $!
 pytest --numprocesses 2 --dist loadfile --quiet

@@ -40,6 +40,7 @@ static int weigh(int filter, double centre, double spread, int length, double *e
 }
 
 static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip) {
+    if (axis->length == axis->scaled) filter = NEAREST; /* the same result, for far less work */
     double scale = (double)axis->length / axis->scaled, spread = MAX(scale, 1);
     size_t outputs = (axis->size + 7) & ~7; /* the SIMD loop takes eight at a time */
     size_t stride = taps->stride = 2 * (int)ceil(SUPPORT[filter] * spread) + 2;
