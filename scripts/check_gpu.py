@@ -52,6 +52,7 @@ def main() -> int:
     )
     parser.add_argument("--device", type=int, help="by default the last, to see that 0 is spared")
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--images", type=Path, help="a folder of your own, for made-up ones")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
@@ -62,7 +63,10 @@ def main() -> int:
 
     started = time.monotonic()
     kind = Rehearsal if options.rehearse else Bench
-    with tempfile.TemporaryDirectory() as folder, kind(Path(folder), index) as bench:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        kind(Path(folder), index, options.images) as bench,
+    ):
         machine = bench.describe()
         print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
         results = run(bench, options.only)

@@ -9,13 +9,16 @@ from pathlib import Path
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp"}
 
 
+def find_images(images: Path) -> list[Path]:
+    found = sorted(path for path in images.rglob("*") if path.suffix.lower() in SUFFIXES)
+    return found or sys.exit(f"There are no images in {images}.")
+
+
 def repeat_images(
     images: Path, folder: Path, files: int, place: Callable[[Path, Path], object] = os.link
 ) -> None:
     """Make a class folder of `files` files, a thousand to a class."""
-    found = sorted(path for path in images.rglob("*") if path.suffix.lower() in SUFFIXES)[:files]
-    if not found:
-        sys.exit(f"There are no images in {images}.")
+    found = find_images(images)[:files]
     targets: list[Path] = []
     for number in range(files):
         original = found[number % len(found)]

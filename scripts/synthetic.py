@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -43,13 +44,16 @@ def write_dataset(
     side: int = 256,
     format: str = "jpeg",
     link: bool = True,
+    pictures: Sequence[bytes] = (),
 ) -> Path:
-    """Every shard has the same bytes. With `link` they share one file's disk space and cache."""
+    """Every shard has the same bytes. With `link` they share one file's disk space and cache.
+
+    It repeats `pictures`, or else some made-up ones.
+    """
     folder.mkdir(parents=True)
     options = {"size": side, "format": format, "quality": 90, "interpolation": "bicubic"}
-    images = [
-        transcode(photograph(side * 4 // 3 + 1, side + 1, seed), **options) for seed in range(32)
-    ]
+    pictures = pictures or [photograph(side * 4 // 3 + 1, side + 1, seed) for seed in range(32)]
+    images = [transcode(picture, **options) for picture in pictures]
     names = [f"shard-{number:06d}.tar" for number in range(shards)]
     with open(folder / names[0], "wb") as file:
         writer = ShardWriter(file, names[0], 0)

@@ -15,6 +15,7 @@ from typing import Any, Self
 import synthetic
 import torch
 from PIL import Image
+from repeat import find_images
 
 import shardkit
 from shardkit.imaging.geometry import INTERPOLATIONS
@@ -39,9 +40,10 @@ class Bench(contextlib.ExitStack):
     interpolations = INTERPOLATIONS
     model = "resnet50"
 
-    def __init__(self, folder: Path, index: int) -> None:
+    def __init__(self, folder: Path, index: int, images: Path | None = None) -> None:
         super().__init__()
         self.folder, self.index = folder, index
+        self.images = find_images(images)[: 8 * self.batch] if images else []
         self.device = torch.device("cuda", index)
 
     def __enter__(self) -> Self:
@@ -64,7 +66,10 @@ class Bench(contextlib.ExitStack):
     @functools.cached_property
     def typical(self) -> Path:
         """What `shardkit pack` makes of ImageNet."""
-        return synthetic.write_dataset(self.folder / "typical", 4, 8 * self.batch, self.stored)
+        pictures = [path.read_bytes() for path in self.images]
+        return synthetic.write_dataset(
+            self.folder / "typical", 4, 8 * self.batch, self.stored, pictures=pictures
+        )
 
     @functools.cached_property
     def lossless(self) -> Path:
