@@ -39,5 +39,8 @@ def resize(
 def intact(encoded: np.ndarray, tasks: bytes, /) -> bytes:
     """For each of `tasks` (TASK), 1 if it lies within `encoded` and matches its checksum."""
 
+def crc32(data: bytes | bytearray | memoryview, /) -> int:
+    """zlib's, many times faster. It keeps the GIL."""
+
 def set_simd(wanted: bool, /) -> bool:
     """Choose between AVX2 and portable C while nothing is decoding. Returns whether AVX2 is on."""

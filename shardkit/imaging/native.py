@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import zlib
 
 from shardkit.errors import ShardkitWarning
 
@@ -11,7 +12,9 @@ except ImportError as error:
     kernel = None  # type: ignore[assignment]
     _cause = str(error)
 
-__all__ = ["kernel", "warn_if_missing"]
+__all__ = ["crc32", "kernel", "warn_if_missing"]
+
+crc32 = kernel.crc32 if kernel else zlib.crc32
 
 
 @functools.cache

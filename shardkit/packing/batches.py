@@ -63,6 +63,10 @@ def single_entries(batch: Iterable[Span]) -> list[Span]:
     return spans
 
 
+def entry_size(entry: Item | Skip) -> int:
+    return sum(map(len, [entry.image, *entry.fields.values()])) if isinstance(entry, Item) else 0
+
+
 def join_covers(covers: Iterable[Cover]) -> list[Cover]:
     joined: list[Cover] = []
     for identity, start, stop in covers:
@@ -85,9 +89,7 @@ def _read(part: Part, gaps: list[tuple[int, int]]) -> Iterator[Span]:
     place = gaps[0][0]
     for entry in part.read(place):
         if any(start <= place < stop for start, stop in gaps):
-            blobs = [entry.image, *entry.fields.values()] if isinstance(entry, Item) else []
-            size = sum(map(len, blobs))
-            yield Span((part.identity, place, place + 1), (entry,), size, 1)
+            yield Span((part.identity, place, place + 1), (entry,), entry_size(entry), 1)
         place += 1
         if place == gaps[-1][1]:
             return

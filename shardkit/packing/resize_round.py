@@ -4,21 +4,23 @@ import bisect
 import dataclasses
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
 from shardkit.format.record import NO_LABEL
+from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
-from shardkit.packing.batches import Span, join_covers, single_entries
+from shardkit.packing.batches import Span, entry_size, join_covers, single_entries
 from shardkit.packing.order import Order
 from shardkit.packing.places import Outbox, scratch_file
 from shardkit.packing.runs import Notes, Row, Run, encode_sample, write_run
 from shardkit.packing.sources.base import Item, Skip
 from shardkit.packing.transcode import transcode
 
+_GROUP_BYTES = 2 << 20
 _LONGEST_NAME = 65_535
 _LONGEST_FIELD_NAME = 80
 
@@ -54,12 +56,12 @@ class Resize:
         notes = Notes(join_covers(span.cover for span in self.batch))
         notes.source_bytes = sum(span.size for span in self.batch)
         rows: list[Row] = []
-        for entry in (entry for span in self.batch for entry in span.entries()):
-            outcome = self._pack(entry, notes) if isinstance(entry, Item) else entry
-            if isinstance(outcome, Skip):
-                notes.skips.append(outcome)
-            elif outcome:
-                rows.append(outcome)
+        for group in _groups(entry for span in self.batch for entry in span.entries()):
+            # A stage at a time: between two decodes, Python runs on cold caches, far more slowly.
+            items = [item for entry in group if (item := self._admit(entry, notes))]
+            images = [self._transcode(item, notes) for item in items]
+            pairs = zip(items, images, strict=True)
+            rows += [self._row(item, image, notes) for item, image in pairs if image]
         rows.sort(key=lambda row: row[0])
         return write_run(scratch_file(self.recipe.scratch, ".run"), rows, notes)
 
@@ -78,17 +80,22 @@ class Resize:
                 "--workers. The same command carries on from the finished work."
             )
 
-    def _pack(self, item: Item, notes: Notes) -> Row | Skip | None:
-        recipe = self.recipe
-        if isinstance(item.label, str):
-            notes.label_names.add(item.label)
-        if flaw := _flaw(item):
-            return Skip(item.name[:1000], flaw)
-        key = recipe.order.key(item.number)
-        if bisect.bisect(recipe.only, key) % 2 == 0:
+    def _admit(self, entry: Item | Skip, notes: Notes) -> Item | None:
+        if isinstance(entry, Skip):
+            notes.skips.append(entry)
             return None
+        if isinstance(entry.label, str):
+            notes.label_names.add(entry.label)
+        if flaw := _flaw(entry):
+            notes.skips.append(Skip(entry.name[:1000], flaw))
+            return None
+        wanted = bisect.bisect(self.recipe.only, self.recipe.order.key(entry.number)) % 2
+        return entry if wanted else None
+
+    def _transcode(self, item: Item, notes: Notes) -> StoredImage | None:
+        recipe = self.recipe
         try:
-            image = transcode(
+            return transcode(
                 item.image,
                 size=recipe.size,
                 format=recipe.format,
@@ -96,7 +103,10 @@ class Resize:
                 interpolation=recipe.interpolation,
             )
         except BadImage as error:
-            return Skip(item.name, str(error))
+            notes.skips.append(Skip(item.name, str(error)))
+            return None
+
+    def _row(self, item: Item, image: StoredImage, notes: Notes) -> Row:
         fields = {
             f"source.{name}" if name in ("cls", image.extension) else name: data
             for name, data in item.fields.items()
@@ -107,7 +117,20 @@ class Resize:
             notes.top_label = max(notes.top_label, item.label)
         blobs = [image.data, *fields.values()]
         payload = sum(tar.stored_size(len(blob)) - tar.BLOCK for blob in blobs)
+        key = self.recipe.order.key(item.number)
         return key, payload, encode_sample(item.name, item.label, image, fields)
+
+
+def _groups(entries: Iterable[Item | Skip]) -> Iterator[list[Item | Skip]]:
+    group: list[Item | Skip] = []
+    size = 0
+    for entry in entries:
+        group.append(entry)
+        size += entry_size(entry)
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
 
 
 def _flaw(item: Item) -> str | None:

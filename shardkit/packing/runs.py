@@ -9,7 +9,6 @@ import heapq
 import itertools
 import json
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
 from shardkit.format.shard import StoredImage
+from shardkit.imaging.native import crc32
 from shardkit.packing.places import Place, creating, folder_of
 from shardkit.packing.sources.base import Skip
 from shardkit.storage.store import ShortRead
@@ -98,10 +98,10 @@ def write_run(path: Place, rows: Iterable[Row], notes: Notes, durable: bool = Fa
     table = bytearray()
     with creating(path, durable=durable) as file:
         for key, payload, data in rows:
-            table += struct.pack("<QIII", key, len(data), payload, zlib.crc32(data))
+            table += struct.pack("<QIII", key, len(data), payload, crc32(data))
             file.write(data)
         text = json.dumps(dataclasses.asdict(notes), default=list).encode()
-        footer = _FOOTER.pack(len(table) // ROW.itemsize, len(text), zlib.crc32(table + text))
+        footer = _FOOTER.pack(len(table) // ROW.itemsize, len(text), crc32(table + text))
         file.write(table + text + footer)
     return Run(path, np.frombuffer(table, ROW), notes)
 
@@ -117,7 +117,7 @@ def load_run(path: Place) -> Run | None:
     if start < 0 or not text_size:
         return None
     tail = store.read(path.name, start, end - start)
-    if zlib.crc32(tail) != checksum:
+    if crc32(tail) != checksum:
         return None
     notes = Notes(**json.loads(tail[-text_size:]))
     notes.covers = [(part, first, stop) for part, first, stop in notes.covers]
@@ -154,7 +154,7 @@ def _read(piece: Slice) -> Iterator[Row]:
         position = 0
         for key, size, payload, checksum in table[first:stop].tolist():
             data = block[position : position + size]
-            if zlib.crc32(data) != checksum:
+            if crc32(data) != checksum:
                 raise DamagedRun(piece.path)
             yield key, payload, data
             position += size

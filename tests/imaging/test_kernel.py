@@ -202,6 +202,7 @@ def test_the_checksum_is_zlibs_at_every_length(queue):
         assert run(queue, noise[:length], task) == "it is not a PNG"
         task["checksum"] ^= 1 << length % 32
         assert run(queue, noise[:length], task) == "its checksum does not match"
+        assert kernel.crc32(memoryview(noise)[:length]) == zlib.crc32(noise[:length])
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

@@ -198,6 +198,14 @@ static PyObject *intact(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *crc32(PyObject *module, PyObject *data) {
+    Py_buffer bytes;
+    if (PyObject_GetBuffer(data, &bytes, PyBUF_SIMPLE)) return NULL;
+    uint32_t sum = checksum(bytes.buf, bytes.len);
+    PyBuffer_Release(&bytes);
+    return PyLong_FromUnsignedLong(sum);
+}
+
 static PyObject *set_simd(PyObject *module, PyObject *wanted) {
 #ifdef SIMD
     use_simd = wanted == Py_True && __builtin_cpu_supports("avx2") &&
@@ -234,6 +242,7 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"resize", resize, METH_VARARGS},
                                  {"intact", intact, METH_VARARGS},
+                                 {"crc32", crc32, METH_O},
                                  {"set_simd", set_simd, METH_O},
                                  {NULL}},
 };

@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 import time
-import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,7 +108,7 @@ class Painter:
 def checked_image(part: Encoded, row: int) -> memoryview:
     """A sample's encoded picture, once its checksum is seen to match."""
     task, span = part.tasks[row], part.span(row)
-    if zlib.crc32(span) != task["checksum"]:
+    if native.crc32(span) != task["checksum"]:
         raise BadSample(int(part.indices[row]), "its checksum does not match")
     return span[int(task["image_offset"]) :][: int(task["image_size"])]
 
@@ -118,7 +117,7 @@ def intact(part: Encoded) -> np.ndarray:
     """Which samples match their checksums. zlib would drop the GIL for each; the kernel, once."""
     if native.kernel:
         return np.frombuffer(native.kernel.intact(part.buffer, part.tasks.tobytes()), bool)
-    found = np.array([zlib.crc32(part.span(row)) for row in range(len(part))], np.uint32)
+    found = np.array([native.crc32(part.span(row)) for row in range(len(part))], np.uint32)
     return np.equal(found, part.tasks["checksum"])
 
 
