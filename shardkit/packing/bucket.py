@@ -87,6 +87,9 @@ class BucketDestination(Destination):
             self._work.confirm()
             self.store(split).each(self.store(split).remove, names)
 
+    def _remove_link(self, split: str) -> bool:
+        return False
+
 
 class BucketWorkspace(Workspace):
     """`folder` and `scratch` are the driver's own, for the index. They exist while it is locked."""

@@ -1,6 +1,7 @@
 """DEST: all that looks at it, removes from it or publishes into it."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -24,6 +25,17 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 
 
+# What a pack replaces in a dataset's folder, and does not write in a folder of splits.
+_DATASET_NAMES = {
+    MANIFEST_NAME,
+    INDEX_NAME,
+    SKIPPED_NAME,
+    shard_name(0),
+    companions.OPEN_CLIP_NAME,
+    companions.WIDS_NAME,
+}
+
+
 class Destination:
     """A folder with a dataset for each split. The split "" is the folder itself."""
 
@@ -35,13 +47,19 @@ class Destination:
         return LocalStore(self.root / split)
 
     def manifest(self, split: str) -> Manifest | None:
+        """It names the split where it lies now: DEST/train can be a DEST of its own, too."""
         try:
-            return read_manifest(self.store(split))
+            manifest = read_manifest(self.store(split))
         except NoDataset:
             return None
+        return dataclasses.replace(manifest, origin={**manifest.origin, "split": split})
 
     def contains(self, path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root))
+        """Whether `path` lies in DEST, or holds a link to a tar or a folder that does."""
+        root = Path(os.path.realpath(self.root))
+        return Path(os.path.realpath(path)).is_relative_to(root) or (
+            root.exists() and any(root in target.parents for target in _linked_from(path))
+        )
 
     def occupied(self, splits: Collection[str]) -> list[str]:
         """The splits where an earlier pack has published files: `splits`, and others of its own.
@@ -55,6 +73,9 @@ class Destination:
         strangers = [name for name in inside if name not in splits]
         if strangers and not packed and self.workspace.job() is None:
             raise self._not_ours("", strangers)
+        in_the_way = [name for name in strangers if name in _DATASET_NAMES]
+        if in_the_way and "" in splits and "" not in packed and not self.workspace.has(""):
+            raise self._not_ours("", in_the_way)
         for split in filter(None, splits):
             names = self._list(split)
             ours = split in packed or self.workspace.has(split)
@@ -81,6 +102,9 @@ class Destination:
 
     def clear(self, split: str) -> None:
         """Remove our own files, and no others."""
+        if self._remove_link(split):
+            self._describe_splits({})
+            return
         listed = set()
         with contextlib.suppress(DataError):
             if manifest := self.manifest(split):
@@ -97,8 +121,10 @@ class Destination:
             self._describe_splits({})
         self._remove(split, [*sorted(small.intersection(self._list(split))), *names])
 
-    def publish(self, split: str, files: Iterable[Path], manifest: Manifest | None = None) -> None:
+    def publish(self, split: str, files: list[Path], manifest: Manifest | None = None) -> None:
         """Move finished files in from the workspace, and then write the manifest."""
+        if manifest:
+            self._check_names_are_free(split, manifest)
         self._move_in(split, files)
         if manifest:
             for name, data in companions.for_a_packed_folder({"": manifest}).items():
@@ -106,6 +132,14 @@ class Destination:
             if split:
                 self._describe_splits({split: manifest})
             self._write(split, MANIFEST_NAME, manifest.encode())
+
+    def _check_names_are_free(self, split: str, manifest: Manifest) -> None:
+        for name in sorted({shard.name for shard in manifest.shards} & {*self._list(split)}):
+            if not self._is_our_shard(split, name):
+                raise ShardkitError(
+                    f"{self.store(split).describe(name)} is in the way of a new shard, and does "
+                    "not look like shardkit's. Move it, and the same command carries on."
+                )
 
     def _describe_splits(self, new: dict[str, Manifest]) -> None:
         """Tell timm and Hugging Face of the splits that are whole, and of `new`."""
@@ -150,16 +184,23 @@ class Destination:
             with contextlib.suppress(OSError):
                 folder.rmdir()  # if it is empty
 
+    def _remove_link(self, split: str) -> bool:
+        """A dataset that is only linked here may be shared, or be the source."""
+        folder = self.root / split
+        linked = bool(split) and folder.is_symlink() and (folder / MANIFEST_NAME).exists()
+        if linked:
+            folder.unlink()
+        return linked
+
     def _list(self, split: str) -> list[str]:
         return sorted(set(self._names(split)) - _HARMLESS)
 
     def _is_split(self, name: str) -> bool:
         """Packed as a split of this folder, rather than by a command of its own."""
         try:
-            manifest = self.manifest(name)
-        except DataError:
+            return read_manifest(self.store(name)).origin.get("split") == name
+        except (NoDataset, DataError):
             return False
-        return manifest is not None and manifest.origin.get("split") == name
 
     def _is_packed(self, split: str) -> bool:
         with contextlib.suppress(DataError):
@@ -190,3 +231,11 @@ class Destination:
             f"The destination {where} holds something else ({names[0]}{more}). "
             "Choose a new or empty folder: --overwrite replaces only what shardkit packed."
         )
+
+
+def _linked_from(folder: Path) -> Iterator[Path]:
+    """The tars and folders that links in `folder` point to."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() and (entry.name.endswith(".tar") or os.path.isdir(entry)):
+                yield Path(os.path.realpath(entry))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from packing.support import class_folder, contents, jpeg, run_pack
@@ -145,3 +146,46 @@ def test_two_packs_cannot_share_a_destination(source, splits, dest):
     refused = pytest.raises(ShardkitError, match="holds something else")
     with Destination(str(dest / "train")).claimed(), refused:
         pack(splits, dest, overwrite=True)
+
+
+@pytest.mark.parametrize("target", ["train", "train/shard-000000.tar"])
+def test_a_dataset_is_not_overwritten_from_links_to_it(splits, dest, tmp_path, target):
+    pack(splits, dest)
+    before, links = contents(dest), tmp_path / "links"
+    links.mkdir()
+    (links / (dest / target).name).symlink_to(dest / target)
+    with pytest.raises(UsageError, match="lies in the destination"):
+        pack(links, dest, overwrite=True)
+    assert contents(dest) == before
+
+
+def test_overwrite_removes_a_linked_split_and_not_what_it_points_to(source, splits, dest, tmp_path):
+    shared = tmp_path / "shared"
+    pack(splits, shared)
+    before = contents(shared)
+    for each in (source, splits):
+        shutil.rmtree(dest, ignore_errors=True)
+        shutil.copytree(shared / "train", dest / "train")
+        (dest / "val").symlink_to(shared / "val")
+        pack(each, dest, size=16, overwrite=True)
+        assert contents(shared) == before and not (dest / "val").is_symlink()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "index.bin", "sizes.json", "shard-000000.tar"])
+def test_overwrite_spares_files_that_lie_beside_the_splits(source, splits, dest, name):
+    pack(splits, dest)
+    (dest / name).write_text("mine")
+    before = contents(dest)
+    with pytest.raises(ShardkitError, match=f"holds something else .{name}"):
+        pack(source, dest, overwrite=True)
+    assert contents(dest) == before
+
+
+def test_a_strangers_file_with_a_new_shards_name_is_not_replaced(source, dest):
+    pack(source, dest)
+    (dest / "shard-000001.tar").write_text("mine")
+    with pytest.raises(ShardkitError, match=r"shard-000001.tar is in the way"):
+        pack(source, dest, shard_size="10KB", overwrite=True)
+    assert (dest / "shard-000001.tar").read_text() == "mine"
+    (dest / "shard-000001.tar").unlink()
+    assert pack(source, dest, shard_size="10KB").datasets[0].resumed == 30
