@@ -33,7 +33,7 @@ class DecodeCheck:
         self._under_way: deque[tuple[Painting, int]] = deque()
         self._bytes = 0
 
-    def add(self, number: int, task: np.ndarray, span: bytes | memoryview) -> None:
+    def add(self, number: int, task: np.ndarray, span: memoryview) -> None:
         """`task` has one row."""
         out = np.empty(int(task["width"][0]) * int(task["height"][0]) * 3, np.uint8)
         zero = np.zeros(1, np.int64)

@@ -11,29 +11,18 @@ from shardkit.format.index import INDEX_NAME
 from shardkit.reading.threads import Pool
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
+from shardkit.storage.stream import Stream, block_spans
 
-BLOCK_BYTES = 8 << 20
 
-
-class FileStream:
+class FileStream(Stream):
     """A block that cannot be read comes as zeros and is noted, so that the rest can be checked."""
 
     def __init__(
         self, store: Store, name: str, size: int, pool: Pool, advance: Callable[[int], object]
     ) -> None:
         self._store, self._name, self._pool, self._advance = store, name, pool, advance
-        self.position = 0
         self.failures: list[tuple[range, str]] = []
-        self._blocks, self._rest = self._read_ahead(size), memoryview(b"")
-
-    def pieces(self, size: int) -> Iterator[memoryview]:
-        """The next `size` bytes."""
-        while size:
-            self._rest = self._rest or next(self._blocks)
-            piece, self._rest = self._rest[:size], self._rest[size:]
-            size -= len(piece)
-            self.position += len(piece)
-            yield piece
+        super().__init__(self._read_ahead(size))
 
     def failure_in(self, start: int, stop: int) -> str | None:
         failed = (why for span, why in self.failures if span.start < stop and start < span.stop)
@@ -41,8 +30,7 @@ class FileStream:
 
     def _read_ahead(self, size: int) -> Iterator[memoryview]:
         ahead: deque[Future[memoryview]] = deque()
-        for start in range(0, size, BLOCK_BYTES):
-            span = range(start, min(start + BLOCK_BYTES, size))
+        for span in block_spans(size):
             ahead.append(self._pool.submit(functools.partial(self._read, span)))
             if len(ahead) > self._store.parallel_reads:
                 yield self._arrived(ahead.popleft())

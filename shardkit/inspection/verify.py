@@ -1,7 +1,6 @@
 """Checking every byte of a dataset in one pass, and going on past whatever is damaged."""
 
 import contextlib
-import hashlib
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -107,13 +106,11 @@ class _Verifier:
     def _check_index(self) -> None:
         if (size := self._size(INDEX_NAME)) is None:
             return
-        digest = hashlib.sha256()
         stream = FileStream(self._store, INDEX_NAME, size, self._pool, lambda _: None)
-        for piece in stream.pieces(size):
-            digest.update(piece)
+        sha256 = stream.sha256(size)
         if failure := stream.failure_in(0, size):
             self._file.causes.append(f"it cannot be read: {failure}")
-        elif digest.hexdigest() != self._manifest.index.sha256:
+        elif sha256 != self._manifest.index.sha256:
             self._file.causes.append(_MISMATCH)
         with self._noting_index_damage():
             self._index = Index(self._store, self._manifest)
@@ -125,7 +122,7 @@ class _Verifier:
             self._file.causes.append(f"it has {size:,} bytes, not {shard.size:,}")
         end = min(size or 0, shard.size)
         stream = FileStream(self._store, shard.name, end, self._pool, self._bar.update)
-        gaps, known = 0, 0
+        known = 0
         for number, records in self._sound_records(first, first + shard.samples):
             known += len(records)
             tasks = whole_tasks(records) if self._decoder else records
@@ -135,25 +132,20 @@ class _Verifier:
                     cause = "the shard ends before it does" if size else "it is lost with its shard"
                 elif offset < stream.position:
                     cause = "the index has it overlap the sample before"
+                elif zlib.crc32(span := stream.span(offset, length)) == checksum:
+                    if self._decoder:
+                        self._decoder.add(number + row, tasks[row : row + 1], span)
+                    continue
+                elif failure := stream.failure_in(offset, offset + length):
+                    cause = f"it lies in a block that cannot be read: {failure}"
                 else:
-                    gaps = _checksum(stream, offset - stream.position, gaps)
-                    pieces = list(stream.pieces(length))
-                    span = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-                    if zlib.crc32(span) == checksum:
-                        if self._decoder:
-                            self._decoder.add(number + row, tasks[row : row + 1], span)
-                        continue
-                    failure = stream.failure_in(offset, offset + length)
-                    cause = (
-                        f"it lies in a block that cannot be read: {failure}"
-                        if failure
-                        else _MISMATCH
-                    )
+                    cause = _MISMATCH
                 self._file.samples.append(DamagedSample(number + row, None, cause))
         self._result.unchecked += shard.samples - known
-        whole = known == shard.samples and end == shard.size
-        if whole and _checksum(stream, end - stream.position, gaps) != shard.gap_checksum:
-            self._file.causes.append("bytes outside its samples have changed")
+        if known == shard.samples and end == shard.size:
+            stream.skip_to(end)
+            if stream.gap_checksum != shard.gap_checksum:
+                self._file.causes.append("bytes outside its samples have changed")
         if stream.failures and not (self._file.causes or self._file.samples):
             self._file.causes.append(f"it cannot be read: {stream.failures[0][1]}")
 
@@ -219,12 +211,6 @@ class _Verifier:
     def _note_index(self, cause: str) -> None:
         if cause not in self._index_file.causes[-10:]:
             self._index_file.causes.append(cause)
-
-
-def _checksum(stream: FileStream, size: int, checksum: int) -> int:
-    for piece in stream.pieces(size):
-        checksum = zlib.crc32(piece, checksum)
-    return checksum
 
 
 def _raise_if_unavailable(error: Exception) -> None:

@@ -16,10 +16,10 @@ from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
 from shardkit.packing.report import Progress
 from shardkit.packing.sources.names import split_order
 from shardkit.storage import Folder
+from shardkit.storage.stream import Stream
 
 DEFAULT_READERS = ("dali", "wids", "open_clip")
 READERS = (*DEFAULT_READERS, "timm", "huggingface")
-_READ_BYTES = 16 << 20
 
 Member = tuple[str, int, int]  # its name, and the offset and size of its data
 
@@ -111,17 +111,13 @@ def _as_packed(manifest: Manifest, first: int, records: np.ndarray) -> Iterator[
 
 def _as_read(index: Index, first: int, records: np.ndarray) -> Iterator[list[Member]]:
     shard, fields = index.shard_of(first), set(index.manifest.fields)
-    block, block_start = memoryview(b""), 0
+    stream = Stream.of(index.store, shard.name, shard.size)
     rows = records[["offset", "size", "checksum"]].tolist()
     for number, (offset, size, checksum) in enumerate(rows, first):
-        if offset + size > block_start + len(block):
-            length = min(max(size, _READ_BYTES), shard.size - offset)
-            block, block_start = memoryview(bytearray(length)), offset
-            try:
-                index.store.stream_into(shard.name, offset, block, keep_cached=False)
-            except OSError as error:
-                raise index.read_error(shard, offset, error) from error
-        span = block[offset - block_start :][:size]
+        try:
+            span = stream.span(offset, size)
+        except OSError as error:
+            raise index.read_error(shard, offset, error) from error
         if zlib.crc32(span) != checksum:
             raise index.sample_error(number, "its checksum does not match")
         try:

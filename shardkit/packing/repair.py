@@ -2,14 +2,12 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
-from shardkit.format import tar
 from shardkit.format.index import INDEX_NAME, section_ends
 from shardkit.format.index_writer import write_index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard
@@ -20,8 +18,8 @@ from shardkit.packing.gather_round import Layout, Members
 from shardkit.packing.rounds import Rounds
 from shardkit.storage import Store
 from shardkit.storage.publish import publishing
-
-_READ_BYTES = 16 << 20
+from shardkit.storage.store import Unavailable
+from shardkit.storage.stream import Stream
 
 
 def repair(rounds: Rounds, dest: Destination, manifest: Manifest) -> list[str]:
@@ -92,7 +90,7 @@ def _index_parts(store: Store, manifest: Manifest) -> Iterator[ShardIndex | None
     first = 0
     for shard in manifest.shards:
         part = None
-        with contextlib.suppress(OSError):
+        with _unreadable_is_damaged():
             if (first + shard.samples) * RECORD.itemsize <= store.size(INDEX_NAME):
                 part = _index_part(store, first, shard.samples, names_at)
         yield part
@@ -115,41 +113,33 @@ def _index_part(store: Store, first: int, count: int, names_at: int) -> ShardInd
 
 
 def _is_sound(store: Store, shard: Shard, part: ShardIndex) -> bool:
-    spans = part.records[["size", "checksum"]].tolist()
-    spans.append((len(tar.END_OF_ARCHIVE), shard.gap_checksum))
-    try:
-        if not store.size(shard.name) == shard.size == sum(size for size, _ in spans):
-            return False
-        blocks, block = _blocks(store, shard.name), memoryview(b"")
-        for size, expected in spans:
-            checksum = 0
-            while size:
-                block = block or next(blocks)
-                piece, block = block[:size], block[size:]
-                checksum, size = zlib.crc32(piece, checksum), size - len(piece)
-            if checksum != expected:
-                return False
-    except OSError:
-        return False
-    return True
+    spans = part.records[["offset", "size", "checksum"]].tolist()
+    stream = Stream.of(store, shard.name, shard.size)
+    with _unreadable_is_damaged():
+        if store.size(shard.name) == shard.size and all(
+            offset + size <= shard.size and zlib.crc32(stream.span(offset, size)) == checksum
+            for offset, size, checksum in spans
+        ):
+            stream.skip_to(shard.size)
+            return stream.gap_checksum == shard.gap_checksum
+    return False
 
 
 def _sha256(store: Store, name: str) -> str | None:
-    hasher = hashlib.sha256()
+    with _unreadable_is_damaged():
+        size = store.size(name)
+        return Stream.of(store, name, size).sha256(size)
+    return None
+
+
+@contextlib.contextmanager
+def _unreadable_is_damaged() -> Iterator[None]:
     try:
-        for block in _blocks(store, name):
-            hasher.update(block)
+        yield
+    except Unavailable:
+        raise  # the server's fault, and no reason to pack everything again
     except OSError:
-        return None
-    return hasher.hexdigest()
-
-
-def _blocks(store: Store, name: str) -> Iterator[memoryview]:
-    size = store.size(name)
-    for offset in range(0, size, _READ_BYTES):
-        block = memoryview(bytearray(min(_READ_BYTES, size - offset)))
-        store.stream_into(name, offset, block, keep_cached=False)
-        yield block
+        pass
 
 
 def _not_the_same(store: Store) -> ShardkitError:

@@ -13,16 +13,15 @@ from shardkit.format.index_writer import write_index
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import RECORD, Codec
 from shardkit.format.shard import ShardIndexBuilder, StoredImage
-from shardkit.inspection import file_stream
 from shardkit.inspection.verify import verify
 from shardkit.reading.dataset import index_of
-from shardkit.storage import LocalStore
+from shardkit.storage import LocalStore, stream
 from shardkit.storage.store import Unavailable
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(file_stream, "BLOCK_BYTES", 5000)  # so that samples straddle them
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 5000)  # so that samples straddle them
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@ from packing.support import class_folder, contents, jpeg, run_pack
 
 from shardkit import ShardkitError, pack
 from shardkit.packing import resize_round
+from shardkit.storage import LocalStore
+from shardkit.storage.store import Unavailable
 
 OPTIONS = {"size": 24, "shard_size": "40KB"}
 SHARD = "shard-000001.tar"
@@ -80,3 +82,30 @@ def test_the_command_repairs_one_split(tmp_path):
     output = run_pack(source, dest, "--repair").stdout
     assert "train is sound" in output and "val: rebuilt shard-000000.tar" in output
     assert contents(dest) == expected
+
+
+@pytest.mark.parametrize(("first", "then"), [("", "train"), ("train", "")])
+def test_a_split_is_repaired_where_it_lies_however_it_was_packed(tmp_path, first, then):
+    source, dest = class_folder(tmp_path / "source/train").parent, tmp_path / "dest"
+    class_folder(source / "val", 4)
+    pack(source / first, dest / first)
+    assert pack(source / then, dest / then).datasets[0].status == "already packed"
+    expected = contents(dest)
+    damage(dest / "train/shard-000000.tar", 700)
+    assert pack(source / then, dest / then, repair=True).datasets[0].status == "repaired"
+    assert contents(dest) == expected
+
+
+@pytest.mark.parametrize("lost", [SHARD, "index.bin"])
+def test_a_server_that_is_down_is_not_taken_for_damage(packed, monkeypatch, lost):
+    source, dest, _ = packed
+    size = LocalStore.size
+
+    def failing(self, name):
+        if name == lost:
+            raise Unavailable("no answer")
+        return size(self, name)
+
+    monkeypatch.setattr(LocalStore, "size", failing)
+    with pytest.raises(ShardkitError, match="no answer"):
+        pack(source, dest, **OPTIONS, repair=True)
