@@ -7,17 +7,18 @@ from pathlib import Path
 
 import shardkit
 
-BASE = {"errors", "text", "storage", "format", "imaging", "plan"}
+BASE = {"errors", "text", "progress", "storage", "format", "imaging", "plan"}
 MAY_IMPORT = {
     "errors": set(),
     "storage": {"errors"},
     "imaging": {"errors", "format"},
     "text": set(),
+    "progress": set(),
     "plan": {"errors"},
     "format": {"errors", "storage"},
     "reading": BASE,
     "packing": BASE,
-    "inspection": BASE | {"reading", "packing"},
+    "inspection": BASE | {"reading"},
     "bench": BASE | {"reading", "packing"},
     "cli": BASE | {"reading", "packing", "bench", "inspection"},
     "__init__": BASE | {"reading", "packing"},

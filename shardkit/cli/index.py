@@ -8,7 +8,7 @@ import typer
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
-from shardkit.packing.report import Progress
+from shardkit.progress import Progress
 from shardkit.text import byte_size, counted, printable
 
 

@@ -14,7 +14,7 @@ from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard, read_manife
 from shardkit.format.record import RECORD, seals
 from shardkit.inspection.decode_check import DecodeCheck, whole_tasks
 from shardkit.inspection.file_stream import FileStream
-from shardkit.packing.report import Progress
+from shardkit.progress import Progress
 from shardkit.reading.threads import Pool
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable

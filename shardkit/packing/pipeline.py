@@ -20,12 +20,13 @@ from shardkit.packing.origin import change, origin_of
 from shardkit.packing.pool import InProcess, Pool
 from shardkit.packing.ray_pool import RayPool
 from shardkit.packing.repair import repair
-from shardkit.packing.report import PackedDataset, PackResult, Progress
+from shardkit.packing.report import PackedDataset, PackResult
 from shardkit.packing.resize_round import Recipe
 from shardkit.packing.rounds import Rounds
 from shardkit.packing.sources import open_source
 from shardkit.packing.sources.base import Detected, SourceOptions
 from shardkit.packing.workspace import Shelf
+from shardkit.progress import Progress
 from shardkit.storage import LocalStore, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
 from shardkit.storage.urls import is_url

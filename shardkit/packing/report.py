@@ -1,11 +1,8 @@
-"""What a pack tells its user: progress on standard error, and a result."""
+"""The result of a pack."""
 
 import dataclasses
-import sys
 from dataclasses import dataclass
 from typing import Any
-
-from tqdm import tqdm
 
 from shardkit.format.manifest import Manifest
 
@@ -51,26 +48,3 @@ class PackResult:
         summed = ("samples", "shards", "bytes", "skipped", "left_out")
         totals = {name: sum(getattr(each, name) for each in self.datasets) for name in summed}
         return {**totals, **dataclasses.asdict(self)}
-
-
-class Progress:
-    def __init__(self, shown: bool | None) -> None:
-        self._live = sys.stderr is not None and sys.stderr.isatty()
-        self._shown = self._live if shown is None else shown
-
-    def say(self, message: str) -> None:
-        if self._shown:
-            tqdm.write(message, sys.stderr)
-
-    def bar(self, label: str, total: int | None, unit: str, done: int = 0) -> tqdm:
-        return tqdm(
-            desc=label,
-            total=total,
-            initial=done,
-            unit=unit,
-            unit_scale=unit == "B",
-            smoothing=0.05,  # work arrives in lumps
-            mininterval=0.2 if self._live else 30,  # spare log files
-            maxinterval=60,
-            disable=not self._shown,
-        )

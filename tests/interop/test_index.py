@@ -21,7 +21,7 @@ from shardkit.imaging.convert import decode_rgb
 from shardkit.inspection.verify import verify
 from shardkit.packing.indexing import tape
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
-from shardkit.packing.report import Progress
+from shardkit.progress import Progress
 from shardkit.reading.dataset import index_of
 from shardkit.storage import open_store
 

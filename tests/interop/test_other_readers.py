@@ -16,7 +16,7 @@ from servers import s3_server
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.packing.export import DEFAULT_READERS, export
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
-from shardkit.packing.report import Progress
+from shardkit.progress import Progress
 from shardkit.storage import open_store
 
 QUIET = Progress(False)

@@ -30,9 +30,9 @@ from shardkit.packing.indexing.scan import Reading, Scan, Scanned
 from shardkit.packing.indexing.tars import Tars
 from shardkit.packing.pool import InProcess, Pool
 from shardkit.packing.ray_pool import RayPool
-from shardkit.packing.report import Progress
 from shardkit.packing.sources.base import Skip
 from shardkit.packing.sources.labels import read_classes
+from shardkit.progress import Progress
 from shardkit.storage import Folder, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
 
