@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_MASK = 2**64 - 1
+from shardkit.plan.randomness import scramble
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,7 @@ class Order:
         return cls(salt if shuffle else None)
 
     def key(self, number: int) -> int:
-        return number if self.salt is None else _scramble(_scramble(number) ^ self.salt)
-
-
-def _scramble(value: int) -> int:
-    """SplitMix64's output function: a one-to-one hash of 64 bits."""
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
-    return value ^ value >> 31
+        return number if self.salt is None else scramble(scramble(number) ^ self.salt)
 
 
 def cut_shards(keys: np.ndarray, sizes: np.ndarray, shard_size: int) -> tuple[list[int], list[int]]:

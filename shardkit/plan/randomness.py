@@ -1,10 +1,14 @@
 """Random numbers as pure functions of a key and a counter, the same on every NumPy version."""
 
 import hashlib
+from typing import TypeVar
 
 import numpy as np
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_MASK = 2**64 - 1
+
+_Bits = TypeVar("_Bits", int, np.ndarray)
 
 
 def key(*parts: int | str) -> int:
@@ -13,12 +17,16 @@ def key(*parts: int | str) -> int:
     return int.from_bytes(digest, "little")
 
 
+def scramble(x: _Bits) -> _Bits:
+    """SplitMix64's output function: a one-to-one hash of 64 bits, for an int or a uint64 array."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
 def words(key: int, counters: np.ndarray) -> np.ndarray:
     """SplitMix64's output at each counter. Distinct counters give distinct words."""
-    x = counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    return scramble(counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key))
 
 
 def uniform(key: int, counters: np.ndarray) -> np.ndarray:
