@@ -18,6 +18,7 @@ from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.storage import LocalStore
 from shardkit.storage.machine import usable_cores
+from shardkit.storage.urls import is_url
 from shardkit.text import printable
 
 _ROUGH_SECONDS = 0.2
@@ -67,7 +68,7 @@ def _open(
     path: str, options: BenchOptions, open_dataset: Callable[[str], Dataset]
 ) -> Dataset | Listing:
     folder = os.path.expanduser(path)
-    if "://" in path or _is_dataset(folder):
+    if is_url(path) or _is_dataset(folder):
         return open_dataset(path)
     if not os.path.isdir(folder):
         cause = "it is not a folder" if os.path.exists(folder) else "it does not exist"

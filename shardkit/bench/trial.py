@@ -57,13 +57,13 @@ class Tally:
         """Wait for the other readers."""
         self._meeting.wait()
 
-    def add(self, images: float, size: int = 0, reads: int = 1) -> None:
+    def add(self, images: float, size: int = 0) -> None:
         """Count finished work. When the time is up, this does not return."""
         with self._lock:
             now, row = time.monotonic(), self._row
             row[_IMAGES] += images
             row[_BYTES] += size
-            row[_READS] += reads
+            row[_READS] += 1
             row[_SECONDS] = now - self._origin
         if now >= self._deadline:
             raise _TimeIsUp

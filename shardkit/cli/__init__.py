@@ -1,15 +1,17 @@
 """The `shardkit` command: a thin file for each subcommand."""
 
+import io
 import sys
 import warnings
 
 import typer
+from tqdm import tqdm
 
 from shardkit.cli.bench_io import bench_io
 from shardkit.cli.export import export
 from shardkit.cli.index import index
 from shardkit.cli.info import info
-from shardkit.cli.pack import pack, show_warning
+from shardkit.cli.pack import pack
 from shardkit.cli.verify import verify
 from shardkit.errors import ShardkitError, UsageError
 
@@ -28,9 +30,16 @@ def _shardkit() -> None:
 
 
 def main() -> None:
-    warnings.showwarning = show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="shardkit")
-    except ShardkitError as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="shardkit")
+    except (ShardkitError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    tqdm.write(f"Warning: {message}", sys.stderr)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.output_flags import JsonFlag
 from shardkit.cli.picture_file import PictureFile
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.errors import UsageError
@@ -35,7 +36,7 @@ def bench_io(
         str | None, typer.Option(metavar="FILE", help="Draw throughput and memory over time.")
     ] = None,
     storage_options: StorageFlag = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Find out whether seeks, bandwidth or decoding will hold training back."""
     from shardkit.bench import report

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.output_flags import JsonFlag, QuietFlag
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.packing import export as exporting
 from shardkit.progress import Progress
@@ -24,8 +25,8 @@ def export(
         bool, typer.Option("--overwrite", help="Replace such files where they differ.")
     ] = False,
     storage_options: StorageFlag = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    quiet: QuietFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write the index files that DALI, wids and open_clip want, beside the shards."""
     root = open_store(dataset, parse_storage_options(storage_options))

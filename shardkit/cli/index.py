@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.output_flags import JsonFlag, QuietFlag
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
@@ -53,8 +54,8 @@ def index(
         bool, typer.Option("--overwrite", help="Replace an earlier index.")
     ] = False,
     storage_options: StorageFlag = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    quiet: QuietFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Make existing WebDataset tars readable by Reader, without copying or changing them."""
     options = IndexOptions(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shardkit.cli.output_flags import JsonFlag
 from shardkit.cli.picture_file import PictureFile
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import SKIPPED_NAME
@@ -29,7 +30,7 @@ def info(
         bool, typer.Option("--exact", help="Count all samples, even past ten million.")
     ] = False,
     storage_options: StorageFlag = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset holds: samples, classes, image sizes, shards and pack options."""
     suffixes = ".png", ".jpg", ".jpeg", ".webp"

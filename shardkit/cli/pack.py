@@ -2,17 +2,17 @@
 
 import json
 import sys
-import warnings
 from typing import Annotated, Any
 
 import typer
-from tqdm import tqdm
 
+from shardkit.cli.output_flags import JsonFlag, QuietFlag
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing import pipeline
 from shardkit.packing.options import NAMES, PackOptions
 from shardkit.packing.report import PackedDataset
+from shardkit.text import byte_size, counted
 
 
 def _option(panel: str, metavar: str | None, help: str, default: object = False) -> Any:
@@ -96,16 +96,14 @@ def pack(
         bool | None, typer.Option("--repair", help="Rebuild the damaged files of DEST.")
     ] = None,
     storage_options: StorageFlag = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    quiet: QuietFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Resize and shuffle a source of images into tar shards. Run it again to carry on."""
     options = {name: context.params[name] for name in NAMES}
     options["storage_options"] = parse_storage_options(storage_options)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_warning
-            result = pipeline.pack(source, dest, config=config, progress=not quiet, **options)
+        result = pipeline.pack(source, dest, config=config, progress=not quiet, **options)
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from the finished work.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -113,15 +111,11 @@ def pack(
         print(json.dumps(result.as_dict()))
         return
     for dataset in result.datasets:
-        print(_summary(dataset).encode(errors="backslashreplace").decode())
+        print(_summary(dataset))
     if new := sum(d.samples - d.resumed for d in result.datasets if d.status == "packed"):
-        how = f"on {_count(result.workers, 'Ray worker')}" if result.workers else "without Ray"
+        how = f"on {counted(result.workers, 'Ray worker')}" if result.workers else "without Ray"
         rate = new / max(result.seconds, 0.01)
         print(f"Took {result.seconds:,.1f} s {how}: {rate:,.0f} images/s.")
-
-
-def show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    tqdm.write(f"Warning: {message}", sys.stderr)
 
 
 def _summary(dataset: PackedDataset) -> str:
@@ -129,20 +123,16 @@ def _summary(dataset: PackedDataset) -> str:
         return f"Repaired {dataset.path}: rebuilt {', '.join(dataset.repaired)}."
     if dataset.status == "sound":
         return f"{dataset.path} is sound: there is nothing to repair."
-    classes = f" of {_count(dataset.classes, 'class', 'classes')}" if dataset.classes else ""
+    classes = f" of {counted(dataset.classes, 'class', 'classes')}" if dataset.classes else ""
     contents = (
-        f"{_count(dataset.samples, 'image')}{classes} in {_count(dataset.shards, 'shard')}, "
-        f"{tqdm.format_sizeof(dataset.bytes, 'B')}"
+        f"{counted(dataset.samples, 'image')}{classes} in {counted(dataset.shards, 'shard')}, "
+        f"{byte_size(dataset.bytes)}"
     )
     lead = "Packed {}" if dataset.status == "packed" else "{} is already packed"
     summary = f"{lead.format(dataset.path)}: {contents}."
     if dataset.skipped:
         summary += (
-            f"\nSkipped {_count(dataset.skipped - dataset.left_out, 'bad file')} and left out "
-            f"{_count(dataset.left_out, 'other file')}: see {dataset.path}/{SKIPPED_NAME}"
+            f"\nSkipped {counted(dataset.skipped - dataset.left_out, 'bad file')} and left out "
+            f"{counted(dataset.left_out, 'other file')}: see {dataset.path}/{SKIPPED_NAME}"
         )
     return summary
-
-
-def _count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.output_flags import JsonFlag, QuietFlag
 from shardkit.cli.storage_options import StorageFlag, parse_storage_options
 from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.inspection import verify as checking
@@ -21,8 +22,8 @@ def verify(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
     decode: Annotated[bool, typer.Option("--decode", help="Decode every image too.")] = False,
     storage_options: StorageFlag = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    quiet: QuietFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check every byte of a dataset, and name what is damaged."""
     store = open_store(dataset, parse_storage_options(storage_options))

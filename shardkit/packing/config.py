@@ -17,7 +17,7 @@ Pairs = Iterable[tuple[Any, Any]]
 
 def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's options, checked. Its paths are relative to the file."""
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise UsageError(f"The config {path} must be named .toml, .yaml, .yml or .json.")
@@ -48,8 +48,8 @@ def _by_option(pairs: Pairs) -> dict[str, Any]:
     values = {}
     for key, value in pairs:
         name = re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower())
-        if name == "no_shuffle" and isinstance(value, bool):
-            name, value = "shuffle", not value
+        if name in ("no_shuffle", "no_parallel_reads") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
         if name in values:
             raise ValueError(f"{key!r} is given twice. Keep one.")
         values[name] = value

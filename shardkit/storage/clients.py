@@ -54,12 +54,12 @@ class Clients:
         kind = filesystem_class(url)
         if kind.async_impl:
             options["loop"] = self._loop
-        if url.scheme == "s3":
-            ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
-            options["config_kwargs"] = ours | options.get("config_kwargs", {})
-        elif url.scheme not in _KNOWN:
-            options = kind._get_kwargs_from_urls(url.with_secrets()) | options
         try:
+            if url.scheme == "s3":
+                ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
+                options["config_kwargs"] = ours | (options.get("config_kwargs") or {})
+            elif url.scheme not in _KNOWN:
+                options = kind._get_kwargs_from_urls(url.with_secrets()) | options
             made = kind(**{**options, "skip_instance_cache": True, "use_listings_cache": False})
         except Exception as error:
             raise ShardkitError(

@@ -69,6 +69,11 @@ def test_configs_as_people_save_them(tmp_path, name, data):
     assert read_config(tmp_path / name) == EXPECTED
 
 
+def test_a_config_takes_the_negative_flags(tmp_path):
+    (tmp_path / "a.toml").write_text("no-shuffle = true\nno-parallel-reads = true")
+    assert read_config(tmp_path / "a.toml") == {"shuffle": False, "parallel_reads": False}
+
+
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [

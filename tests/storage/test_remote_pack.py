@@ -203,6 +203,8 @@ def test_a_pack_that_was_taken_for_dead_publishes_nothing(bucket, source):
 def test_wrong_destinations_are_explained(bucket, source):
     with pytest.raises(ShardkitError, match="no such bucket"):
         pack(source, "s3://missing/out", storage_options=bucket.options)
+    with pytest.raises(ShardkitError, match="Check the storage options"):
+        pack(source, f"{bucket.url}/out", storage_options={**bucket.options, "config_kwargs": 3})
     with Front(forward(bucket.port)) as front:
         with pytest.raises(UsageError, match="give a folder, s3:// or gs://"):
             pack(source, f"{front.url}/out")
