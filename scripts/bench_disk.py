@@ -9,19 +9,20 @@ cores can keep up with the disk. See slowdisk.py for what is modelled and what i
 import argparse
 import json
 import multiprocessing
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+import slowdisk
+from slowdisk import MB_PER_S
 from synthetic import write_dataset
 
 from shardkit import CenterCrop, Reader
 from shardkit.plan.schedule import Schedule
 
-MB_PER_S, BATCH = 160, 256
+BATCH = 256
 
 
 def open_reader(dataset: Path, buffer_mib: int, **options: Any) -> Reader:
@@ -89,17 +90,8 @@ def size_of(dataset: Path) -> int:
 
 def on_modelled_disk(case: str, dataset: Path) -> str:
     mount = dataset.with_name("mount")
-    slowdisk = [
-        sys.executable,
-        Path(__file__).with_name("slowdisk.py"),
-        "--mb-per-s",
-        str(MB_PER_S),
-    ]
-    command = [*slowdisk, dataset, mount, "--", sys.executable, __file__, "--run", case, mount]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    result, disk = json.loads(done.stdout), json.loads(done.stderr.splitlines()[-1])
+    output, disk = slowdisk.run(dataset, mount, [sys.executable, __file__, "--run", case, mount])
+    result = json.loads(output)
     if "note" in result:
         return result["note"]
     megabytes = size_of(dataset) / 1e6

@@ -8,16 +8,13 @@ source is included.
 """
 
 import argparse
-import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import slowdisk
 from repeat import repeat_images
-
-SLOWDISK = Path(__file__).with_name("slowdisk.py")
 
 
 def main() -> None:
@@ -41,13 +38,9 @@ def main() -> None:
         print(f"{args.files:,} files, {args.workers} workers, on a modelled disk")
         print(f"{'':<32} {'seeks':>6} {'MB':>7} {'busy s':>7} {'files/busy s':>13}")
         for name, arguments in cases.items():
-            model = [SLOWDISK, f"--spare-mb={args.files // 8}", contents, disk, "--"]
-            pack = ["-m", "shardkit", "pack", disk / "source", *arguments, "--quiet"]
-            command = [sys.executable, *model, sys.executable, *pack, f"--workers={args.workers}"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr)
-            head = json.loads(done.stderr.splitlines()[-1])
+            pack = [sys.executable, "-m", "shardkit", "pack", disk / "source", *arguments]
+            pack += ["--quiet", f"--workers={args.workers}"]
+            _, head = slowdisk.run(contents, disk, pack, f"--spare-mb={args.files // 8}")
             shutil.rmtree(elsewhere, ignore_errors=True)
             print(
                 f"{name:<32} {head['seeks']:>6,} {head['mb']:>7,.0f} {head['busy_s']:>7.1f} "

@@ -11,6 +11,7 @@ import argparse
 import json
 import multiprocessing
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -52,15 +53,12 @@ def on_modelled_disk(data: Path, case: Case, seconds: float) -> tuple[Any, list[
             super().serve(offset, size)
             log.append((time.time(), size, self.busy_s - before))
 
-    mount, output = data.with_name("mount"), data.with_name("result.json")
+    mount = data.with_name("mount")
     bench = [sys.executable, "-m", "shardkit", "bench-io", mount, "--json"]
     bench += [f"--ranks={case.ranks}", f"--seconds={seconds}"]
-    command = ["sh", "-c", '"$@" > "$0"', output, *bench]
-    sys.argv[1:] = map(str, [f"--mb-per-s={case.mb_per_s}", data, mount, "--", *command])
-    slowdisk.Head = LoggingHead
-    if slowdisk.main():
-        raise RuntimeError("bench-io failed")
-    return json.loads(output.read_text())["results"][0], log
+    with slowdisk.mounted(data, mount, LoggingHead(slowdisk.SEEK_MS, case.mb_per_s)):
+        output = subprocess.check_output(bench)
+    return json.loads(output)["results"][0], log
 
 
 def check(name: str, data: Path, images: int, seconds: float) -> bool:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import slowdisk
 from repeat import repeat_images
 
 import shardkit
@@ -22,7 +23,6 @@ from shardkit.bench import chart, report
 from shardkit.bench.measure import measure
 from shardkit.bench.options import BenchOptions
 
-SLOWDISK = Path(__file__).with_name("slowdisk.py")
 CACHED = 0.9
 TITLE = "On a modelled hard disk (8 ms a seek, 160 MB/s), with 90% of the data fitting in memory"
 
@@ -58,7 +58,7 @@ def main() -> None:
         repeat_images(args.images, contents / "folder", args.files, shutil.copyfile)
         shardkit.pack(contents / "folder", contents / "packed", workers=0)
         again = [sys.executable, *sys.argv, f"--mounted={disk}"]
-        sys.exit(subprocess.call([sys.executable, SLOWDISK, contents, disk, "--", *again]))
+        sys.exit(subprocess.call(slowdisk.wrap(contents, disk, again)))
 
 
 if __name__ == "__main__":
