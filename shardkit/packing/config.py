@@ -1,6 +1,5 @@
 """Options from a TOML, YAML or JSON file."""
 
-import codecs
 import json
 import os
 import re
@@ -9,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import UsageError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.packing.options import PATH_OPTIONS, check_values
+from shardkit.packing.sources.text import open_text
 
 Pairs = Iterable[tuple[Any, Any]]
 
@@ -22,25 +22,15 @@ def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
     if parse is None:
         raise UsageError(f"The config {path} must be named .toml, .yaml, .yml or .json.")
     try:
-        values = check_values(_by_option(parse(_decode(path.read_bytes()))))
+        text = open_text(path.read_bytes(), "it").read().replace("\N{NO-BREAK SPACE}", " ")
+        values = check_values(_by_option(parse(text)))
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+    except (ShardkitError, ValueError, RecursionError) as error:
         raise UsageError(f"In the config {path}: {error}") from None
     for name in values.keys() & PATH_OPTIONS:
         values[name] = str(path.parent / values[name].replace("\\", "/"))
     return values
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")  # Notepad's "ANSI"
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _by_option(pairs: Pairs) -> dict[str, Any]:
