@@ -124,12 +124,13 @@ def test_abandoned_readers_and_iterators_leave_nothing(uneven):
 def test_memory_does_not_grow(uneven):
     body = """
         reader = make()
-        def after(epochs):
-            for _ in range(epochs):
-                for batch in reader:
-                    pass
+        def after_an_epoch():
+            for batch in reader:
+                pass
             return sum(each.memory_info().rss for each in (me, *me.children()))
-        early, late = after(10), after(50)  # 1 GB of results
+        sizes = [after_an_epoch() for _ in range(80)]  # 1.6 GB of results
+        # A worker's size swings by 15 MB with the results that it has waiting.
+        early, late = np.median(sizes[10:35]), np.median(sizes[-25:])
         assert late - early < 12e6, (early, late)
         """
     run(uneven, body)
