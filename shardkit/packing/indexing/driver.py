@@ -32,7 +32,7 @@ from shardkit.packing.pool import InProcess, Pool
 from shardkit.packing.ray_pool import RayPool
 from shardkit.packing.report import Progress
 from shardkit.packing.sources.base import Skip
-from shardkit.packing.sources.labels import read_classes
+from shardkit.packing.sources.class_list import read_classes
 from shardkit.storage import Folder, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
 

@@ -14,18 +14,12 @@ from shardkit.imaging.convert import BadImage
 from shardkit.packing.indexing.tape import Tape
 from shardkit.packing.sources.base import Skip
 from shardkit.packing.sources.names import is_clutter
-from shardkit.packing.sources.tar_file import Damaged, Header, headers
-from shardkit.packing.sources.webdataset import (
-    LABEL_FIELDS,
-    is_image_field,
-    json_object,
-    preference,
-)
+from shardkit.packing.sources.shard_fields import image_field, is_metadata, json_object, label_field
+from shardkit.packing.sources.tar_headers import BLANK_BLOCK, Damaged, Header, headers
 from shardkit.packing.transcode import as_stored
 from shardkit.storage import Store
 
 _MOST_BYTES, _MOST_MEMBERS = 1 << 30, 100  # of a sample
-_ZEROS = bytes(tar.BLOCK)
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ class _Pass:
         scan, tape, end, damage = self._scan, self._tape, 0, ""
         try:
             for header in headers(cast(BinaryIO, tape), scan.size):
-                while tape.look(end, end + tar.BLOCK) == _ZEROS:  # between joined archives
+                while tape.look(end, end + tar.BLOCK) == BLANK_BLOCK:  # between joined archives
                     self._close()
                     end += tar.BLOCK
                 start, end = end, tape.tell() + header.size + -header.size % tar.BLOCK
@@ -114,7 +108,7 @@ class _Pass:
 
     def _meet(self, header: Header, start: int, end: int) -> None:
         key, extension = tar.split_name(header.name)
-        ignored = is_clutter(header.name.rpartition("/")[2]) or re.match(r"__[^/]*__($|/)", key)
+        ignored = is_clutter(header.name.rpartition("/")[2]) or is_metadata(key)
         if extension and header.kind not in b"5D" and not ignored:
             if self._sample and (self._sample.key != key or extension in self._sample.members):
                 self._close()
@@ -150,13 +144,12 @@ class _Pass:
             raise _Bad(f"{len(sample.members):,} files share the key; use `shardkit pack`")
         if sample.flaw:
             raise _Bad(sample.flaw)
-        asked, images = self._scan.reading.image_column, filter(is_image_field, sample.members)
-        chosen = asked.lower() if asked else min(images, key=preference, default=None)
+        chosen = image_field(sample.members, self._scan.reading.image_column)
         if chosen is None or chosen not in sample.members:
             raise _Bad(f"the sample has no {chosen or 'image'}")
         span = self._tape.look(sample.start, sample.stop)
         fields = {
-            extension: span[offset - sample.start :][:size]
+            extension: span[offset - sample.start : offset - sample.start + size]
             for extension, (_, offset, size) in sample.members.items()
         }
         try:
@@ -174,7 +167,7 @@ class _Pass:
     def _label(self, fields: dict[str, bytes]) -> int:
         reading = self._scan.reading
         asked = reading.label_column
-        name = asked.lower() if asked else next((f for f in LABEL_FIELDS if f in fields), None)
+        name = label_field(fields, asked)
         if name is None or asked == "none":
             return NO_LABEL
         if name in fields:

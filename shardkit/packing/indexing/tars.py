@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.tar import BLOCK
 from shardkit.packing.sources.names import TAR_SUFFIXES, is_clutter
-from shardkit.packing.sources.tar_file import is_header, is_tar
+from shardkit.packing.sources.tar_file import is_compressed
 from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
 
 
@@ -60,7 +60,7 @@ class Tars:
         head = bytes(self.folder.read(first, 0, min(BLOCK, self.sizes[first])))
         for name in self.sizes:
             where = self.folder.describe(name)
-            if not name.lower().endswith(".tar") or (is_tar(head) and not is_header(head)):
+            if not name.lower().endswith(".tar") or is_compressed(head):
                 raise ShardkitError(
                     f"{where} is compressed, so it cannot be read from the middle. Decompress it, "
                     "or use `shardkit pack`."

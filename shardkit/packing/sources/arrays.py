@@ -19,9 +19,10 @@ from shardkit.packing.sources.base import (
     SourceOptions,
     digest,
 )
+from shardkit.packing.sources.class_list import read_classes
 from shardkit.packing.sources.containers import wrap_pixels
-from shardkit.packing.sources.files import fingerprint_of, stamp_of
-from shardkit.packing.sources.labels import number_cells, read_classes
+from shardkit.packing.sources.fingerprints import fingerprint_of, stamp_of
+from shardkit.packing.sources.labels import number_cells
 from shardkit.packing.sources.npy import Array, arrays_in
 from shardkit.packing.sources.tree import MAX_FILE_BYTES
 

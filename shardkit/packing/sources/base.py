@@ -9,7 +9,6 @@ ambiguous or needs an absent library raises ShardkitError; a wrong option raises
 """
 
 import hashlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -147,13 +146,3 @@ def digest(values: Iterable[object]) -> str:
     for value in values:
         hasher.update(ascii(value).encode() + b"\n")
     return hasher.hexdigest()[:32]
-
-
-def file_fingerprint(path: str | os.PathLike[str]) -> str:
-    """A large file's size and both its ends: cheap, and the same for a copy."""
-    end = 64 << 10
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        head = file.read(end)
-        file.seek(max(0, size - end))
-        return digest([size, hashlib.sha256(head + file.read(end)).digest()])

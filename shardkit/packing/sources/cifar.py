@@ -9,10 +9,11 @@ import numpy as np
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.packing.sources import names
 from shardkit.packing.sources.base import Detected, Item, Part, Source, SourceOptions, digest
+from shardkit.packing.sources.class_list import parse_classes, read_classes
 from shardkit.packing.sources.containers import ROW_BITS, wrap_pixels
-from shardkit.packing.sources.files import fingerprint_of, stamp_of
+from shardkit.packing.sources.fingerprints import fingerprint_of, stamp_of
 from shardkit.packing.sources.folder import Folder, path_of
-from shardkit.packing.sources.labels import check_label, parse_classes, read_classes
+from shardkit.packing.sources.labels import check_label
 from shardkit.packing.sources.tree import Member, Tree, Unreadable
 
 BATCH_NAME = re.compile(r"(.*/)?(data_batch_\d+|test_batch|train|test)\.bin")

@@ -11,7 +11,7 @@ from PIL import Image
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources import names
 from shardkit.packing.sources.base import Source, digest
-from shardkit.packing.sources.files import fingerprint_of, stamp_of
+from shardkit.packing.sources.fingerprints import fingerprint_of, stamp_of
 from shardkit.packing.sources.folder import path_of
 from shardkit.packing.sources.tree import Member
 

@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources import names
 from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions
-from shardkit.packing.sources.files import Sample, digest_many, file_parts, skip_parts
+from shardkit.packing.sources.class_list import read_classes
+from shardkit.packing.sources.files import Sample, file_parts, skip_parts
+from shardkit.packing.sources.fingerprints import digest_many
 from shardkit.packing.sources.folder import Folder
-from shardkit.packing.sources.labels import number_cells, read_classes
+from shardkit.packing.sources.labels import number_cells
 from shardkit.packing.sources.table import read_table
 from shardkit.packing.sources.text import fold, read_file
 from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Unreadable

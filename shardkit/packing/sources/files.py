@@ -2,7 +2,6 @@
 
 import itertools
 import marshal
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from shardkit.packing.sources.base import (
     Part,
     Skip,
     digest,
-    file_fingerprint,
 )
 from shardkit.packing.sources.names import SIDECAR_EXTENSIONS, extension, is_archive
 from shardkit.packing.sources.tree import (
@@ -221,17 +219,3 @@ def _item(sample: Sample, contents: list[bytes | Unreadable]) -> Item | Skip:
 def _skip(sample: Sample, member: Member, problem: Unreadable) -> Skip:
     where = "" if member is sample.image else f"its .{extension(member.name)} file: "
     return Skip(sample.name, f"{where}{problem}")
-
-
-def digest_many(*columns: Iterable[object]) -> str:
-    """`digest` for millions of values, which it takes a slice at a time."""
-    values = itertools.chain(*columns)
-    return digest(iter(lambda: list(itertools.islice(values, 4096)), []))
-
-
-def fingerprint_of(paths: Iterable[str]) -> str:
-    return digest(map(file_fingerprint, paths))
-
-
-def stamp_of(paths: Iterable[str]) -> str:
-    return digest(os.stat(path).st_mtime_ns for path in paths)

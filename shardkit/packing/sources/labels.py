@@ -1,6 +1,5 @@
-"""Class lists, and the numbers of labels that are given as text."""
+"""The numbers of labels that are given as text."""
 
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -8,63 +7,13 @@ from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 from shardkit.errors import ShardkitError, ShardkitWarning
-from shardkit.format.manifest import MANIFEST_NAME, decode_manifest
 from shardkit.format.record import NO_LABEL
-from shardkit.packing.sources.names import WORDNET_ID
-from shardkit.packing.sources.text import fold, open_text, read_file, trim
+from shardkit.packing.sources.text import fold
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
 _NUMBERS = re.compile(r"[-+(\[]?[0-9.][-+0-9.,;eE%)\]' \xa0\u202f]*")
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-_HEADING = re.compile(r"(class|label|category)?[ _]?(names?)?|classes|labels|categories|#.*|.*:")
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-
-
-def read_classes(path: str | None) -> list[str] | None:
-    """The names in a text file or a packed dataset, in label order."""
-    if path is None:
-        return None
-    if os.path.basename(path) == MANIFEST_NAME:
-        path = os.path.dirname(path)
-    classes = packed_classes(path) if os.path.isdir(path) else parse_classes(read_file(path), path)
-    if not classes:
-        raise ShardkitError(
-            f"{path} names no classes. Give --classes a text file with a name a line, or a packed "
-            "dataset that has class names."
-        )
-    return classes
-
-
-def packed_classes(folder: str) -> list[str] | None:
-    for place in (folder, os.path.join(folder, "train")):
-        if os.path.isfile(path := os.path.join(place, MANIFEST_NAME)):
-            return list(decode_manifest(read_file(path), path).classes) or None
-    return None
-
-
-def parse_classes(data: bytes, title: str) -> list[str]:
-    # A spreadsheet pads a one-column sheet with separators.
-    lines = [trim(trim(line).strip(",;\t")) for line in open_text(data, title)]
-    lines = [line for line in lines if not line.lower().startswith("sep=")]
-    filled = [number for number, line in enumerate(lines) if line]
-    gaps = [number for number in filled[1:] if not lines[number - 1]]
-    # One line too many at the top would shift every label, so nothing is guessed.
-    set_apart = len(gaps) == 1 and gaps[0] == filled[1] and len(filled) > 2
-    first = lines[filled[0]] if filled else '""'
-    if (set_apart or _HEADING.fullmatch(fold(first))) and not _QUOTED.fullmatch(first):
-        raise ShardkitError(
-            f"{title}, line {filled[0] + 1}: {first!r} may be a heading or the first class. "
-            "Delete the line, or put it in double quotes if it is a class."
-        )
-    classes = [_unquote(lines[number]) for number in filled]
-    if all(WORDNET_ID.match(name) and name[9:10] in " \t,:" for name in classes):
-        return [name[:9] for name in classes]  # "n01440764 tench, Tinca tinca"
-    return classes
-
-
-def _unquote(line: str) -> str:
-    return trim(match[1].replace('""', '"')) if (match := _QUOTED.fullmatch(line)) else line
 
 
 def number_names(used: Iterable[str], classes: list[str], where: str) -> dict[str, int]:

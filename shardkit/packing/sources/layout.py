@@ -10,18 +10,11 @@ from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.packing.sources import names
 from shardkit.packing.sources.archive import UNOPENED, class_archive_parts, is_sample
 from shardkit.packing.sources.base import Detected, Skip, Source, SourceOptions, digest
-from shardkit.packing.sources.files import (
-    Sample,
-    Sidecars,
-    digest_many,
-    file_parts,
-    fingerprint_of,
-    left_out,
-    skip_parts,
-    stamp_of,
-)
+from shardkit.packing.sources.class_list import read_classes
+from shardkit.packing.sources.files import Sample, Sidecars, file_parts, left_out, skip_parts
+from shardkit.packing.sources.fingerprints import digest_many, fingerprint_of, stamp_of
 from shardkit.packing.sources.label_files import LabelFile, find_label_file, read_label_file
-from shardkit.packing.sources.labels import number_cells, number_names, read_classes
+from shardkit.packing.sources.labels import number_cells, number_names
 from shardkit.packing.sources.tree import Member, Tree
 
 _KAGGLE_IMAGENET = re.compile(r"(.*/)?Data/CLS-LOC/")

@@ -8,9 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources.base import (
@@ -24,26 +22,18 @@ from shardkit.packing.sources.base import (
     SourceOptions,
     digest,
 )
-from shardkit.packing.sources.containers import ROW_BITS, open_splits, wrap_pixels
+from shardkit.packing.sources.class_list import read_classes
+from shardkit.packing.sources.containers import ROW_BITS, open_splits
+from shardkit.packing.sources.datum import Datum, image_of, parse_datum
 from shardkit.packing.sources.extras import require
 from shardkit.packing.sources.folder import path_of
-from shardkit.packing.sources.labels import check_label, read_classes
-from shardkit.packing.sources.tree import Member, Unreadable, check_file_size
-
-_VARINT, _BYTES = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+from shardkit.packing.sources.labels import check_label
+from shardkit.packing.sources.tree import Member, Unreadable
 
 # A process may open a database only once, so threads share it.
 _lock = threading.Lock()
 _environments: dict[str, Any] = {}
 _users: Counter[str] = Counter()
-
-
-class Datum(NamedTuple):
-    shape: tuple[int, int, int]  # channels, height, width
-    data: bytes
-    label: int | None
-    encoded: bool
 
 
 def open_databases(files: Sequence[Member], options: SourceOptions) -> Detected:
@@ -97,59 +87,12 @@ class Records(Part):
                 name = re.sub(r"^\d{8}_(?=.)", "", key.decode(errors="surrogateescape"))
                 try:
                     datum = parse_datum(cursor.value())
-                    image = datum.data if datum.encoded else _wrap(datum, self.rgb)
+                    image = image_of(datum, self.rgb)
                 except Unreadable as problem:
                     yield Skip(name, str(problem))
                     continue
                 label = check_label(datum.label or 0, self.classes, f"{name} in {self.path}")
                 yield Item(number, name, image, label)
-
-
-def parse_datum(message: bytes) -> Datum:
-    check_file_size(len(message))
-    numbers: dict[int, int] = {}
-    data, position = b"", 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        field, kind = divmod(tag, 8)
-        if field == 6:
-            raise Unreadable("the record holds floats, not an image")
-        if kind == _VARINT:
-            numbers[field], position = _varint(message, position)
-        elif kind == _BYTES:
-            size, position = _varint(message, position)
-            data = message[position : position + size] if field == 4 else data
-            position += size
-        elif kind in _FIXED_SIZES:
-            position += _FIXED_SIZES[kind]
-        else:
-            break
-    if position != len(message) or not data:
-        raise Unreadable("the record is not a Datum with an image")
-    label = numbers.get(5)
-    if label is not None and label >= 2**63:
-        label -= 2**64
-    shape = numbers.get(1, 0), numbers.get(2, 0), numbers.get(3, 0)
-    return Datum(shape, data, label, bool(numbers.get(7)))
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value % 2**64, position + index + 1
-    raise Unreadable("the record is not a Datum with an image")
-
-
-def _wrap(datum: Datum, rgb: bool) -> bytes:
-    channels, height, width = datum.shape
-    if channels not in (1, 3, 4) or channels * height * width != len(datum.data):
-        raise Unreadable(f"{len(datum.data):,} bytes of shape {datum.shape} are not an image")
-    planes = np.frombuffer(datum.data, np.uint8).reshape(datum.shape)
-    if channels > 1 and not rgb:
-        planes = planes[[2, 1, 0, 3][:channels]]
-    return wrap_pixels(planes.transpose(1, 2, 0))
 
 
 def _first_datum(cursor: Any, path: str) -> Datum:

@@ -21,6 +21,7 @@ from shardkit.packing.sources.base import (
     SourceOptions,
     digest,
 )
+from shardkit.packing.sources.class_list import read_classes
 from shardkit.packing.sources.columns import (
     IMAGE_NAMES,
     LABEL_NAMES,
@@ -31,7 +32,7 @@ from shardkit.packing.sources.columns import (
 from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.extras import require
 from shardkit.packing.sources.folder import Folder, path_of
-from shardkit.packing.sources.labels import check_label, number_names, read_classes
+from shardkit.packing.sources.labels import check_label, number_names
 from shardkit.packing.sources.tree import (
     MAX_NAME_BYTES,
     Member,

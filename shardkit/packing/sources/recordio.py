@@ -20,9 +20,10 @@ from shardkit.packing.sources.base import (
     SourceOptions,
     digest,
 )
+from shardkit.packing.sources.class_list import read_classes
 from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.folder import path_of
-from shardkit.packing.sources.labels import check_label, read_classes
+from shardkit.packing.sources.labels import check_label
 from shardkit.packing.sources.tree import MAX_FILE_BYTES, Member, prefetch_range
 
 MAGIC = struct.pack("<I", 0xCED7230A)

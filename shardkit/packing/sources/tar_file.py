@@ -1,7 +1,4 @@
-"""A tar archive, plain or compressed, on disk or inside a plain tar.
-
-`tarfile` takes a damaged header for the archive's end, and holds whatever size a long name claims.
-"""
+"""A tar archive, plain or compressed, on disk or inside a plain tar."""
 
 import bz2
 import contextlib
@@ -12,13 +9,14 @@ import posixpath
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from shardkit.errors import ShardkitError
 from shardkit.format.tar import BLOCK
 from shardkit.packing.sources.base import Skip
 from shardkit.packing.sources.names import is_image
-from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Tree, Volume
+from shardkit.packing.sources.tar_headers import Damaged, advance, headers, is_header, read_exactly
+from shardkit.packing.sources.tree import Member, Tree, Volume
 
 MAX_NESTING = 3  # archives within archives, the outermost included
 GLANCE = 64  # the files by which an archive is judged
@@ -28,22 +26,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
     b"BZh": bz2.open,
     b"\xfd7z": lzma.open,
 }
-_SEEK_COST = 1 << 20  # a hard disk reads this much in the time of one seek
-_MAX_EXTENDED_HEADER = 1 << 20
-_MAX_PADDING = 16 << 20
 _MAX_LINK_HOPS = 16
-_ZEROS = bytes(BLOCK)
-
-
-class Header(NamedTuple):
-    name: str
-    kind: bytes
-    size: int
-    link: str
-
-
-class Damaged(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -59,8 +42,7 @@ class Tar(Volume):
         with open(path, "rb") as file:
             file.seek(offset)
             head = file.read(BLOCK)
-        compressed = head[:3] in _DECOMPRESSORS and not is_header(head)
-        return cls(path, offset, size, title, head[:3] if compressed else b"")
+        return cls(path, offset, size, title, head[:3] if is_compressed(head) else b"")
 
     @property
     def sequential(self) -> bool:
@@ -69,8 +51,8 @@ class Tar(Volume):
     @contextlib.contextmanager
     def open(self) -> Iterator[Callable[[Member], bytes]]:
         def read(member: Member) -> bytes:
-            _advance(stream, member.place)
-            return _exactly(stream, member.size)
+            advance(stream, member.place)
+            return read_exactly(stream, member.size)
 
         with self._stream() as stream:
             yield read
@@ -126,92 +108,14 @@ class Tar(Volume):
         return tree
 
 
-def is_header(block: bytes) -> bool:
-    try:
-        stated = _number(block[148:156])
-    except Damaged:
-        return False
-    return len(block) == BLOCK and stated == sum(block) - sum(block[148:156]) + 8 * ord(" ")
+def is_compressed(head: bytes) -> bool:
+    """A plain tar starts with a name, which may look like a compressor's mark."""
+    return head[:3] in _DECOMPRESSORS and not is_header(head)
 
 
 def is_tar(head: bytes) -> bool:
     """Whether a file that starts so is a tar, or compressed as one may be."""
-    return head[:3] in _DECOMPRESSORS or is_header(head[:BLOCK])
-
-
-def headers(stream: BinaryIO, end: int | None) -> Iterator[Header]:
-    """Yield each header with the stream at its data. It goes on into concatenated archives."""
-    extended: dict[bytes, bytes] = {}
-    padding = 0
-    while (end is None or stream.tell() + BLOCK <= end) and (block := stream.read(BLOCK)):
-        if block == _ZEROS or (padding and not block.strip(b"\0")):
-            padding += BLOCK
-            if padding > _MAX_PADDING:
-                raise Damaged("a long stretch of it is blank")
-            continue
-        if not is_header(block):
-            raise Damaged(f"there is no valid header at byte {stream.tell() - len(block):,}")
-        padding, kind, size = 0, block[156:157], _number(block[124:136])
-        if kind not in b"LKxXg":
-            size = _decimal(extended[b"size"]) if b"size" in extended else size
-            size = 0 if kind in b"123456" else size
-        following = stream.tell() + size + -size % BLOCK
-        if end is not None and following > end:
-            raise Damaged("it is cut short")
-        if kind in b"LKxXg":
-            extended |= _extension(kind, size, stream)
-        else:
-            yield _header(block, size, extended)
-            extended = {}
-        _advance(stream, following)
-    if not padding:
-        raise Damaged("it is cut short")
-
-
-def _header(block: bytes, size: int, extended: dict[bytes, bytes]) -> Header:
-    name, link, folder = (
-        block[a:b].partition(b"\0")[0] for a, b in ((0, 100), (157, 257), (345, 500))
-    )
-    if folder and block[257:263] == b"ustar\0":
-        name = folder + b"/" + name
-    name = extended.get(b"GNU.sparse.name") or extended.get(b"path", name)
-    if len(name) > MAX_NAME_BYTES:
-        raise Damaged(f"a name is longer than {MAX_NAME_BYTES} bytes")
-    sparse = any(key.startswith(b"GNU.sparse") for key in extended)
-    link = extended.get(b"linkpath", link)
-    name_text, link_text = (raw.decode(errors="surrogateescape") for raw in (name, link))
-    return Header(name_text, b"S" if sparse else block[156:157], size, link_text)
-
-
-def _extension(kind: bytes, size: int, stream: BinaryIO) -> dict[bytes, bytes]:
-    """What a GNU or PAX header says about the next member."""
-    if size > _MAX_EXTENDED_HEADER:
-        raise Damaged(f"an extended header claims {size:,} bytes")
-    data = _exactly(stream, size)
-    if kind in b"LK":
-        return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
-    values, position = {}, 0
-    while kind != b"g" and position < size and data[position]:
-        digits = data[position : position + 12].partition(b" ")[0]
-        record = data[position + len(digits) + 1 : position + _decimal(digits) - 1]
-        key, _, values[key] = record.partition(b"=")
-        position += max(_decimal(digits), 1)
-    return values
-
-
-def _number(field: bytes) -> int:
-    if field[:1] == b"\x80":
-        return int.from_bytes(field[1:])
-    digits = field.partition(b"\0")[0].strip()
-    if digits.strip(b"01234567"):
-        raise Damaged("a header holds a malformed number")
-    return int(digits or b"0", 8)
-
-
-def _decimal(digits: bytes) -> int:
-    if not digits.isdigit() or len(digits) > 18:
-        raise Damaged("an extended header is malformed")
-    return int(digits)
+    return is_compressed(head) or is_header(head)
 
 
 def _follow(links: dict[str, str], tree: Tree) -> None:
@@ -226,23 +130,6 @@ def _follow(links: dict[str, str], tree: Tree) -> None:
         else:
             reason = "the link does not lead to a file in the archive"
             tree.skips.append(Skip(name, reason, error=is_image(name)))
-
-
-def _advance(stream: BinaryIO, position: int) -> None:
-    gap = position - stream.tell()
-    if 0 <= gap <= _SEEK_COST:
-        _exactly(stream, gap)
-    elif position >= 2**62:
-        raise Damaged("a header claims an impossible size")
-    else:
-        stream.seek(position)
-
-
-def _exactly(stream: BinaryIO, size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) < size:
-        raise Damaged("it is cut short")
-    return data
 
 
 class _Window(io.RawIOBase):

@@ -58,3 +58,7 @@ def trim(text: str) -> str:
 def fold(text: str) -> str:
     """A form in which spellings that a person takes for the same are equal."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def is_remark(line: str) -> bool:
+    return line.startswith(("#", "// ", "```"))

@@ -1,6 +1,5 @@
 """WebDataset shards: tars in which the files that share a key are one sample."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +7,23 @@ from dataclasses import dataclass, replace
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import split_name
-from shardkit.packing.sources import names
 from shardkit.packing.sources.base import Detected, Item, Part, Skip, Source, SourceOptions, digest
+from shardkit.packing.sources.class_list import packed_classes, read_classes
 from shardkit.packing.sources.containers import ROW_BITS, open_splits
 from shardkit.packing.sources.files import Sample, read_samples
 from shardkit.packing.sources.folder import path_of
-from shardkit.packing.sources.labels import check_label, packed_classes, read_classes
+from shardkit.packing.sources.labels import check_label
+from shardkit.packing.sources.shard_fields import (
+    LABEL_FIELDS,
+    image_field,
+    is_image_field,
+    is_metadata,
+    json_object,
+    label_field,
+)
 from shardkit.packing.sources.tar_file import GLANCE, Tar
-from shardkit.packing.sources.tree import Member, Tree, Unreadable, prefetch_range
+from shardkit.packing.sources.tree import Member, Tree, prefetch_range
 
-LABEL_FIELDS = ("cls", "cls.txt", "label", "class")
 _MANY = 8
 
 
@@ -65,8 +71,8 @@ class ShardPart(Part):
     tar: Tar
     number: int
     count: int | None
-    image_field: str | None
-    label_field: str | None  # a member's extension, or a key of the `json` member
+    image_column: str | None
+    label_column: str | None  # a member's extension, or a key of the `json` member
     classes: list[str] | None
 
     def __post_init__(self) -> None:
@@ -77,14 +83,14 @@ class ShardPart(Part):
 
     def check_options(self) -> None:
         """Refuse a misspelt flag before anything is packed."""
-        if not self.image_field and self.label_field in (None, "none"):
+        if not self.image_column and self.label_column in (None, "none"):
             return
         groups = _group(self.tar.list(GLANCE).members)
         known = {field for _, fields in groups for field in fields}
         keys = {key for _, f in groups[:1] if "json" in f for key in json_object(f["json"].read())}
         for flag, asked, offered in (
-            ("--image-column", self.image_field, known),
-            ("--label-column", self.label_field, known | keys | {"none"}),
+            ("--image-column", self.image_column, known),
+            ("--label-column", self.label_column, known | keys | {"none"}),
         ):
             if asked and asked not in offered and asked.lower() not in known:
                 raise UsageError(
@@ -101,8 +107,7 @@ class ShardPart(Part):
     def _samples(self, tree: Tree) -> tuple[list[Sample], list[Skip]]:
         samples, skips = [], tree.skips
         for row, (key, fields) in enumerate(_group(tree.members)):
-            images = sorted(filter(is_image_field, fields), key=preference)
-            chosen = self.image_field.lower() if self.image_field else next(iter(images), None)
+            chosen = image_field(fields, self.image_column)
             if chosen in fields:
                 image = fields.pop(chosen)
                 number = self.number << ROW_BITS | row
@@ -112,9 +117,9 @@ class ShardPart(Part):
         samples.sort(key=lambda sample: sample.image.place)
         return samples, skips
 
-    def _labelled(self, item: Item) -> Item | Skip:
-        fields, asked = dict(item.fields), self.label_field
-        name = asked.lower() if asked else next((f for f in LABEL_FIELDS if f in fields), None)
+    def _labelled(self, item: Item) -> Item:
+        fields, asked = dict(item.fields), self.label_column
+        name = label_field(fields, asked)
         if name in fields:
             value: object = fields.pop(name).decode(errors="replace").strip()
         elif asked and asked != "none":
@@ -123,10 +128,7 @@ class ShardPart(Part):
             value = None
         if "cls" in fields:  # the name now belongs to the label
             fields["source.cls"] = fields.pop("cls")
-        try:
-            return replace(item, label=self._label(value, item.name), fields=fields)
-        except Unreadable as problem:
-            return Skip(item.name, str(problem))
+        return replace(item, label=self._label(value, item.name), fields=fields)
 
     def _label(self, value: object, name: str) -> int | str | None:
         if value is None:
@@ -152,29 +154,10 @@ def _group(members: Sequence[Member]) -> list[tuple[str, dict[str, Member]]]:
     latest: dict[str, dict[str, Member]] = {}
     for member in members:
         key, field = split_name(member.name)
-        if not field or re.match(r"__[^/]*__($|/)", member.name):  # as `webdataset` passes over
+        if not field or is_metadata(member.name):
             continue
         if key not in latest or field in latest[key]:
             latest[key] = {}
             samples.append((key, latest[key]))
         latest[key][field] = member
     return samples
-
-
-def is_image_field(field: str) -> bool:
-    return names.is_image("." + field) or field in ("img", "image")
-
-
-def preference(field: str) -> tuple[bool, bool, int, str]:
-    """The photograph before its mask: `jpg`, then `png`, then the likes of `seg.png`."""
-    kind = field.rpartition(".")[2]
-    order = names.IMAGE_EXTENSIONS.index(kind) if kind in names.IMAGE_EXTENSIONS else -1
-    return "." in field, not field.startswith(("image.", "img.", "rgb.", "input.")), order, field
-
-
-def json_object(data: bytes) -> dict:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -15,7 +15,7 @@ from packing.sources.formats import RECORD_MAGIC, datum, record
 from packing.sources.helpers import read_splits, tar_bytes, write_files, zip_bytes
 
 from shardkit.errors import ShardkitError
-from shardkit.packing.sources.lmdb import parse_datum
+from shardkit.packing.sources.datum import parse_datum
 from shardkit.packing.sources.tree import Unreadable
 
 pytestmark = pytest.mark.fuzz

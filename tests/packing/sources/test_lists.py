@@ -5,7 +5,7 @@ from packing.sources.helpers import images, jpeg, read, read_splits, write_files
 from pictures import write_dataset
 
 from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
-from shardkit.packing.sources.labels import parse_classes, read_classes
+from shardkit.packing.sources.class_list import parse_classes, read_classes
 
 NAMES = "img/b 1.jpg", "img/café.png", "img/c.jpg"
 CLEAN = "path,label\nimg/b 1.jpg,dog\nimg/café.png,cat\nimg/c.jpg,dog\n"
