@@ -19,7 +19,7 @@ from shardkit import Dataset, Reader, ShardkitError, ShardkitWarning, pack
 from shardkit.format.record import Codec
 from shardkit.imaging.convert import decode_rgb
 from shardkit.inspection.verify import verify
-from shardkit.packing.indexing import tape
+from shardkit.packing.indexing import scan, tape
 from shardkit.packing.indexing.driver import IndexOptions, index_tars
 from shardkit.packing.report import Progress
 from shardkit.reading.dataset import index_of
@@ -168,6 +168,20 @@ def test_long_names_clutter_and_joined_archives(tmp_path, format):
     assert index(tmp_path)["skipped"] == 0
     assert labels(tmp_path) == [5, 1, 2]
     assert Dataset(tmp_path)[0].key == f"{long}.jpg"
+
+
+def test_a_large_file_that_is_no_sample_does_not_cost_the_one_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "_MOST_BYTES", 20_000)
+    large = [("NOTES", bytes(30_000)), *good(2), *good(3), ("3.bin", bytes(30_000))]
+    (tmp_path / "x.tar").write_bytes(archive(good(1) + large))
+    index(tmp_path)
+    assert (labels(tmp_path), list(skipped(tmp_path))) == ([1, 2], ["x.tar/3"])
+
+
+def test_a_key_in_double_underscores_is_a_sample_as_for_webdataset(tmp_path):
+    (tmp_path / "x.tar").write_bytes(archive([("__a__.jpg", JPEG), *good(1)]))
+    theirs = list(webdataset.WebDataset(str(tmp_path / "x.tar"), shardshuffle=False))
+    assert index(tmp_path)["samples"] == len(theirs) == 2
 
 
 def test_bad_samples_are_listed_and_left_out(tmp_path):

@@ -108,7 +108,7 @@ class _Pass:
 
     def _meet(self, header: Header, start: int, end: int) -> None:
         key, extension = tar.split_name(header.name)
-        ignored = is_clutter(header.name.rpartition("/")[2]) or is_metadata(key)
+        ignored = is_clutter(header.name.rpartition("/")[2]) or is_metadata(header.name)
         if extension and header.kind not in b"5D" and not ignored:
             if self._sample and (self._sample.key != key or extension in self._sample.members):
                 self._close()
@@ -117,8 +117,10 @@ class _Pass:
             sample.stop = end
             if header.kind not in b"0\0":
                 sample.flaw = "a member is a link, or no plain file"
-        if self._sample and end - self._sample.start > _MOST_BYTES:
-            self._sample.flaw = "the sample is larger than 1 GiB"
+            if end - sample.start > _MOST_BYTES:
+                sample.flaw = "the sample is larger than 1 GiB"
+        elif self._sample and end - self._sample.start > _MOST_BYTES:
+            self._close()  # it cannot go on past this other file
         if not self._sample or self._sample.flaw:  # it will not be needed, so it is not held
             self._tape.pass_over(end)
             self._tape.seek(end)

@@ -41,7 +41,7 @@ def archive_at(member: Member) -> Tar | Zip:
         title = f"{member.name} in {outer.title}"
         return Tar.at(outer.path, outer.offset + member.place, member.size, title)
     raise ShardkitError(
-        f"{member.name} in {getattr(outer, 'path', '')} cannot be read in place: it is damaged, "
+        f"{member.name} in {outer.path} cannot be read in place: it is damaged, "
         "nested too deep, or in an archive that cannot be entered. Unpack the outer archive."
     )
 

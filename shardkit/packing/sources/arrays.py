@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -178,6 +179,8 @@ def _cells(array: Array) -> list[str]:
     if array.row_bytes * array.shape[0] > MAX_FILE_BYTES:
         raise ShardkitError(f"{array.title} is too large for labels. Save them as integers.")
     values = np.concatenate(list(array.blocks())).reshape(array.shape[0], -1)
+    if values.dtype.kind == "V" or (values.dtype.kind == "U" and not _is_unicode(values)):
+        raise ShardkitError(f"{array.title} is not numbers or text. Save the labels as integers.")
     if values.shape[1] != 1:
         numeric = values.dtype.kind in "buif" and values.size
         if not numeric or not np.isin(values, (0, 1)).all() or (values.sum(axis=1) != 1).any():
@@ -191,6 +194,12 @@ def _cells(array: Array) -> list[str]:
         value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         for value in values.reshape(-1).tolist()
     ]
+
+
+def _is_unicode(text: np.ndarray) -> bool:
+    """NumPy does not check the code points that it reads from a file."""
+    points = np.frombuffer(text.tobytes(), text.dtype.byteorder + "u4")
+    return bool(points.max(initial=0) <= sys.maxunicode)
 
 
 def _scale(stack: Array) -> float:

@@ -33,7 +33,7 @@ def open_cifar(files: Sequence[Member], tree: Tree, options: SourceOptions) -> D
     names_file = "batches.meta.txt" if label_bytes == 1 else f"{column}_label_names.txt"
     listed = next((m for m in tree.members if names.base_name(m.name) == names_file), None)
     classes = read_classes(options.classes) or (
-        listed and parse_classes(_read(listed), listed.name)
+        listed and parse_classes(_read(listed), _title(listed))
     )
     label_at = 0 if column == "coarse" else label_bytes - 1
 
@@ -70,9 +70,10 @@ class Batch(Part):
     def read(self, start: int = 0) -> Iterator[Item]:
         records = np.frombuffer(_read(self.file), np.uint8).reshape(-1, self.label_bytes + _PIXELS)
         stem = names.base_name(self.file.name).removesuffix(".bin")
+        title = _title(self.file)
         for row, record in enumerate(records[start:], start):
             pixels = record[self.label_bytes :].reshape(_SHAPE).transpose(1, 2, 0)
-            label = check_label(int(record[self.label_at]), self.classes, f"{stem}/{row}")
+            label = check_label(int(record[self.label_at]), self.classes, f"Row {row} of {title}")
             yield Item(self.base + row, f"{stem}/{row}", wrap_pixels(pixels), label)
 
 
@@ -82,10 +83,9 @@ def _label_bytes(files: Sequence[Member]) -> int:
         if all(file.size and file.size % (count + _PIXELS) == 0 for file in files):
             return count
     odd = next((f for f in files if f.size % (1 + _PIXELS) and f.size % (2 + _PIXELS)), files[0])
-    title = path_of(odd) if isinstance(odd.volume, Folder) else odd.name
     raise ShardkitError(
-        f"{title} is not a whole CIFAR file: its {odd.size:,} bytes are not records of 3,073 or "
-        "3,074 like the others'. Download or copy it again."
+        f"{_title(odd)} is not a whole CIFAR file: its {odd.size:,} bytes are not records of "
+        "3,073 or 3,074 like the others'. Download or copy it again."
     )
 
 
@@ -93,4 +93,9 @@ def _read(file: Member) -> bytes:
     try:
         return file.read()
     except Unreadable as problem:
-        raise ShardkitError(f"Cannot use {file.name}: {problem}.") from None
+        raise ShardkitError(f"Cannot use {_title(file)}: {problem}.") from None
+
+
+def _title(file: Member) -> str:
+    on_disk = isinstance(file.volume, Folder)
+    return path_of(file) if on_disk else f"{file.name} in {file.volume.path}"

@@ -16,7 +16,7 @@ from shardkit.packing.sources.extras import require
 from shardkit.packing.sources.folder import file_member, list_folder
 from shardkit.packing.sources.table import read_table
 from shardkit.packing.sources.text import open_text, read_file
-from shardkit.packing.sources.tree import Member, Tree
+from shardkit.packing.sources.tree import MAX_NAME_BYTES, Member, Tree
 
 _TABLES = ("LOC_val_solution.csv", "val_annotations.txt")  # Kaggle's ImageNet; Tiny ImageNet
 _DEVKITS = ("ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12")
@@ -73,7 +73,7 @@ def find_label_file(tree: Tree, images: Sequence[Member], location: str) -> Labe
     if official or names.split_in(images[0].name.rpartition("/")[0]) == "val":
         for member in tree.members:
             if names.base_name(member.name) in _TABLES:
-                return _table(member.read(), member.name, SourceOptions())
+                return _table(member.read(), f"{location}/{member.name}", SourceOptions())
     if not official:
         return None
     if any(member.name.endswith(_GROUND_TRUTH) for member in tree.members):
@@ -107,6 +107,8 @@ def _table(data: bytes, title: str, options: SourceOptions) -> LabelFile:
     for row in read_table(data, title, options)[1]:
         if row.label is None:
             raise ShardkitError(f"{title} has no column of labels. Name it with --label-column.")
+        if len(row.path) > MAX_NAME_BYTES:  # it names no file, and its tails would fill memory
+            continue
         if labels.setdefault(row.path.removeprefix("./"), row.label) != row.label:
             raise ShardkitError(
                 f"{title}, line {row.line}: {row.path} already has another label. Keep one."

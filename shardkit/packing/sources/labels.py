@@ -25,9 +25,11 @@ def number_names(used: Iterable[str], classes: list[str], where: str) -> dict[st
     found = {name: exact.get(name) or folded.get(fold(name), []) for name in sorted(used)}
     if unknown := [name for name, labels in found.items() if not labels]:
         more = f" (and {len(unknown) - 1:,} more)" if len(unknown) > 1 else ""
+        start = f"starts with {classes[0]!r} and " if classes else ""
         raise ShardkitError(
-            f"{where}: the class {unknown[0]!r}{more} is not in the class list, which comes from "
-            "--classes or else the first split. Correct its name, or give --classes a list with it."
+            f"{where}: the class {unknown[0]!r}{more} is not in the class list, which {start}"
+            "comes from --classes or else the first split. Correct its name, or give --classes a "
+            "list with it."
         )
     for name, labels in found.items():
         if len(labels) > 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import lzma
 import math
 import os
 import tokenize
@@ -20,7 +21,7 @@ from shardkit.packing.sources.tree import MAX_FILE_BYTES
 
 _LONGEST_HEADER = 1 << 14
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, SyntaxError, tokenize.TokenError)
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, KeyError)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError, KeyError)
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,11 @@ class Array:
         with _open(self.path, self.member) as (file, _):
             file.seek(self.offset + (0 if self.fortran else start * self.row_bytes))
             if self.fortran and self.member:
-                yield np.frombuffer(file.read(), self.dtype).reshape(self.shape, order="F")[
-                    start:stop
-                ]
+                data = file.read(self.shape[0] * self.row_bytes)
+                yield np.frombuffer(data, self.dtype).reshape(self.shape, order="F")[start:stop]
             elif self.fortran:
-                yield np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F")[
-                    start:stop
-                ]
+                mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F")
+                yield mapped[start:stop]
             else:
                 for row in range(start, stop, step):
                     rows = min(step, stop - row)
@@ -102,6 +101,8 @@ def _open(path: str, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
                 yield file, os.path.getsize(path)
     except ShardkitError:
         raise
+    except MemoryError:  # an LZMA member may ask for a dictionary of 4 GiB
+        raise ShardkitError(f"Cannot read {path}: there is not enough memory.") from None
     except (*_DAMAGE, *_ZIP_DAMAGE) as error:
         raise ShardkitError(
             f"{path} is not a whole NumPy file ({error}). Save or copy it again."

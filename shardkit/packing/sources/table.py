@@ -47,9 +47,7 @@ def read_table(data: bytes, title: str, options: SourceOptions) -> tuple[str, It
     others = [column for column in columns if column != image]
     label = choose(others, options.label_column, LABEL_NAMES, "--label-column", title)
     caption = caption_column([column for column in others if column != label])
-    split = next((column for column in others if column in ("split", "subset", "set")), None)
-    if split == label or not all(_cell(row.get(split or "")).lower() in SPLITS for _, row in head):
-        split = None
+    split = _split_column(others, label, head, title, options)
     if not label and not options.label_column:
         if others and columns[0] == "1":  # no header
             label = others[0]
@@ -103,6 +101,24 @@ def _image_column(columns: list[str], head: list[Record], title: str, asked: str
         f"Cannot tell which column of {title} names the images. Pass --image-column with one of: "
         f"{', '.join(candidates)}."
     )
+
+
+def _split_column(
+    columns: list[str], label: str | None, head: list[Record], title: str, options: SourceOptions
+) -> str | None:
+    column = next((column for column in columns if column in ("split", "subset", "set")), None)
+    if column is None or column == label:
+        return None
+    cells = [(line, _cell(values.get(column))) for line, values in head]
+    odd = [(line, cell) for line, cell in cells if cell.lower() not in SPLITS]
+    if 0 < len(odd) < len(cells) and not options.labels:  # a file of labels makes no splits
+        warnings.warn(
+            f"{title}, line {odd[0][0]}: {odd[0][1]!r} is not train, val or test, so the column "
+            f"{column!r} makes no splits and all rows are packed together. Correct it to split.",
+            ShardkitWarning,
+            stacklevel=2,
+        )
+    return None if odd else column
 
 
 def _json_records(data: bytes, title: str, is_array: bool) -> Iterator[Record]:

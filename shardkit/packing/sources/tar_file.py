@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -50,12 +51,14 @@ class Tar(Volume):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Callable[[Member], bytes]]:
-        def read(member: Member) -> bytes:
-            advance(stream, member.place)
-            return read_exactly(stream, member.size)
+        # A link is read right after its target, and going back would decompress all over again.
+        @functools.lru_cache(1)
+        def read(place: int, size: int) -> bytes:
+            advance(stream, place)
+            return read_exactly(stream, size)
 
         with self._stream() as stream:
-            yield read
+            yield lambda member: read(member.place, member.size)
 
     def list(self, limit: int | None = None) -> Tree:
         """The archive's files, or the first `limit` of them."""
@@ -75,6 +78,8 @@ class Tar(Volume):
             with open(self.path, "rb", buffering=0) as file:
                 stream: Any = io.BufferedReader(_Window(file, self.offset, self.size), 1 << 16)
                 yield _DECOMPRESSORS[self.compression](stream) if self.compression else stream
+        except MemoryError:  # an xz header may ask for a dictionary of 4 GiB
+            raise ShardkitError(f"Cannot read {self.title}: there is not enough memory.") from None
         except (Damaged, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise ShardkitError(f"Cannot read {self.title}: {error.strerror}.") from None

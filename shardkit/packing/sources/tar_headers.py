@@ -9,10 +9,13 @@ from typing import BinaryIO, NamedTuple
 from shardkit.format.tar import BLOCK
 from shardkit.packing.sources.tree import MAX_NAME_BYTES
 
+BLANK_BLOCK = bytes(BLOCK)
+
 _SEEK_COST = 1 << 20  # a hard disk reads this much in the time of one seek
 _MAX_EXTENDED_HEADER = 1 << 20
 _MAX_PADDING = 16 << 20
-BLANK_BLOCK = bytes(BLOCK)
+_USED_KEYS = {b"path", b"linkpath", b"size", b"GNU.sparse.name"}
+_SPARSE = b"GNU.sparse"
 
 
 class Header(NamedTuple):
@@ -72,10 +75,9 @@ def _header(block: bytes, size: int, extended: dict[bytes, bytes]) -> Header:
     name = extended.get(b"GNU.sparse.name") or extended.get(b"path", name)
     if len(name) > MAX_NAME_BYTES:
         raise Damaged(f"a name is longer than {MAX_NAME_BYTES} bytes")
-    sparse = any(key.startswith(b"GNU.sparse") for key in extended)
     link = extended.get(b"linkpath", link)
     name_text, link_text = (raw.decode(errors="surrogateescape") for raw in (name, link))
-    return Header(name_text, b"S" if sparse else block[156:157], size, link_text)
+    return Header(name_text, b"S" if _SPARSE in extended else block[156:157], size, link_text)
 
 
 def _extension(kind: bytes, size: int, stream: BinaryIO) -> dict[bytes, bytes]:
@@ -89,7 +91,11 @@ def _extension(kind: bytes, size: int, stream: BinaryIO) -> dict[bytes, bytes]:
     while kind != b"g" and position < size and data[position]:
         digits = data[position : position + 12].partition(b" ")[0]
         record = data[position + len(digits) + 1 : position + _decimal(digits) - 1]
-        key, _, values[key] = record.partition(b"=")
+        key, _, value = record.partition(b"=")
+        if key in _USED_KEYS:  # any others could pile up, header after header
+            values[key] = value
+        if key.startswith(_SPARSE):
+            values[_SPARSE] = b""
         position += max(_decimal(digits), 1)
     return values
 

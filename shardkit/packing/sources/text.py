@@ -19,9 +19,13 @@ _INVISIBLE = " \t\r\n\x1a\xa0\u200b\u200e\u200f\u202f\u3000\ufeff"
 
 
 def read_file(path: str) -> bytes:
+    """Any file of no known kind ends up here, so its start is checked before all is loaded."""
     try:
         with open(path, "rb") as file:
-            return file.read()
+            head = file.read(4096)
+            if "\0" in open_text(head, path).read():
+                raise _not_text(path)
+            return head + file.read()
     except OSError as error:
         raise ShardkitError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -33,8 +37,12 @@ def open_text(data: bytes, title: str) -> TextIO:
     encoding = _encoding(data)
     wide = encoding.startswith(("utf-16", "utf-32"))
     if not wide and b"\0" in data:
-        raise ShardkitError(f"{title} is not a text file. Save it as UTF-8 text.")
+        raise _not_text(title)
     return io.TextIOWrapper(io.BytesIO(data), encoding, "replace" if wide else "surrogateescape")
+
+
+def _not_text(title: str) -> ShardkitError:
+    return ShardkitError(f"{title} is not a text file. If it is a list, save it as UTF-8 text.")
 
 
 def _encoding(data: bytes) -> str:

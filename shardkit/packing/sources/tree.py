@@ -39,6 +39,8 @@ class Member(NamedTuple):
 class Volume(ABC):
     """Where members are kept. It is hashable and pickles small."""
 
+    path: str  # of the folder or the outermost archive
+
     @property
     def sequential(self) -> bool:
         """Whether members can be reached only by reading from the start."""

@@ -29,6 +29,7 @@ _END = struct.Struct("<4sH6xII2x")  # signature, disk, the directory's size and 
 _END64 = struct.Struct("<4s12xI20xQQ20x")  # the same, and the locator that follows it
 _ENTRY = struct.Struct("<4s4xHH4xIIIHHH4xII")
 _LOCAL = struct.Struct("<4s22xHH")
+_LZMA_HEADER = struct.Struct("<4xBI")
 _STORED, _DEFLATE, _BZIP2, _LZMA = 0, 8, 12, 14
 _ZIP64_FIELD, _UNICODE_FIELD = 0x0001, 0x7075
 _ENCRYPTED = 1
@@ -158,9 +159,11 @@ def _expand(method: int, raw: bytes, size: int) -> bytes | None:
     if method == _DEFLATE:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(raw, size + 1)
     if method == _LZMA:
-        unknown_size = b"\xff" * 8
-        decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=1 << 30)
-        return decompressor.decompress(raw[4:9] + unknown_size + raw[9:], size)
+        # The dictionary is allocated at once, and need be no larger than the member.
+        properties, dictionary = _LZMA_HEADER.unpack_from(raw)
+        header = struct.pack("<BIq", properties, min(dictionary, size), -1)  # -1: size unknown
+        decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
+        return decompressor.decompress(header + raw[_LZMA_HEADER.size :], size)
     if method == _BZIP2:
         try:
             return bz2.BZ2Decompressor().decompress(raw, size + 1)

@@ -1,9 +1,11 @@
 """Making sources, and reading them as the packer does."""
 
+import contextlib
 import functools
 import io
 import pickle
 import tarfile
+import tracemalloc
 import zipfile
 from types import SimpleNamespace
 
@@ -80,3 +82,13 @@ def read(location, **options):
     splits = read_splits(location, **options)
     assert list(splits) == [""]
     return splits[""]
+
+
+@contextlib.contextmanager
+def memory_under(limit):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < limit
+    finally:
+        tracemalloc.stop()

@@ -1,6 +1,7 @@
+import gzip
 import io
+import lzma
 import tarfile
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from packing.sources.helpers import (
     images,
     jpeg,
+    memory_under,
     read,
     read_splits,
     tar_bytes,
@@ -87,12 +89,9 @@ def test_captions_far_behind_their_images_are_not_waited_for(tmp_path, monkeypat
     contents |= {f"p/{i}.txt": b"%d" % i for i in range(24)}
     write_files(tmp_path, {"a.tgz": tar_bytes(contents, "w:gz")})
     (part,) = read(tmp_path / "a.tgz").source.parts
-    tracemalloc.start()
-    captions = [item.fields["txt"] for item in part.read()]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with memory_under(8 << 20):
+        captions = [item.fields["txt"] for item in part.read()]
     assert captions == [b"%d" % i for i in range(24)]
-    assert peak < 8 << 20
 
 
 def test_links_escapes_and_repeats_in_a_tar(tmp_path):
@@ -139,12 +138,61 @@ def test_zip_members_that_are_damaged_or_lie_about_their_size(tmp_path):
     data[100] ^= 1
     size_field = data.rfind(b"PK\1\2") + 24
     data[size_field : size_field + 4] = (100_000).to_bytes(4, "little")
-    tracemalloc.start()
-    found = read(write_files(tmp_path, {"a.zip": bytes(data)}) / "a.zip")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with memory_under(4 << 20):
+        found = read(write_files(tmp_path, {"a.zip": bytes(data)}) / "a.zip")
     assert found.errors.keys() == {"a/1.jpg", "b/bomb.jpg"}
-    assert peak < 4 << 20
+
+
+def test_a_zip_member_gets_no_larger_dictionary_than_it_can_fill(tmp_path):
+    data = bytearray(zip_bytes(images("1.jpg"), zipfile.ZIP_LZMA))
+    dictionary_size = data.index(b"1.jpg") + 10
+    data[dictionary_size : dictionary_size + 4] = (900 << 20).to_bytes(4, "little")
+    with memory_under(4 << 20):
+        found = read(write_files(tmp_path, {"a.zip": bytes(data)}) / "a.zip")
+    assert found.items[0].image == jpeg()
+
+
+def test_an_xz_dictionary_that_does_not_fit_in_memory(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    write_files(tmp_path, {"a.tar.xz": tar_bytes(FILES, "w:xz")})
+    monkeypatch.setattr(lzma.LZMAFile, "read", refuse)
+    with pytest.raises(ShardkitError, match=r"a\.tar\.xz: there is not enough memory"):
+        read(tmp_path / "a.tar.xz")
+
+
+def test_a_run_of_extended_headers_does_not_pile_up(tmp_path):
+    def extended(key):
+        info = tarfile.TarInfo("1.jpg")
+        info.pax_headers = {key: "x" * 500_000}
+        return info.tobuf()[:-512]
+
+    run = b"".join(extended(f"{kind}.{i}") for i in range(10) for kind in ("any", "GNU.sparse"))
+    write_files(tmp_path, {"a.tar": run + tar_bytes(images("1.jpg", "2.jpg"))})
+    with memory_under(5 << 20):
+        found = read(tmp_path / "a.tar")
+    assert found.labels == [("2.jpg", None)]
+    assert found.errors == {"1.jpg": "it is sparse or not a file"}
+
+
+def test_links_do_not_rewind_a_compressed_tar(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
+        for i in range(3):
+            file, link = tarfile.TarInfo(f"a/{i}.jpg"), tarfile.TarInfo(f"b/{i}.jpg")
+            file.size, link.type, link.linkname = 1, tarfile.LNKTYPE, file.name
+            archive.addfile(file, io.BytesIO(b"%d" % i))
+            archive.addfile(link)
+    monkeypatch.setattr(gzip.GzipFile, "seek", forward_only(gzip.GzipFile.seek))
+    assert b"".join(item.image for item in read(tmp_path / "a.tgz").items) == b"012012"
+
+
+def forward_only(seek):
+    def checked(stream, offset, whence=io.SEEK_SET):
+        assert whence != io.SEEK_SET or offset >= stream.tell()
+        return seek(stream, offset, whence)
+
+    return checked
 
 
 def train_tars():
@@ -250,3 +298,16 @@ def test_labels_for_an_archive(tmp_path):
     assert found.errors == {"z.jpg": "it has no label in l.csv"}
     with pytest.raises(ShardkitError, match="names none of the images"):
         read(tmp_path / "a.zip", labels=tmp_path / "no.csv")
+
+
+def test_a_bad_table_inside_an_archive_is_named_with_it(tmp_path):
+    contents = images("train/n1/1.JPEG", "val/0.JPEG") | {"val/val_annotations.txt": b"0.JPEG\tn2"}
+    with pytest.raises(ShardkitError, match=r"a\.zip/val/val_annotations\.txt: the class 'n2'"):
+        read_splits(write_files(tmp_path, {"a.zip": zip_bytes(contents)}) / "a.zip")
+
+
+def test_an_endless_path_among_the_labels_costs_little(tmp_path):
+    table = f"path,label\nx.jpg,1\n{'a/' * 10_000}y.jpg,2\n"
+    write_files(tmp_path, {"a.zip": zip_bytes(images("x.jpg")), "l.csv": table})
+    with memory_under(4 << 20):
+        assert read(tmp_path / "a.zip", labels=tmp_path / "l.csv").labels == [("x.jpg", 1)]

@@ -1,14 +1,26 @@
+import io
+import lzma
 import os
 import pickle
 import sys
 import tarfile
+import zipfile
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from packing.sources.formats import RECORD_MAGIC, datum, record, write_lmdb
-from packing.sources.helpers import images, jpeg, read, read_splits, tar_bytes, write_files
+from packing.sources.helpers import (
+    images,
+    jpeg,
+    memory_under,
+    read,
+    read_splits,
+    tar_bytes,
+    write_files,
+    zip_bytes,
+)
 from pictures import picture, write_dataset
 
 from shardkit.errors import ShardkitError, UsageError
@@ -179,6 +191,13 @@ def test_cifar_10_unpacked_and_in_its_archive(tmp_path):
         read_splits(tmp_path / "bin")
 
 
+def test_a_cifar_label_past_the_class_list_names_its_file(tmp_path):
+    files = {"test_batch.bin": cifar_records([0]), "batches.meta.txt": b"x\ny\n"}
+    write_files(tmp_path, {"c.tar": tar_bytes(files)})
+    with pytest.raises(ShardkitError, match=r"test_batch\.bin in .*c\.tar has the label 2"):
+        read(tmp_path / "c.tar")
+
+
 def test_cifar_100(tmp_path):
     write_files(tmp_path, {"train.bin": cifar_records(range(6), coarse=b"\7")})
     assert np.array_equal(pixels(read(tmp_path)), STACK)
@@ -232,6 +251,8 @@ def test_arrays_with_splits_and_named_labels(tmp_path):
         ({"x": STACK, "y": LABELS[:5]}, "not a label for each of 6"),
         ({"x": STACK, "y": np.ones((6, 2))}, "several labels"),
         ({"x": STACK, "y": np.array([{}] * 6)}, "pickles are never loaded"),
+        ({"x": STACK, "y": np.full(12, 2**31, "<u4").view("<U2")}, "y in .* not numbers or text"),
+        ({"x": STACK, "y": np.full(12, 2**31, "<u4").view([("a", "<U2")])}, "not numbers or text"),
         ({"left": STACK, "right": STACK}, "--image-column"),
     ],
 )
@@ -239,3 +260,30 @@ def test_unusable_arrays(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(ShardkitError, match=message):
         read(tmp_path / "a.npz")
+
+
+def npy_bytes(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def test_an_npz_that_was_repacked_with_lzma(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise MemoryError
+
+    data = zip_bytes({"x.npy": npy_bytes(STACK)}, zipfile.ZIP_LZMA)
+    write_files(tmp_path, {"a.npz": data, "b.npz": data[:44] + b"\xff" * 8 + data[52:]})
+    assert np.array_equal(pixels(read(tmp_path / "a.npz")), STACK)
+    with pytest.raises(ShardkitError, match=r"b\.npz is not a whole NumPy file"):
+        read(tmp_path / "b.npz")
+    monkeypatch.setattr(lzma, "LZMADecompressor", refuse)
+    with pytest.raises(ShardkitError, match=r"a\.npz: there is not enough memory"):
+        read(tmp_path / "a.npz")
+
+
+def test_what_follows_an_array_in_an_npz_is_not_expanded(tmp_path):
+    padded = npy_bytes(np.asfortranarray(STACK)) + bytes(16 << 20)
+    write_files(tmp_path, {"a.npz": zip_bytes({"x.npy": padded})})
+    with memory_under(4 << 20):
+        found = read(tmp_path / "a.npz")
+    assert np.array_equal(pixels(found), STACK)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import tarfile
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -12,7 +11,7 @@ from fuzzing import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing.sources.formats import RECORD_MAGIC, datum, record
-from packing.sources.helpers import read_splits, tar_bytes, write_files, zip_bytes
+from packing.sources.helpers import memory_under, read_splits, tar_bytes, write_files, zip_bytes
 
 from shardkit.errors import ShardkitError
 from shardkit.packing.sources.datum import parse_datum
@@ -41,6 +40,7 @@ SEEDS = {
     "a.tar.gz": tar_bytes(FILES, "w:gz"),
     "a.zip": zip_bytes(FILES),
     "bzip2.zip": zip_bytes(FILES, zipfile.ZIP_BZIP2),
+    "lzma.zip": zip_bytes(FILES, zipfile.ZIP_LZMA),
     "a.rec": record(b"one", 1) + record(RECORD_MAGIC * 2, [2, 3]),
     "a.npy": saved(np.save, np.zeros((2, 5, 5), np.float32)),
     "a.npz": saved(np.savez, np.zeros((2, 5, 5), np.uint8), [0, 1]),
@@ -84,13 +84,8 @@ def test_damaged_sources(tmp_path, name):
     @given(mutations(SEEDS[name]))
     def check(data):
         (tmp_path / name).write_bytes(data)
-        tracemalloc.start()
-        try:
-            with contextlib.suppress(ShardkitError):
-                read_splits(tmp_path / name)
-            assert tracemalloc.get_traced_memory()[1] < 32 << 20
-        finally:
-            tracemalloc.stop()
+        with memory_under(32 << 20), contextlib.suppress(ShardkitError):
+            read_splits(tmp_path / name)
 
     check()
 

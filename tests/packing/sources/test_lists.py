@@ -1,7 +1,8 @@
 import json
+import os
 
 import pytest
-from packing.sources.helpers import images, jpeg, read, read_splits, write_files
+from packing.sources.helpers import images, jpeg, memory_under, read, read_splits, write_files
 from pictures import write_dataset
 
 from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
@@ -72,6 +73,19 @@ def test_other_columns_become_fields_and_splits(listing):
     assert splits["val"].items[0].fields == {"txt": b"a, b\nc", "json": b'{"w": "3"}'}
 
 
+def test_an_odd_split_does_not_merge_the_splits_silently(listing):
+    text = "path,label,split\nimg/c.jpg,1,train\nimg/c.jpg,1,val\nimg/c.jpg,1,train.\n"
+    with pytest.warns(ShardkitWarning, match=r"line 4: 'train\.' is not train, val or test"):
+        assert len(read(listing(text)).items) == 3
+
+
+@pytest.mark.parametrize("head", [b"\x89HDF\r\n\x1a\n", b"\xff" * 300])
+def test_a_large_file_of_no_known_kind_is_refused_unread(listing, head):
+    os.truncate(path := listing(head, "images.h5"), 32 << 20)
+    with memory_under(4 << 20), pytest.raises(ShardkitError, match=r"images\.h5 is not a text"):
+        read(path)
+
+
 def test_flags_name_the_columns(listing):
     path = listing("front,back,kind\nimg/c.jpg,img/b 1.jpg,7\n")
     with pytest.raises(ShardkitError, match="--image-column with one of: front, back"):
@@ -118,7 +132,7 @@ def test_a_class_list_settles_names_and_bounds_numbers(listing):
     classes = listing("dog\ncat\n", "classes.txt")
     found = read(listing(CLEAN.replace("c.jpg,dog", "c.jpg,Dog")), classes=classes)
     assert [item.label for item in found.items] == [0, 1, 0]
-    with pytest.raises(ShardkitError, match="'emu'"):
+    with pytest.raises(ShardkitError, match=r"'emu' is not .* starts with 'dog'"):
         read(listing(CLEAN.replace("cat", "emu")), classes=classes)
     with pytest.raises(ShardkitError, match="has the label 2"):
         read(listing("img/c.jpg 2"), classes=classes)
@@ -131,13 +145,24 @@ def test_a_class_list_settles_names_and_bounds_numbers(listing):
         "café\r\nhot dog, small \r\nemu\r\n\r\n".encode("utf-8-sig"),
         'café;;\n"hot dog, small";;\nemu;;\n;;\n'.encode("cp1252"),
         "\ncafé\n\nhot dog, small\n\nemu".encode("utf-16"),
+        "```text\ncafé\nhot dog, small\nemu\n```\n".encode(),
     ],
 )
 def test_class_lists_as_people_save_them(data):
     assert parse_classes(data, "c.txt") == ["café", "hot dog, small", "emu"]
 
 
-@pytest.mark.parametrize("heading", ["Class name\n", "Our pets\n\n", "# pets\n"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "Class name\n",
+        "Our pets\n\n",
+        "# pets\n",
+        'Our pets\n""\n',
+        "ID,Class name\n",
+        ",label\tindex\n",
+    ],
+)
 def test_a_heading_never_becomes_class_zero(heading):
     with pytest.raises(ShardkitError, match="line 1"):
         parse_classes(f"{heading}cat\ndog\n".encode(), "c.txt")
