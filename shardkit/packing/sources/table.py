@@ -40,9 +40,9 @@ def read_table(data: bytes, title: str, options: SourceOptions) -> tuple[str, It
     else:
         form, records = delimited_records(data, title, options)
     head = list(itertools.islice(records, HEAD_ROWS))
-    if not head:
-        raise ShardkitError(f"{title} lists no files.")
     columns = list(dict.fromkeys(column for _, values in head for column in values))
+    if not columns:
+        raise ShardkitError(f"{title} lists no files.")
     image = _image_column(columns, head, title, options.image_column)
     others = [column for column in columns if column != image]
     label = choose(others, options.label_column, LABEL_NAMES, "--label-column", title)

@@ -109,6 +109,7 @@ def test_missing_repeated_and_absolute_paths(listing, tmp_path):
     ("text", "message"),
     [
         ("path,label\n", "lists no files"),
+        ("{}\n", "lists no files"),
         ("path,label\nother/1.jpg,1\n", "Paths start at"),
         (CLEAN.replace("c.jpg,dog", "c.jpg,Dog"), "'Dog' and 'dog'"),
         (CLEAN.replace("png,cat", "png,cat, tabby"), "line 3: 3 values for 2 columns"),
