@@ -73,7 +73,7 @@ class Build:
         )
         files = [folder / shard.name for shard in shards] + [folder / INDEX_NAME]
         if notes.skips:
-            files.append(self._list_skips(members.labelling.prefix))
+            files.append(self._list_skips())
         self._dest.publish(self._split, files, manifest)
         return manifest
 
@@ -143,12 +143,11 @@ class Build:
         sizes = table["payload"].astype(np.int64) + headers
         return Layout(*cut_shards(table["key"], sizes, self._options.shard_size), members)
 
-    def _list_skips(self, prefix: str = "") -> Path:
+    def _list_skips(self) -> Path:
         path = self._rounds.shelf.folder / SKIPPED_NAME
         with publishing(path, self._rounds.shelf.scratch) as file:
             for skip in _in_order(self._rounds.notes.skips):
-                name = skip.name.removeprefix(prefix)
-                line = json.dumps({"name": name, "reason": skip.reason, "error": skip.error})
+                line = json.dumps({"name": skip.name, "reason": skip.reason, "error": skip.error})
                 file.write(line.encode() + b"\n")
         return path
 

@@ -39,8 +39,7 @@ class Layout:
     members: Members
 
     def digest(self) -> str:
-        labelling = self.members.labelling
-        labels = [labelling.prefix, self.members.labelled, *sorted(labelling.labels.items())]
+        labels = [self.members.labelled, *sorted(self.members.labelling.labels.items())]
         return digest([*self.first_keys, *self.counts, *self.members.fields, *labels])
 
 
@@ -68,12 +67,7 @@ class Gather:
                 if isinstance(label, str):
                     label = labelling.labels[label]
                 number = NO_LABEL if label is None else label
-                writer.add(
-                    name.removeprefix(labelling.prefix),
-                    image,
-                    number if self.members.labelled else None,
-                    blanks | fields,
-                )
+                writer.add(name, image, number if self.members.labelled else None, blanks | fields)
             shard, index = writer.finish()
         return path, shard, index
 

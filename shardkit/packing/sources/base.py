@@ -92,7 +92,6 @@ class Labelling:
 
     classes: list[str]  # in label order; empty if the labels have no names
     labels: Mapping[str, int]  # for every string label that was seen; -1 for none
-    prefix: str = ""  # to cut from the start of every name: a wrapping folder, found out late
 
 
 @dataclass

@@ -38,6 +38,7 @@ _users: Counter[str] = Counter()
 
 def open_databases(files: Sequence[Member], options: SourceOptions) -> Detected:
     classes, found = read_classes(options.classes), set()
+    labelled = options.label_column != "none"
 
     def open_split(databases: list[Member]) -> Source:
         parts: list[Part] = []
@@ -58,7 +59,8 @@ def open_databases(files: Sequence[Member], options: SourceOptions) -> Detected:
                 for row, key in zip(itertools.count(0, step), keys):
                     rows = min(step, count - row)
                     first = number << ROW_BITS | row
-                    parts.append(Records(path, key, first, rows, rows * each, rgb, classes))
+                    size = rows * each
+                    parts.append(Records(path, key, first, rows, size, rgb, classes, labelled))
         return Source(parts, "", classes, default_format="png" if raw else "jpeg")
 
     splits = open_splits(files, open_split)
@@ -74,6 +76,7 @@ class Records(Part):
     size: int
     rgb: bool
     classes: list[str] | None
+    labelled: bool
 
     def __post_init__(self) -> None:
         self.identity = digest(["datums", self.first, self.count])
@@ -91,7 +94,10 @@ class Records(Part):
                 except Unreadable as problem:
                     yield Skip(name, str(problem))
                     continue
-                label = check_label(datum.label or 0, self.classes, f"{name} in {self.path}")
+                where = f"{name} in {self.path}"
+                label = (
+                    check_label(datum.label or 0, self.classes, where) if self.labelled else None
+                )
                 yield Item(number, name, image, label)
 
 

@@ -155,6 +155,7 @@ def test_caffe_lmdb(tmp_path, monkeypatch):
     assert (found.source.default_format, list(found.errors)) == ("png", ["z"])
     assert os.listdir(tmp_path / "bgr") == ["data.mdb"]
     assert np.array_equal(pixels(read(tmp_path / "bgr", kind="lmdb-rgb")), STACK[..., ::-1])
+    assert labels(read(tmp_path / "bgr", label_column="none")) == [None] * 6
 
     cifar = write_lmdb(tmp_path / "rgb", {f"{i:05d}": planar(STACK[i], 0) for i in range(6)})
     assert np.array_equal(pixels(read(cifar)), STACK)
