@@ -24,7 +24,7 @@ def dali_name(shard_name: str) -> str:
 def timm_info(splits: Splits) -> bytes:
     listed = {}
     for folder, manifest in splits.items():
-        own = folder or manifest.origin.get("split") or "train"
+        own = folder or str(manifest.origin.get("split") or "train")
         # timm's scripts ask for "train" and "validation" unless they are told otherwise.
         for name in [own, *["validation"] * (own == "val" and "validation" not in splits)]:
             listed[name] = {

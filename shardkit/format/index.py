@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardkit.errors import DataError
+from shardkit.format import tar
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import RECORD, seals
 from shardkit.storage import Store
@@ -20,6 +21,9 @@ MARK = np.dtype([("sample", "<i8"), ("position", "<i8")])
 
 _REMEDY = "`shardkit verify` lists all damage."
 _PREFETCH_LIMIT = 128 << 20
+_MARKS_PER_READ = 1 << 20
+# A cache repeats the manifest's sizes. Beyond this, only a byte that arrives proves one.
+_TRUSTED_BYTES = 16 << 20
 
 
 def section_ends(manifest: Manifest) -> tuple[int, int, int]:
@@ -37,9 +41,10 @@ class Index:
         self.samples = manifest.samples
         self._marks_at, self._names_at, expected = section_ends(manifest)
         with self._reading():
-            size = store.size(INDEX_NAME)
-        if size != expected:
-            raise self._damaged(f"it has {size:,} bytes, not {expected:,}")
+            if (size := store.size(INDEX_NAME)) != expected:
+                raise self._damaged(f"it has {size:,} bytes, not {expected:,}")
+            if size > _TRUSTED_BYTES:
+                store.read(INDEX_NAME, size - 1, 1)
         self.shard_starts = np.cumsum([0] + [shard.samples for shard in manifest.shards])
         self._checked: set[str] = set()
 
@@ -53,6 +58,12 @@ class Index:
             end = min(stop, int(self.shard_starts[number + 1]))
             yield self.manifest.shards[number], start, end
             start = end
+
+    def blocks(self, length: int) -> Iterator[tuple[int, np.ndarray]]:
+        """All records in runs within one shard, each with the number of its first sample."""
+        for _, start, stop in self.by_shard(0, self.samples):
+            for first in range(start, stop, length):
+                yield first, self.records(first, min(first + length, stop))
 
     def records(self, start: int, stop: int) -> np.ndarray:
         """The records of a range of samples within one shard."""
@@ -84,18 +95,32 @@ class Index:
             yield name.decode(errors="surrogateescape")
 
     def marks(self) -> np.ndarray:
-        with self._reading():
-            data = self.store.read(INDEX_NAME, self._marks_at, self._names_at - self._marks_at)
-        marks = np.frombuffer(data, MARK)
+        """Checked piece by piece, so that memory is spent only on marks that are really there."""
+        data, step = bytearray(), _MARKS_PER_READ * MARK.itemsize
+        for at in range(self._marks_at, self._names_at, step):
+            with self._reading():
+                piece = self.store.read(INDEX_NAME, at, min(step, self._names_at - at))
+            if not self._possible_marks(np.frombuffer(data[-MARK.itemsize :] + piece, MARK)):
+                break
+            data += piece
+        marks, summary = np.frombuffer(data, MARK), self.manifest.index
         if not (
-            zlib.crc32(data) == self.manifest.index.marks_checksum
-            and len(marks) > 1
-            and marks[0]["sample"] == 0 <= marks[0]["position"]
+            1 < len(marks) == summary.marks
+            and zlib.crc32(data) == summary.marks_checksum
+            and marks[0]["sample"] == 0
             and marks[-1].item() == (self.samples, self.manifest.size)
-            and all((marks[column][1:] > marks[column][:-1]).all() for column in MARK.names or ())
         ):
             raise self._damaged("its table of positions is wrong")
         return marks
+
+    def read_shard(self, shard: Shard, offset: int, size: int) -> bytearray:
+        self.check_shard(shard)
+        try:
+            if size > _TRUSTED_BYTES:
+                self.store.read(shard.name, offset + size - 1, 1)
+            return self.store.read(shard.name, offset, size)
+        except OSError as error:
+            raise self.read_error(shard, offset, error) from error
 
     def prefetch(self) -> None:
         """Read a modest index in one sweep, which saves a hard disk a seek for every chunk."""
@@ -159,14 +184,29 @@ class Index:
             (offsets < ends)
             & (ends <= shard.size)
             & (records["image_offset"].astype(np.int64) + records["image_size"] <= records["size"])
-            & (width >= max(1, images.min_width))
+            & (width >= images.min_width)
             & (width <= images.max_width)
-            & (height >= max(1, images.min_height))
+            & (height >= images.min_height)
             & (height <= images.max_height)
             & (width.astype(np.int64) * height <= images.max_pixels)
         )
         possible[1:] &= offsets[1:] >= ends[:-1]
         return possible
+
+    def _possible_marks(self, marks: np.ndarray) -> bool:
+        """Each lies in its sample's shard, and leaves a tar header's room for every sample before.
+
+        The planner's arrays are thus no larger than a window's bytes allow.
+        """
+        samples, positions = marks["sample"], marks["position"]
+        if not ((samples >= 0) & (samples <= self.samples)).all():
+            return False
+        edges = np.cumsum([0, *(shard.size for shard in self.manifest.shards), 1])
+        shards, counts = self.shard_starts.searchsorted(samples, "right") - 1, np.diff(samples)
+        return bool(
+            ((edges[shards] <= positions) & (positions < edges[shards + 1])).all()
+            and ((counts > 0) & (np.diff(positions) >= counts * tar.BLOCK)).all()
+        )
 
     def _damaged(self, cause: str) -> DataError:
         self.store.distrust(INDEX_NAME)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import DataError, ShardkitError
+from shardkit.format import tar
+from shardkit.format.record import MAX_PIXELS, MAX_SIDE
 from shardkit.storage import Store
 
 MANIFEST_NAME = "manifest.json"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT_VERSION = 1
 _MAX_BYTES = 256 << 20
+_MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
 # Separators, and what no path can hold.
 _NOT_IN_NAMES = re.compile(r"[/\\:\0\ud800-\udc7f\udd00-\udfff]")
 
@@ -102,6 +105,8 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
             raise ValueError("its checksum does not match")
         manifest: Manifest = _parse(Manifest, body, "manifest")
         _check_shards(manifest.shards)
+        _check_summary(manifest.index, manifest.samples)
+        _check_depth(manifest.origin, _MAX_ORIGIN_DEPTH)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{where} is damaged: {error}. Restore it, or pack again.") from None
     return manifest
@@ -129,8 +134,31 @@ def _parse(kind: Any, value: Any, name: str) -> Any:
 def _check_shards(shards: list[Shard]) -> None:
     if not 0 < sum(shard.size for shard in shards) < 2**62:
         raise ValueError("its shards have an impossible size")
+    if len({shard.name for shard in shards}) < len(shards):
+        raise ValueError("it lists a shard twice")
     for shard in shards:
         if shard.name in ("", ".", "..") or _NOT_IN_NAMES.search(shard.name):
             raise ValueError(f"the shard {shard.name!r} is not a file in the dataset's folder")
         if not shard.samples:
             raise ValueError(f"the shard {shard.name!r} is empty")
+        if shard.samples * tar.BLOCK > shard.size:
+            raise ValueError(f"the shard {shard.name!r} is too small for its samples")
+
+
+def _check_summary(summary: IndexSummary, samples: int) -> None:
+    least, most = summary.min_width * summary.min_height, summary.max_width * summary.max_height
+    if not (
+        0 < summary.min_width <= summary.max_width <= MAX_SIDE
+        and 0 < summary.min_height <= summary.max_height <= MAX_SIDE
+        and least <= summary.max_pixels <= min(most, MAX_PIXELS)
+        and summary.largest_sample < samples
+    ):
+        raise ValueError("its image sizes are impossible")
+
+
+def _check_depth(value: Any, room: int) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise ValueError("'origin' is nested too deeply")
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_depth(each, room - 1)

@@ -5,6 +5,7 @@ import enum
 import numpy as np
 
 MAX_SIDE = 65_535
+MAX_PIXELS = 2**28
 NO_LABEL = -1
 
 RECORD = np.dtype(

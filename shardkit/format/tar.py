@@ -1,5 +1,6 @@
 """Tar members: the plain USTAR that we write, and the members of one sample of any tar."""
 
+import re
 from collections.abc import Container, Iterator
 
 BLOCK = 512
@@ -9,6 +10,7 @@ _OWNER = b"0000444\0" + b"0000000\0" * 2  # mode, uid, gid
 _TIME = b"00000000000\0"
 _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")  # type, link, magic
 _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _TAIL)
+_PAX_PATH = re.compile(rb"^[^ \n]* path=(.*)", re.MULTILINE)
 
 
 def header(name: str, size: int) -> bytes:
@@ -71,8 +73,5 @@ def _text(raw: bytes) -> str:
 
 
 def _pax_path(records: bytes) -> str | None:
-    for record in records.split(b"\n"):
-        key, _, value = record.partition(b" ")[2].partition(b"=")
-        if key == b"path":
-            return _text(value)
-    return None
+    found = _PAX_PATH.search(records)
+    return _text(found[1]) if found else None

@@ -25,6 +25,11 @@ class Extents:
     def smallest_buffer(self) -> int:
         return SLOTS * (self.widest_gap + 1)
 
+    def around_widest_gap(self) -> tuple[int, int]:
+        """The range of samples from the mark before it to the mark after it, both included."""
+        mark = int(np.diff(self.positions).argmax())
+        return int(self.samples[mark]), min(int(self.samples[mark + 1]) + 1, self.count)
+
     def sizes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """An upper bound on the bytes of each range of samples."""
         first = self.samples.searchsorted(starts, "right") - 1

@@ -15,10 +15,13 @@ from shardkit.errors import DataError
 from shardkit.format import tar
 from shardkit.format.index import Index
 from shardkit.format.opening import CACHE_BYTES, open_index
-from shardkit.imaging.convert import BadImage, decode_rgb
+from shardkit.format.record import Codec
+from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
+from shardkit.imaging.headers import jpeg_header
 from shardkit.storage import StorageOptions
 
 _RECORDS_PER_READ = 4096
+_LABELS_PER_READ = 1 << 16
 _BYTES_PER_READ = 8 << 20
 
 
@@ -74,10 +77,8 @@ class Dataset:
     @functools.cached_property
     def targets(self) -> list[int]:
         """Every sample's label, read from the index on first use."""
-        labels: list[int] = []
-        for _, start, stop in self._index.by_shard(0, len(self)):
-            labels += self._index.records(start, stop)["label"].tolist()
-        return labels
+        blocks = self._index.blocks(_LABELS_PER_READ)
+        return [label for _, records in blocks for label in records["label"].tolist()]
 
     def __len__(self) -> int:
         return self._index.samples
@@ -90,17 +91,14 @@ class Dataset:
         if not -len(self) <= number < len(self):
             raise IndexError(f"sample {number} is outside a dataset of {len(self)}")
         number %= len(self)
-        return self._item(next(self._samples(number, self._index.records(number, number + 1))))
+        (sample,) = _samples(self._index, number, self._index.records(number, number + 1))
+        return self._item(sample)
 
     def __iter__(self) -> Iterator[Any]:
-        for block in range(0, len(self), _RECORDS_PER_READ):
-            for _, start, stop in self._index.by_shard(
-                block, min(block + _RECORDS_PER_READ, len(self))
-            ):
-                records = self._index.records(start, stop)
-                _, cuts = np.unique(records["offset"] // _BYTES_PER_READ, return_index=True)
-                for first, part in zip(cuts, np.split(records, cuts[1:]), strict=True):
-                    yield from map(self._item, self._samples(start + int(first), part))
+        for start, records in self._index.blocks(_RECORDS_PER_READ):
+            _, cuts = np.unique(records["offset"] // _BYTES_PER_READ, return_index=True)
+            for first, part in zip(cuts, np.split(records, cuts[1:]), strict=True):
+                yield from map(self._item, _samples(self._index, start + int(first), part))
 
     def _item(self, sample: Sample) -> Any:
         if self.transform is None and self.target_transform is None:
@@ -111,30 +109,42 @@ class Dataset:
             label if self.target_transform is None else self.target_transform(label),
         )
 
-    def _samples(self, first: int, records: np.ndarray) -> Iterator[Sample]:
-        """Neighbours in one shard, from one read."""
-        index = self._index
-        shard = index.shard_of(first)
-        start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
-        index.check_shard(shard)
-        try:
-            data = memoryview(index.store.read(shard.name, start, end - start))
-        except OSError as error:
-            raise index.read_error(shard, start, error) from error
-        names = index.names(first, records)
-        for number, (record, name) in enumerate(zip(records, names, strict=True), first):
-            span = data[int(record["offset"]) - start :][: int(record["size"])]
-            if zlib.crc32(span) != record["checksum"]:
-                raise index.sample_error(number, "its checksum does not match")
-            try:
-                fields = tar.read_fields(span)
-            except ValueError:
-                raise index.sample_error(number, "its tar headers are damaged") from None
-            image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
-            where = index.store.describe(shard.name)
-            yield Sample(number, name, int(record["label"]), fields, image, where)
-
 
 def index_of(dataset: Dataset) -> Index:
     """For the rest of shardkit: the index is no part of the public interface."""
     return dataset._index
+
+
+def check_largest_picture(index: Index) -> None:
+    """No entry may claim more pixels than this one, so if it is true, it bounds all the others."""
+    images = index.manifest.index
+    number = images.largest_sample
+    records = index.records(number, number + 1)
+    (sample,) = _samples(index, number, records)
+    width, height, codec = records[["width", "height", "codec"]].item()
+    # The kernel takes JPEGs whose metadata Pillow refuses.
+    header = jpeg_header(sample._image) if codec == Codec.JPEG else None
+    try:
+        found = (header.width, header.height) if header else decode_reduced(sample._image, 1)[1]
+    except BadImage as error:
+        raise index.sample_error(number, str(error)) from error
+    if found != (width, height) or width * height != images.max_pixels:
+        raise index.sample_error(number, "the image's size differs from the index's")
+
+
+def _samples(index: Index, first: int, records: np.ndarray) -> Iterator[Sample]:
+    """Neighbours in one shard, from one read."""
+    shard = index.shard_of(first)
+    start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
+    data = memoryview(index.read_shard(shard, start, end - start))
+    names, where = index.names(first, records), index.store.describe(shard.name)
+    for number, (record, name) in enumerate(zip(records, names, strict=True), first):
+        span = data[int(record["offset"]) - start :][: int(record["size"])]
+        if zlib.crc32(span) != record["checksum"]:
+            raise index.sample_error(number, "its checksum does not match")
+        try:
+            fields = tar.read_fields(span)
+        except ValueError:
+            raise index.sample_error(number, "its tar headers are damaged") from None
+        image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
+        yield Sample(number, name, int(record["label"]), fields, image, where)

@@ -7,7 +7,13 @@ import weakref
 
 import numpy as np
 
+from shardkit.errors import ShardkitError
+
 _MADV_WIPEONFORK = 18
+
+
+class OutOfMemory(ShardkitError, OSError):
+    """The system refused a batch or a window."""
 
 
 def allocate(size: int) -> np.ndarray:
@@ -49,7 +55,13 @@ class Recycler:
 
 
 def _map(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)  # private: no shared memory
+    try:
+        memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)  # private: no shared memory
+    except OSError as error:
+        raise OutOfMemory(
+            f"Cannot allocate {size:,} bytes: {error.strerror}. Lower `batch_size` or "
+            "`buffer_bytes`, or pass a `crop` or `max_pixels` if the images are large."
+        ) from error
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

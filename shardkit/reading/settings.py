@@ -14,10 +14,12 @@ from shardkit.plan.extents import SLOTS, Extents
 from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.split import Layout
 from shardkit.reading import ranks
+from shardkit.reading.dataset import check_largest_picture
 from shardkit.reading.decoders import DECODERS
 from shardkit.reading.decoders.base import Recipe
 
 PAGE_CACHE = ("auto", "keep", "drop")
+_TRUSTED_PIXELS = 1 << 24  # in a batch
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,21 @@ class Settings:
             raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors.')
         if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise UsageError(f"`timeout` must be None or positive seconds, not {self.timeout!r}.")
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        """Do not allocate much, or tell the user to, on the word of the index alone."""
+        index = self.index
         if self.buffer_bytes < self.extents.smallest_buffer:
+            for shard, _, _ in index.by_shard(*self.extents.around_widest_gap()):
+                index.read_shard(shard, shard.size - 1, 1)
             raise UsageError(
                 f"buffer_bytes={self.buffer_bytes:,} is too small for the samples of "
-                f"{self.index.store.location}: the least is {self.extents.smallest_buffer:,}."
+                f"{index.store.location}: the least is {self.extents.smallest_buffer:,}."
             )
+        pixels = min(self.batch_size, index.samples) * index.manifest.index.max_pixels
+        if self.crop is None and pixels > _TRUSTED_PIXELS:
+            check_largest_picture(index)
 
     @property
     def identity(self) -> str:
@@ -135,11 +147,12 @@ def whole_number(name: str, value: Any, least: float = 1) -> int:
 def batch_size_within(max_pixels: int, batch_size: int, index: Index) -> int:
     images = index.manifest.index
     if images.max_pixels > max_pixels:
+        check_largest_picture(index)
         raise UsageError(
             f"max_pixels={max_pixels:,} is too small for {index.describe(images.largest_sample)}, "
             f"which has {images.max_pixels:,}. Raise it, or pass a `crop`."
         )
-    return min(batch_size, max_pixels // max(images.max_pixels, 1))
+    return min(batch_size, max_pixels // images.max_pixels)
 
 
 def torch_device(device: Any) -> Any:

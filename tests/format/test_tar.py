@@ -1,5 +1,6 @@
 import io
 import tarfile
+import tracemalloc
 
 import pytest
 from fuzzing import EXAMPLES
@@ -32,6 +33,17 @@ def test_we_read_tarfiles_members(format):
     key = "a.b/" + "é" * 45 + ("/x" if format == tarfile.USTAR_FORMAT else "x" * 150)
     span = span_of({f"{key}.JPG": b"picture", f"{key}.seg.png": b""}, format)
     assert tar.read_fields(memoryview(span)) == {"jpg": b"picture", "seg.png": b""}
+
+
+def test_a_pax_header_of_countless_lines_costs_only_its_size():
+    lines = b"\n" * 2**20 + b"14 path=a.txt\n"
+    span = bytearray(span_of({"pax": lines, "short": b"text"}, tarfile.USTAR_FORMAT))
+    span[156] = ord("x")
+    tracemalloc.start()
+    fields = tar.read_fields(memoryview(span))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert fields == {"txt": b"text"} and peak < 2 * len(lines)
 
 
 @pytest.mark.fuzz

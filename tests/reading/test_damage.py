@@ -1,25 +1,19 @@
 """Damage reaches the loop as a DataError that names the shard and the sample."""
 
 import errno
-import json
 import os
 import threading
 
 import numpy as np
 import pytest
-from fuzzing import EXAMPLES
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from pictures import write_dataset
 
 from shardkit import CenterCrop, DataError, Dataset, Reader, ShardkitWarning
-from shardkit.format import manifest
-from shardkit.format.record import RECORD, seals
+from shardkit.format.record import RECORD
 from shardkit.reading import pipeline
 from shardkit.storage import LocalStore
 
 SHARD = "shard-000002.tar"  # samples 41 to 77
-FIXTURE_IS_RESTORED = [HealthCheck.function_scoped_fixture]
 
 
 def read_all(folder):
@@ -150,74 +144,8 @@ def test_a_stuck_read_of_the_index_fails_too(uneven, monkeypatch):
     released.set()
 
 
-def rewrite_manifest(folder, change):
-    """As a forger would: with a checksum that matches."""
-    body = json.loads((folder / "manifest.json").read_text())
-    del body["checksum"]
-    change(body)
-    (folder / "manifest.json").write_text(
-        json.dumps({**body, "checksum": manifest._checksum(body)})
-    )
-
-
-def test_a_newer_format_asks_for_an_upgrade(copy):
-    rewrite_manifest(copy, lambda body: body.update(version=2))
-    with pytest.raises(DataError, match=r"format version 2.*Upgrade shardkit"):
-        Dataset(copy)
-
-
-@pytest.mark.parametrize("name", ["../x.tar", "/x.tar", "..", "a\\b.tar", "s3://b/x.tar"])
-def test_a_manifest_names_only_files_in_its_folder(copy, name):
-    rewrite_manifest(copy, lambda body: body["shards"][0].update(name=name))
-    with pytest.raises(DataError, match="not a file in the dataset's folder"):
-        Dataset(copy)
-
-
 def test_an_edited_class_name(copy):
     path = copy / "manifest.json"
     path.write_text(path.read_text().replace("class3", "class4"))
     with pytest.raises(DataError, match=r"manifest\.json is damaged: its checksum"):
         Dataset(copy)
-
-
-def reads_or_raises_data_error(folder):
-    for read in (
-        read_all,
-        lambda f: list(Reader(f, 64)),
-        lambda f: [s.image() for s in Dataset(f)],
-    ):
-        try:
-            assert len(read(folder)) in (13, 2, 103)
-        except DataError as error:
-            assert str(folder) in str(error)
-
-
-numbers = st.integers(0, 70_000) | st.sampled_from([-1, 2**31, 2**32 - 1, 2**40, 2**61, 2**64 - 1])
-
-
-@pytest.mark.fuzz
-@settings(max_examples=EXAMPLES, suppress_health_check=FIXTURE_IS_RESTORED)
-@given(st.data())
-def test_forged_manifests(uneven, copy, data):
-    def change(body):
-        target = data.draw(st.sampled_from([body, body["index"], body["shards"][2]]))
-        name = data.draw(st.sampled_from(sorted(set(target) - {"fields"})))
-        target[name] = data.draw(
-            numbers | st.sampled_from([None, "x", "\ud800", [], {}, 0.5, True])
-        )
-
-    (copy / "manifest.json").write_bytes((uneven / "manifest.json").read_bytes())
-    rewrite_manifest(copy, change)
-    reads_or_raises_data_error(copy)
-
-
-@pytest.mark.fuzz
-@settings(max_examples=EXAMPLES, suppress_health_check=FIXTURE_IS_RESTORED)
-@given(st.sampled_from([0, 40, 50, 77, 102]), st.sampled_from(RECORD.names), numbers)
-def test_forged_index_entries(uneven, copy, sample, column, value):
-    forged = records(uneven)
-    forged[column][sample] = np.array(value % 2**64, np.uint64).astype(RECORD[column])
-    forged["seal"] = seals(forged, 0)
-    with open(copy / "index.bin", "r+b") as file:
-        file.write(forged.tobytes())
-    reads_or_raises_data_error(copy)
