@@ -90,9 +90,7 @@ class Targets:
             choices.pick([_change_record] * 3 + [_change_mark, _inflate_picture, _inflate_shard])(
                 forgery, choices
             )
-        # `verify --decode` reserves what a picture claims: up to 768 MiB, which it never touches.
-        decode = forgery.summary["max_pixels"] < 1 << 22
-        self._use(self._write(forgery.seal()), choices, "index.bin", decode)
+        self._use(self._write(forgery.seal()), choices, "index.bin")
 
     def manifest(self, data):
         choices = Choices(data)
@@ -139,7 +137,7 @@ class Targets:
         (self._folder / "forged").mkdir()
         return forgery.write(self._folder / "forged")
 
-    def _use(self, folder, choices, file=None, decode=True):
+    def _use(self, folder, choices, file=None):
         if file and choices.pick(range(8)) == 7:  # plain damage, which no checksum covers up
             choices.change_bytes(content := bytearray((folder / file).read_bytes()))
             (folder / file).write_bytes(content)
@@ -154,7 +152,7 @@ class Targets:
                 assert location in str(error)
         for command, option in (
             ("info", "--exact"),
-            ("verify", "--decode" if decode else "--quiet"),
+            ("verify", "--decode"),
         ):
             flags = [flag for flag in (option, "--json") if choices.flag()]
             assert shardkit_command(command, location, *flags).code in (0, 1)

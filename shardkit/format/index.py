@@ -26,6 +26,10 @@ _MARKS_PER_READ = 1 << 20
 _TRUSTED_BYTES = 16 << 20
 
 
+class DamagedIndex(DataError):
+    cause: str  # without the file and the remedy
+
+
 def section_ends(manifest: Manifest) -> tuple[int, int, int]:
     """Where the records, the marks and the names end."""
     records = manifest.samples * RECORD.itemsize
@@ -210,9 +214,10 @@ class Index:
 
     def _damaged(self, cause: str) -> DataError:
         self.store.distrust(INDEX_NAME)
-        return DataError(
-            f"The index {self.store.describe(INDEX_NAME)} is damaged: {cause}. {_REMEDY}"
-        )
+        where = self.store.describe(INDEX_NAME)
+        error = DamagedIndex(f"The index {where} is damaged: {cause}. {_REMEDY}")
+        error.cause = cause
+        return error
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

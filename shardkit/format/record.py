@@ -5,7 +5,7 @@ import enum
 import numpy as np
 
 MAX_SIDE = 65_535
-MAX_PIXELS = 2**28
+MAX_PIXELS = 2**28  # 16,384 squared; a phone's 200 megapixels fit
 NO_LABEL = -1
 
 RECORD = np.dtype(

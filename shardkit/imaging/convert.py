@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
+from shardkit.format.record import MAX_PIXELS
 from shardkit.imaging.headers import UPRIGHT, exif_orientation, jpeg_header
-
-MAX_PIXELS = 2**28  # 16,384 squared; a phone's 200 megapixels fit
 
 # Pillow's other plug-ins read things that are not photographs, and some run programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI")

@@ -17,3 +17,11 @@ TASK = np.dtype(
         ("view", VIEW),
     ]
 )
+_FROM_RECORD = ["size", "checksum", "image_offset", "image_size", "width", "height", "codec"]
+
+
+def make_tasks(records: np.ndarray, starts: np.ndarray | int, views: np.ndarray) -> np.ndarray:
+    tasks = np.empty(len(records), TASK)
+    tasks[_FROM_RECORD] = records[_FROM_RECORD]
+    tasks["start"], tasks["view"] = starts, views
+    return tasks

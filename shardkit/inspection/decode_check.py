@@ -5,23 +5,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardkit.imaging.geometry import whole_views
+from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
-from shardkit.imaging.tasks import TASK
+from shardkit.imaging.tasks import make_tasks
 from shardkit.reading.decoders.base import BadSample, Encoded
 from shardkit.reading.decoders.painter import Painter, Painting
 from shardkit.storage.machine import usable_cores
 
-_COPIED = ["size", "checksum", "image_offset", "image_size", "width", "height", "codec"]
-_MOST_PIXEL_BYTES = 512 << 20
+_SIDE = 512  # a larger picture is shrunk as it is decoded, so a false size costs no memory
 
 
 def whole_tasks(records: np.ndarray) -> np.ndarray:
     """For samples that each have a buffer of their own."""
-    tasks = np.zeros(len(records), TASK)
-    tasks[_COPIED] = records[_COPIED]
-    tasks["view"] = whole_views(records["width"], records["height"])
-    return tasks
+    widths, heights = records["width"], records["height"]
+    x, y = np.minimum(widths, _SIDE), np.minimum(heights, _SIDE)
+    views = make_views(len(records), (0, widths, x, 0, x), (0, heights, y, 0, y))
+    return make_tasks(records, 0, views)
 
 
 class DecodeCheck:
@@ -29,18 +28,17 @@ class DecodeCheck:
 
     def __init__(self, report: Callable[[int, str], None]) -> None:
         self._report, self._most = report, 8 * usable_cores()
-        self._painter = Painter("nearest", Levels(), usable_cores())
-        self._under_way: deque[tuple[Painting, int]] = deque()
-        self._bytes = 0
+        self._painter = Painter("box", Levels(), usable_cores())  # a box leaves no pixel out
+        self._under_way: deque[Painting] = deque()
 
     def add(self, number: int, task: np.ndarray, span: memoryview) -> None:
         """`task` has one row."""
-        out = np.empty(int(task["width"][0]) * int(task["height"][0]) * 3, np.uint8)
+        view = task["view"][0]
+        out = np.empty(3 * view["x"]["size"] * view["y"]["size"], np.uint8)
         zero = np.zeros(1, np.int64)
         part = Encoded(0, np.frombuffer(span, np.uint8), task, zero + number, zero)
-        self._under_way.append((self._painter.paint(part, out, zero), len(out)))
-        self._bytes += len(out)
-        while len(self._under_way) > self._most or self._bytes > _MOST_PIXEL_BYTES:
+        self._under_way.append(self._painter.paint(part, out, zero))
+        if len(self._under_way) > self._most:
             self._settle()
 
     def finish(self) -> None:
@@ -49,12 +47,11 @@ class DecodeCheck:
 
     def close(self) -> None:
         while self._under_way:
-            self._under_way.pop()[0].cancel()
+            self._under_way.pop().cancel()
         self._painter.close()
 
     def _settle(self) -> None:
-        painting, size = self._under_way.popleft()
-        self._bytes -= size
+        painting = self._under_way.popleft()
         while not painting.wait(0.2):  # in steps, so that Ctrl-C gets through
             pass
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from shardkit.errors import DataError
-from shardkit.format.index import INDEX_NAME, Index
+from shardkit.format.index import INDEX_NAME, DamagedIndex, Index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard, read_manifest
 from shardkit.format.record import RECORD, seals
 from shardkit.inspection.decode_check import DecodeCheck, whole_tasks
@@ -204,9 +204,7 @@ class _Verifier:
             yield
         except (DataError, OSError) as error:
             _raise_if_unavailable(error)
-            # The reader's message names the file first, and ends by advising this very command.
-            cause = str(error).partition("is damaged: ")[2].partition(". `")[0]
-            self._note_index(cause or str(error))
+            self._note_index(error.cause if isinstance(error, DamagedIndex) else str(error))
 
     def _note_index(self, cause: str) -> None:
         if cause not in self._index_file.causes[-10:]:

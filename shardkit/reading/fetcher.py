@@ -13,7 +13,7 @@ from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import Shard
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.geometry import whole_views
-from shardkit.imaging.tasks import TASK
+from shardkit.imaging.tasks import make_tasks
 from shardkit.plan import randomness
 from shardkit.plan.leg import Window
 from shardkit.plan.ranges import expand
@@ -24,7 +24,6 @@ from shardkit.reading.stats import Meter
 _LARGEST_READ = 16 << 20
 _SMALLEST_PARALLEL_READ = 1 << 20
 _SHARDS_CHECKED_AT_START = 4096
-_COPIED = ("size", "checksum", "image_offset", "image_size", "width", "height", "codec")
 
 T = TypeVar("T")
 
@@ -84,10 +83,8 @@ class Fetcher:
         rows = numbers.searchsorted(window.samples)
         records = np.concatenate(tables).take(rows)
         shifts = np.repeat(places - firsts, [len(table) for table in tables])[rows]
-        tasks = np.empty(len(rows), TASK)
-        tasks["start"] = records["offset"].astype(np.int64) + shifts
-        tasks[list(_COPIED)] = records[list(_COPIED)]
-        tasks["view"] = self._views(window, records)
+        starts = records["offset"].astype(np.int64) + shifts
+        tasks = make_tasks(records, starts, self._views(window, records))
         return Encoded(window.epoch, buffer, tasks, window.samples, records["label"].copy())
 
     def oldest_read(self) -> tuple[float, str] | None:

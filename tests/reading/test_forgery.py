@@ -18,7 +18,6 @@ from servers import Front, files
 
 from shardkit import CenterCrop, DataError, Dataset, Reader, ShardkitError, UsageError
 from shardkit.format import index, record, tar
-from shardkit.imaging import convert
 from shardkit.reading import memory
 from shardkit.reading.dataset import index_of
 
@@ -79,10 +78,6 @@ def test_impossible_image_sizes(forgery, tmp_path, change):
         Dataset(forgery.write(tmp_path))
 
 
-def test_the_format_holds_every_picture_that_can_be_packed():
-    assert convert.MAX_PIXELS <= record.MAX_PIXELS
-
-
 @pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
 @pytest.mark.parametrize("samples", [slice(None), slice(1, None)], ids=["stacked", "listed"])
 @pytest.mark.parametrize("max_pixels", [None, 10**6])
@@ -91,6 +86,14 @@ def test_small_pictures_that_claim_to_be_huge(tmp_path, extension, samples, max_
     forgery.claim_picture(samples, 16_384, 16_384)
     with pytest.raises(DataError, match=r"sample [01] .*size differs"):
         Reader(forgery.seal().write(tmp_path), 4, max_pixels=max_pixels)
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
+def test_verify_spends_no_memory_on_a_false_size(tmp_path, little_memory, extension):
+    forgery = Forgery(write_dataset(tmp_path, [4], extension=extension))
+    forgery.claim_picture(slice(1, None), 16_384, 16_384)
+    done = shardkit_command("verify", forgery.seal().write(tmp_path), "--decode", "--json")
+    assert (done.code, done.out.count("size differs")) == (1, 3)
 
 
 def test_a_huge_claim_cannot_hide_behind_a_true_one(forgery, tmp_path):
@@ -112,6 +115,7 @@ def test_large_blank_pictures_are_accepted(tmp_path, monkeypatch, format, orient
     with Reader(tmp_path, 1) as reader:
         (batch,) = reader
     assert batch.images.shape[2:] == ((600, 900) if orientation == 1 else (900, 600))
+    assert shardkit_command("verify", tmp_path, "--decode").code == 0
 
 
 def test_a_batch_that_the_system_refuses_is_explained():
