@@ -3,7 +3,7 @@
 #include "../../shardkit/imaging/kernel/kernel.h"
 #include <assert.h>
 
-bool use_simd;
+int use_simd;
 
 static Axis choose_axis(const uint8_t *choices, int side) {
     Axis axis = {.start = choices[0] % side, .scaled = 1 + choices[1], .size = 1 + choices[2] % 70};
@@ -27,19 +27,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     job.style.item_size = 1 << data[15] % 3;
     for (int channel = 0; channel < 3; channel++) job.style.scale[channel] = 1;
 
-    /* Both code paths must agree, and must write every byte, whatever the output held before. */
+    /* All code paths must agree, and must write every byte, whatever the output held before. */
     size_t length = 3 * task.view.x.size * task.view.y.size * job.style.item_size;
-    uint8_t *outs[2];
-    bool failed[2];
-    for (int simd = 0; simd < 2; simd++) {
+    uint8_t *outs[AVX512 + 1] = {0};
+    bool failed[AVX512 + 1];
+    for (use_simd = PORTABLE; use_simd <= best_simd(); use_simd++) {
         Worker worker = {0};
-        use_simd = simd && __builtin_cpu_supports("avx2");
-        job.out = outs[simd] = memset(malloc(length), simd, length);
-        failed[simd] = decode_sample(&worker, &job, 0);
+        job.out = outs[use_simd] = memset(malloc(length), use_simd, length);
+        failed[use_simd] = decode_sample(&worker, &job, 0);
         worker_free(&worker);
+        assert(failed[use_simd] == failed[0] && (failed[0] || !memcmp(job.out, outs[0], length)));
     }
-    assert(failed[0] == failed[1] && (failed[0] || !memcmp(outs[0], outs[1], length)));
-    free(outs[0]);
-    free(outs[1]);
+    for (int i = PORTABLE; i <= AVX512; i++) free(outs[i]);
+    use_simd = best_simd();
     return 0;
 }

@@ -7,7 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-    "$(dirname "$0")/kernel.c" "$kernel"/{crc32,huffman,jpeg,png,resize,rows,sample}.c \
+    "$(dirname "$0")/kernel.c" "$kernel"/{columns,crc32,huffman,jpeg,png,resize,rows,sample}.c \
     -ljpeg -lz -lm -o "$scratch/fuzzer"
 
 mkdir "$scratch/corpus"

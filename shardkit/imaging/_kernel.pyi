@@ -42,5 +42,5 @@ def intact(encoded: np.ndarray, tasks: bytes, /) -> bytes:
 def crc32(data: bytes | bytearray | memoryview, /) -> int:
     """zlib's, many times faster. It keeps the GIL."""
 
-def set_simd(wanted: bool, /) -> bool:
-    """Choose between AVX2 and portable C while nothing is decoding. Returns whether AVX2 is on."""
+def set_simd(wanted: int, /) -> int:
+    """While nothing is decoding, choose portable C (0), AVX2 or AVX-512 (2). Returns what is on."""

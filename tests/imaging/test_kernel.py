@@ -21,22 +21,23 @@ from shardkit.imaging.resize import pillow_view, render, resize
 from shardkit.imaging.tasks import TASK
 
 BYTES = Levels()
+SIMD = {"portable": 0, "AVX2": 1, "AVX-512": 2}
 SAMPLINGS = ["Y444", "Y422", "Y420", "Y440", "Y411", "Y441", "GRAY"]
 sides = st.one_of(st.integers(1, 20), st.integers(1, 150))
 seeds = st.integers(0, 2**16)
 
 
-@pytest.fixture(scope="module", params=["simd", "portable"])
+@pytest.fixture(scope="module", params=SIMD)
 def queue(request):
-    if kernel.set_simd(request.param == "simd") != (request.param == "simd"):
-        pytest.skip("this processor has no AVX2")
+    if kernel.set_simd(SIMD[request.param]) != SIMD[request.param]:
+        pytest.skip(f"this processor has no {request.param}")
     queue = kernel.Queue()
     worker = threading.Thread(target=queue.work, daemon=True)
     worker.start()
     yield queue
     queue.close()
     worker.join()
-    kernel.set_simd(True)
+    kernel.set_simd(max(SIMD.values()))
 
 
 def task_for(data, width, height, view=None, codec=Codec.JPEG):
@@ -147,11 +148,11 @@ def test_simd_and_portable_code_give_the_same_bytes(width, height, seed, interpo
     noise = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     view = data.draw(views(width, height))[0]
     levels = Levels.choose(*data.draw(st.sampled_from([(None, None), (IMAGENET, "float32")])))
-    outs = np.empty((2, view["y"]["size"], view["x"]["size"], 3), levels.storage)
-    for simd, out in zip((False, True), outs, strict=True):
+    outs = np.empty((len(SIMD), view["y"]["size"], view["x"]["size"], 3), levels.storage)
+    for simd, out in zip(SIMD.values(), outs, strict=True):
         kernel.set_simd(simd)
         render(noise, view.tobytes(), interpolation, levels, out)
-    np.testing.assert_array_equal(*outs)
+        np.testing.assert_array_equal(out, outs[0])
 
 
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)

@@ -3,7 +3,7 @@
  *   module.c   the Python interface
  *   queue.c    hands samples to threads that never take the GIL
  *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with huffman.c, png.c)
- *   resize.c   filters rows as they arrive, with the inner loops of rows.c
+ *   resize.c   filters rows as they arrive, with the inner loops of columns.c and rows.c
  *
  * A function that can fail returns a message, and NULL on success. */
 #ifndef SHARDKIT_KERNEL_H
@@ -19,6 +19,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SIMD __attribute__((target("avx2,bmi2,pclmul")))
+#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi")))
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -26,11 +27,20 @@
 
 #define NO_MEMORY "out of memory"
 #define WRONG_SIZE "the image's size differs from the index's"
-enum { MAX_SIDE = 65535, MESSAGE_SIZE = 256, WEIGHT_BITS = 14 };
+enum { MAX_SIDE = 65535, MESSAGE_SIZE = 256, WEIGHT_BITS = 14, HALF = 1 << (WEIGHT_BITS - 1) };
 enum { CODEC_JPEG = 1, CODEC_PNG = 2 };
 enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, FILTERS };
 
-extern bool use_simd;
+enum { PORTABLE, AVX2, AVX512 };
+extern int use_simd;
+
+static inline int best_simd(void) {
+#ifdef SIMD
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul"))
+        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") ? AVX512 : AVX2;
+#endif
+    return PORTABLE;
+}
 
 /* Memory that a thread reuses from sample to sample. Growing it discards its contents. */
 typedef struct {
@@ -41,7 +51,8 @@ typedef struct {
 static inline void *reserve(Scratch *scratch, size_t size) {
     if (size > scratch->size) {
         free(scratch->data);
-        scratch->data = calloc(size, 1);
+        if (posix_memalign(&scratch->data, 64, size)) scratch->data = NULL; /* on a cache line */
+        else memset(scratch->data, 0, size);
         scratch->size = scratch->data ? size : 0;
     }
     return scratch->data;
@@ -91,6 +102,7 @@ typedef struct {
     int width, height;      /* of the output */
     int rows_in, rows_out;  /* so far */
     bool copies_columns;    /* the horizontal filter changes nothing */
+    int column_loop;        /* the instruction set that `lanes` are laid out for */
     size_t line_padding;    /* readable bytes that must follow a pushed row */
     size_t ring_stride;
     uint8_t *out;
@@ -152,6 +164,18 @@ const char *resizer_start(Resizer *resizer, const View *view, const Style *style
 void resizer_rewind(Resizer *resizer);
 void resizer_push(Resizer *resizer, const uint8_t *row);
 void resizer_free(Resizer *resizer);
+
+/* Weighted sums to levels. */
+INLINE uint8_t to_byte(int32_t sum) { return MIN(MAX(sum >> WEIGHT_BITS, 0), 255); }
+
+#ifdef SIMD
+SIMD INLINE __m256i to_bytes(const __m256i sums[4]) {
+    __m256i shifted[4];
+    for (int i = 0; i < 4; i++) shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
+    return _mm256_packus_epi16(_mm256_packs_epi32(shifted[0], shifted[1]),
+                               _mm256_packs_epi32(shifted[2], shifted[3]));
+}
+#endif
 
 const char *prepare_columns(Resizer *resizer);
 void filter_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out);

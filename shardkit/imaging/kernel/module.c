@@ -5,7 +5,7 @@
 #include "kernel.h"
 #include <unistd.h>
 
-bool use_simd;
+int use_simd;
 
 typedef struct {
     PyObject_HEAD
@@ -207,11 +207,9 @@ static PyObject *crc32(PyObject *module, PyObject *data) {
 }
 
 static PyObject *set_simd(PyObject *module, PyObject *wanted) {
-#ifdef SIMD
-    use_simd = wanted == Py_True && __builtin_cpu_supports("avx2") &&
-               __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul");
-#endif
-    return PyBool_FromLong(use_simd);
+    long level = PyLong_AsLong(wanted);
+    if (PyErr_Occurred()) return NULL;
+    return PyLong_FromLong(use_simd = MIN(MAX(level, PORTABLE), best_simd()));
 }
 
 static PyTypeObject QueueType = {
@@ -253,6 +251,6 @@ PyMODINIT_FUNC PyInit__kernel(void) {
         Py_XDECREF(module);
         return NULL;
     }
-    Py_DECREF(set_simd(module, Py_True));
+    use_simd = best_simd();
     return module;
 }

@@ -90,7 +90,7 @@ const char *resizer_start(Resizer *resizer, const View *view, const Style *style
     resizer->height = view->y.size;
     resizer->copies_columns =
         x->length == x->scaled && !view->flip && x->shift >= 0 && x->shift + x->size <= x->scaled;
-    resizer->line_padding = 6 * resizer->x.pairs + 16;
+    resizer->line_padding = 6 * resizer->x.pairs + 64;
     resizer->ring_stride = (3 * (size_t)x->size + 32 + 63) & ~63;
     resizer_rewind(resizer);
     bool reserved = reserve(&resizer->ring, resizer->y.stride * resizer->ring_stride) &&

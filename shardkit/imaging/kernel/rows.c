@@ -1,57 +1,8 @@
-/* The inner loops over one row, in portable C and in AVX2. Both give the same bytes. */
+/* The vertical filter and the last step to a stored row, in portable C and in AVX2.
+ * Both give the same bytes. */
 #include "kernel.h"
 
-enum { HALF = 1 << (WEIGHT_BITS - 1) };
-
-INLINE uint8_t to_byte(int32_t sum) { return MIN(MAX(sum >> WEIGHT_BITS, 0), 255); }
-
 #ifdef SIMD
-SIMD INLINE __m256i to_bytes(const __m256i sums[4]) {
-    __m256i shifted[4];
-    for (int i = 0; i < 4; i++) shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
-    return _mm256_packus_epi16(_mm256_packs_epi32(shifted[0], shifted[1]),
-                               _mm256_packs_epi32(shifted[2], shifted[3]));
-}
-
-/* Eight outputs at a time: register i holds outputs i and i + 4, one in each half. */
-SIMD INLINE void filter_columns_by(int pairs, const Resizer *resizer, const uint8_t *row, uint8_t *out) {
-    const __m256i spread[2] = { /* two neighbouring pixels, as 16-bit R R G G B B */
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1)),
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1))};
-    const __m256i squeeze =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
-    const __m256i *weights = resizer->lanes.data;
-    const int32_t *starts = resizer->x.starts;
-    for (int left = resizer->width; left > 0; left -= 8, starts += 8, out += 24) {
-        __m256i sums[4];
-        for (int i = 0; i < 4; i++) {
-            const uint8_t *low = row + 3 * (size_t)starts[i], *high = row + 3 * (size_t)starts[i + 4];
-            sums[i] = _mm256_set1_epi32(HALF);
-            for (int pair = 0; pair < pairs; pair += 2, low += 12, high += 12) {
-                __m256i pixels = _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
-                for (int half = 0; half < 2 && pair + half < pairs; half++) {
-                    __m256i words = _mm256_shuffle_epi8(pixels, spread[half]);
-                    __m256i product = _mm256_madd_epi16(words, _mm256_loadu_si256(weights++));
-                    sums[i] = _mm256_add_epi32(sums[i], product);
-                }
-            }
-        }
-        __m256i bytes = _mm256_shuffle_epi8(to_bytes(sums), squeeze);
-        _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(bytes));
-        _mm_storeu_si128((__m128i *)(out + 12), _mm256_extracti128_si256(bytes, 1));
-    }
-}
-
-SIMD static void filter_columns_simd(const Resizer *resizer, const uint8_t *row, uint8_t *out) {
-    switch (resizer->x.pairs) { /* a constant lets the compiler unroll */
-    case 1: filter_columns_by(1, resizer, row, out); break;
-    case 2: filter_columns_by(2, resizer, row, out); break;
-    case 3: filter_columns_by(3, resizer, row, out); break;
-    case 4: filter_columns_by(4, resizer, row, out); break;
-    default: filter_columns_by(resizer->x.pairs, resizer, row, out);
-    }
-}
-
 SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
                                 const int16_t *restrict weights, uint8_t *restrict out, size_t size) {
     const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(HALF);
@@ -100,37 +51,6 @@ SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, flo
     return at;
 }
 #endif
-
-/* Lay the horizontal weights out in the order in which the SIMD loop multiplies by them. */
-const char *prepare_columns(Resizer *resizer) {
-    const Taps *x = &resizer->x;
-    if (!use_simd || resizer->copies_columns) return NULL;
-    size_t outputs = (resizer->width + 7) & ~7;
-    uint8_t *lanes = reserve(&resizer->lanes, outputs * x->pairs * 16);
-    if (!lanes) return NO_MEMORY;
-    for (size_t i = 0; i < outputs; i++)
-        for (int pair = 0; pair < x->pairs; pair++) {
-            uint8_t *lane = lanes + ((i / 8 * 4 + i % 4) * x->pairs + pair) * 32 + (i & 4) * 4;
-            for (int channel = 0; channel < 4; channel++)
-                memcpy(lane + 4 * channel, x->weights + i * x->stride + 2 * pair, 4);
-        }
-    return NULL;
-}
-
-void filter_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out) {
-#ifdef SIMD
-    if (use_simd) return filter_columns_simd(resizer, row, out);
-#endif
-    const Taps *x = &resizer->x;
-    for (size_t i = 0; i < (size_t)resizer->width; i++) {
-        const uint8_t *pixel = row + 3 * (size_t)x->starts[i];
-        const int16_t *weights = x->weights + i * x->stride;
-        int32_t sums[3] = {HALF, HALF, HALF};
-        for (int tap = 0; tap < x->counts[i]; tap++, pixel += 3)
-            for (int channel = 0; channel < 3; channel++) sums[channel] += pixel[channel] * weights[tap];
-        for (int channel = 0; channel < 3; channel++) *out++ = to_byte(sums[channel]);
-    }
-}
 
 void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out, size_t size) {
 #ifdef SIMD
