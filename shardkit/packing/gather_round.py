@@ -60,9 +60,10 @@ class Gather:
             writer, flushed = ShardWriter(file, self.name, self.first), 0
             for _, _, data in merged(self.slices):
                 if file.tell() > flushed + _FLUSH_BYTES:
-                    # This sets the disk writing, so that little is left to wait for at the end.
-                    page_cache.evict(file.fileno(), flushed, _FLUSH_BYTES)
+                    # This sets the disk writing, so that little is left to wait for at the end,
+                    # and frees what is written, which would push the runs out of the cache.
                     flushed += _FLUSH_BYTES
+                    page_cache.evict(file.fileno(), 0, flushed)
                 name, label, image, fields = decode_sample(data)
                 if isinstance(label, str):
                     label = labelling.labels[label]
