@@ -62,8 +62,11 @@ def pack(
         if options.get(name) is None:
             options[name] = value
     checked, destination = make_options(options), _open_destination(dest, storage_options)
+    address = checked.ray_address
+    ray = RayPool(checked.workers or (None if address else usable_cores()), address)
     try:
-        return _Pack(os.fspath(source), destination, checked, Progress(progress)).run()
+        with contextlib.closing(ray):
+            return _Pack(os.fspath(source), destination, checked, ray, Progress(progress)).run()
     except OSError as error:
         if isinstance(error, ShardkitError):
             raise
@@ -78,7 +81,7 @@ def pack(
 
 class _Pack:
     def __init__(
-        self, source: str, dest: Destination, options: PackOptions, progress: Progress
+        self, source: str, dest: Destination, options: PackOptions, ray: RayPool, progress: Progress
     ) -> None:
         self._started = time.monotonic()
         self._dest, self._options, self._progress = dest, options, progress
@@ -92,6 +95,8 @@ class _Pack:
             raise UsageError(
                 f"The source {source} lies in the destination {dest.location}. Choose a new folder."
             )
+        if options.workers and not options.ray_address:
+            ray.launch()  # listing the source leaves the other cores idle
         self._detected = _detect(source, dest, options)
         progress.say(f"Detected {self._detected.description} (--kind {self._detected.kind}).")
         self._origins = {
@@ -99,7 +104,7 @@ class _Pack:
             for split, each in self._detected.splits.items()
         }
         warn_if_missing()
-        self._pool = _choose_pool(self._detected, options)
+        self._pool: Pool = ray if _needs_ray(self._detected, options) else InProcess()
 
     def run(self) -> PackResult:
         dest, options = self._dest, self._options
@@ -234,14 +239,12 @@ def _detect(source: str, dest: Destination, options: PackOptions) -> Detected:
     return open_source(source, SourceOptions(*choices, *columns, os.path.realpath(dest.location)))
 
 
-def _choose_pool(detected: Detected, options: PackOptions) -> Pool:
+def _needs_ray(detected: Detected, options: PackOptions) -> bool:
     if options.workers or options.ray_address:
-        return RayPool(options.workers, options.ray_address)
+        return True
     parts = [part for source in detected.splits.values() for part in source.parts]
     work = sum(part.size + (part.count or 0) * _BYTES_PER_ENTRY for part in parts)
-    if options.workers == 0 or work < _SMALL_JOB or usable_cores() == 1:
-        return InProcess()
-    return RayPool(usable_cores(), None)
+    return options.workers != 0 and work >= _SMALL_JOB and usable_cores() > 1
 
 
 def _refusal(what: str, cause: str) -> ShardkitError:

@@ -160,6 +160,9 @@ def _start_private(workers: int, folder: Path) -> Any:
         RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_TMPDIR=str(folder),
+        # A part of Ray that finds another not yet listening would sleep for a second.
+        RAY_raylet_client_connect_timeout_milliseconds="10",
+        RAY_raylet_client_num_connect_attempts="3000",
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(folder),
         TMPDIR=str(folder),

@@ -25,12 +25,13 @@ _HOST = Path(__file__).with_name("ray_host.py")
 
 
 class RayPool(Pool):
-    """Ray starts with the first task. Without an address, it is a private one on this machine."""
+    """Ray starts by the first task. Without an address, it is a private one on this machine."""
 
     def __init__(self, workers: int | None, address: str | None) -> None:
         self._address, self._limit = address, workers
         self.workers = workers or 1
         self._host: subprocess.Popen[bytes] | None = None
+        self._ready = False
         self._tasks: dict[int, Callable[[], Any]] = {}
         self._tickets = itertools.count()
 
@@ -40,8 +41,9 @@ class RayPool(Pool):
         return self.workers if self._address and self._limit else 2 * self.workers
 
     def submit(self, task: Callable[[], Any]) -> None:
-        if self._host is None:
-            self._start()
+        if not self._ready:
+            self.launch()
+            self._await_start()
         ticket = next(self._tickets)
         self._tasks[ticket] = task
         with contextlib.suppress(ConnectionError):  # `collect` reports it
@@ -71,9 +73,12 @@ class RayPool(Pool):
             self._connection.close()
             self._host.communicate(b"stop")
             self._log.close()
-            self._host = None
+            self._host, self._ready = None, False
 
-    def _start(self) -> None:
+    def launch(self) -> None:
+        """Have Ray start in the background."""
+        if self._host is not None:
+            return
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever default timeout the caller has set
         theirs.setblocking(True)
@@ -91,6 +96,8 @@ class RayPool(Pool):
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
                 process_group=0,  # Ctrl-C is for us; we then stop the host in good order
             )
+
+    def _await_start(self) -> None:
         answered = self._connection.poll(_START_SECONDS)
         _, _, failure = self._receive() if answered else (0, "", "no answer in three minutes")
         if failure and self._address:
@@ -100,6 +107,7 @@ class RayPool(Pool):
             )
         if failure:
             raise ShardkitError(f"Cannot start Ray: {failure}\n--workers 0 packs without it.")
+        self._ready = True
 
     def _receive(self) -> tuple[int, str, Any]:
         try:

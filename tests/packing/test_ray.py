@@ -193,6 +193,16 @@ def test_a_script_with_no_main_guard_and_a_ray_of_its_own(packed, env, tmp_path)
     assert contents(tmp_path / "dest") == expected
 
 
+def test_a_pack_that_ends_while_ray_starts_leaves_nothing(env, tmp_path):
+    (tmp_path / "empty").mkdir()
+    command = offline([*PACK, tmp_path / "empty", tmp_path / "dest", *FLAGS])
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 1 and "empty" in done.stderr and "Traceback" not in done.stderr
+    family = [p for p in psutil.process_iter(["environ"]) if p.info["environ"]]
+    assert not alive(p for p in family if p.info["environ"].get("PAUSE") == env["PAUSE"])
+    assert not leftovers(env)
+
+
 def test_an_address_where_no_cluster_listens_fails_at_once(packed, env, tmp_path):
     command = [*PACK, packed[0], tmp_path / "dest", "--ray-address=127.0.0.1:6379"]
     done = subprocess.run(offline(command, required=True), env=env, capture_output=True, timeout=60)
