@@ -15,6 +15,7 @@ enum {
     MARGIN = 2,            /* chroma upsampling looks at neighbours, so a crop's edge differs */
     MIN_CROP_WIDTH = 16,   /* on narrower crops libjpeg may switch to another upsampler */
     MAX_SCANS = 256,       /* each scan of a progressive file costs a pass over the image */
+    MISALIGNMENT = 8,      /* libjpeg-turbo writes an aligned row past the cache, out of reach */
     MAX_MEMORY = 1 << 30,
 };
 
@@ -71,10 +72,10 @@ static const char *read_region(Worker *worker, int width, int height, bool try_o
     }
 
     size_t stride = (3 * (size_t)columns + 63) & ~63;
-    uint8_t *memory = reserve(&worker->rows, ROWS * stride + resizer->line_padding);
+    uint8_t *memory = reserve(&worker->rows, MISALIGNMENT + ROWS * stride + resizer->line_padding);
     if (!memory) return NO_MEMORY;
     JSAMPROW rows[ROWS];
-    for (int i = 0; i < ROWS; i++) rows[i] = memory + i * stride;
+    for (int i = 0; i < ROWS; i++) rows[i] = memory + MISALIGNMENT + i * stride;
     while (info->output_scanline < bottom) {
         JDIMENSION y = info->output_scanline;
         JDIMENSION count = jpeg_read_scanlines(info, rows, MIN(ROWS, bottom - y));
