@@ -4,9 +4,11 @@
 
 IMAGES is any folder of photographs; they are copied over and over. The disk's head keeps a log,
 and the truth for a probe is the bytes that it served while the probe ran. "Busy" is the share of
-that time for which the head worked. Exits 1 if a rate is more than 20% off or a verdict is wrong.
+that time for which the head worked. For a recipe, the truth is a plain loop over a Reader.
+Exits 1 if a rate is more than 20% off or a verdict is wrong.
 """
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -21,6 +23,7 @@ from harness import argument_parser, in_new_process
 from repeat import repeat_images
 
 import shardkit
+from shardkit.bench.recipes.standard import NATIVE, STANDARD
 
 TOLERANCE = 0.2
 
@@ -30,12 +33,14 @@ class Case(NamedTuple):
     mb_per_s: int
     ranks: int
     verdict: str | None  # None where it depends on the processors
+    recipe: str | None = None
 
 
 CASES = {
     "seeks": Case(None, 160, 1, "seeks"),
     "bandwidth": Case({"size": 0}, 40, 1, "bandwidth"),
     "decoding": Case({"format": "webp"}, 160, 1, "decoding"),
+    "augmentation": Case({"size": 256}, 160, 1, "augmentation", "dino"),
     "1-rank": Case({"size": 0, "shard_size": "50MB"}, 160, 1, None),
     "8-ranks": Case({"size": 0, "shard_size": "50MB"}, 160, 8, None),
 }
@@ -54,9 +59,18 @@ def on_modelled_disk(data: Path, case: Case, seconds: float) -> tuple[Any, list[
     mount = data.with_name("mount")
     bench = [sys.executable, "-m", "shardkit", "bench-io", mount, "--json"]
     bench += [f"--ranks={case.ranks}", f"--seconds={seconds}"]
+    bench += ["--recipe", case.recipe] if case.recipe else []
     with slowdisk.mounted(data, mount, LoggingHead(slowdisk.SEEK_MS, case.mb_per_s)):
         output = subprocess.check_output(bench)
     return json.loads(output)["results"][0], log
+
+
+def read_from_memory(data: Path, recipe: str) -> float:
+    """The images/s of a plain training loop over the cached dataset."""
+    views = STANDARD[recipe](NATIVE)
+    with shardkit.Reader(data, 64, views=views, normalize=shardkit.IMAGENET) as reader:
+        arrivals = [time.perf_counter() for _ in itertools.islice(reader, 40)][8:]
+    return 64 * (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
 
 
 def check(name: str, data: Path, images: int, seconds: float) -> bool:
@@ -75,10 +89,18 @@ def check(name: str, data: Path, images: int, seconds: float) -> bool:
         errors = probe["mb_per_s"] / mb_per_s - 1, probe["images_per_s"] * image_mb / mb_per_s - 1
         good &= max(map(abs, errors)) <= TOLERANCE
         print(
-            f"{name:<10} {key:<11} {probe['mb_per_s']:>6.1f} {mb_per_s:>6.1f} {errors[0]:>+5.0%} "
+            f"{name:<12} {key:<11} {probe['mb_per_s']:>6.1f} {mb_per_s:>6.1f} {errors[0]:>+5.0%} "
             f"{probe['images_per_s']:>9,.0f} {mb_per_s / image_mb:>6,.0f} {errors[1]:>+5.0%} "
             f"{busy:>5.0%}  {result['verdict']['bottleneck'] if key != 'webdataset' else ''}",
             flush=True,
+        )
+    if recipe := result["recipe"]:
+        bare, whole = result["decode_images_per_s"]["cpu"], recipe["images_per_s"]["cpu"]
+        truth = in_new_process(read_from_memory, data, case.recipe)
+        good &= abs(whole / truth - 1) <= TOLERANCE
+        print(
+            f"{name:<12} {case.recipe:<32} {whole:>9,.0f} {truth:>6,.0f} {whole / truth - 1:>+5.0%}"
+            f"        {bare:,.0f} with a bare crop"
         )
     return good
 
@@ -92,7 +114,7 @@ def main() -> None:
     args = parser.parse_args()
 
     failed = []
-    print(f"{'On a modelled disk':<22}   MB/s  truth   off  images/s  truth   off  busy  verdict")
+    print(f"{'On a modelled disk':<24}   MB/s  truth   off  images/s  truth   off  busy  verdict")
     with tempfile.TemporaryDirectory() as scratch:
         folder, packed = Path(scratch, "folder"), Path(scratch, "packed")
         repeat_images(args.images, folder, args.files, shutil.copyfile)

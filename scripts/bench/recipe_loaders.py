@@ -13,9 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from peer_loaders import shards
-from recipes import MEAN, RECIPES, STD
+from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from shardkit import IMAGENET, RandomResizedCrop, Reader
+from shardkit.bench.recipes.standard import STANDARD
+
+MEAN, STD = IMAGENET
 # A `transform` that does nothing, after a crop to 224 or on 32 px pictures.
 IDLE = ("idle_transform", "idle_transform_32")
 SMALL = ("cifar", "idle_transform_32")
@@ -53,14 +57,12 @@ def each_view(views: list[Any], call: Callable[[Any, Any], Any]) -> Callable[[An
 
 
 def shardkit(recipe: str, folder: Path, cores: int, **changes: Any) -> Iterator[int]:
-    from shardkit import RandomResizedCrop, Reader
-
     options: dict[str, Any] = {"shuffle": True, "device": "cpu", "threads": cores}
     if recipe in IDLE:
         options["crop"] = None if recipe in SMALL else RandomResizedCrop(224, flip=True)
         options["transform"] = lambda image: image
     else:
-        options["views"] = RECIPES[recipe]()
+        options["views"] = STANDARD[recipe](transforms)
     return for_ever(Reader(folder / "shards", batch_size(recipe), **(options | changes)))
 
 
@@ -69,7 +71,8 @@ def no_transform(recipe: str, folder: Path, cores: int) -> Iterator[int]:
 
 
 def dataloader(recipe: str, folder: Path, cores: int) -> Iterator[int]:
-    views = [np.array] if recipe in IDLE else RECIPES[recipe]()  # it cannot collate PIL images
+    # It cannot collate PIL images.
+    views = [np.array] if recipe in IDLE else STANDARD[recipe](transforms)
     transform = each_view(views, lambda view, image: view(image))
     return with_workers(ImageFolder(folder / "files", transform), recipe, cores)
 
@@ -134,7 +137,8 @@ def dali(recipe: str, folder: Path, cores: int) -> Iterator[int]:
 
 def ffcv(recipe: str, folder: Path, cores: int) -> Iterator[int]:
     """It has no PNG, so it reads bare pixels from a file of its own, as its CIFAR example does."""
-    from ffcv import fields, transforms
+    from ffcv import fields
+    from ffcv import transforms as F
     from ffcv.fields import decoders
     from ffcv.loader import Loader, OrderOption
     from ffcv.writer import DatasetWriter
@@ -147,12 +151,12 @@ def ffcv(recipe: str, folder: Path, cores: int) -> Iterator[int]:
     pipelines = {
         "image": [
             decoders.SimpleRGBImageDecoder(),
-            transforms.RandomTranslate(padding=4),
-            transforms.RandomHorizontalFlip(),
-            transforms.NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32),
-            transforms.ToTensor(),
+            F.RandomTranslate(padding=4),
+            F.RandomHorizontalFlip(),
+            F.NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32),
+            F.ToTensor(),
         ],
-        "label": [decoders.IntDecoder(), transforms.ToTensor()],
+        "label": [decoders.IntDecoder(), F.ToTensor()],
     }
     order = OrderOption.RANDOM
     return for_ever(Loader(str(beton), batch_size(recipe), cores, order=order, pipelines=pipelines))

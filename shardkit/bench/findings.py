@@ -23,6 +23,7 @@ class BenchOptions:
     epochs: int = 0
     target: float | None = None  # images/s
     memory: int | None = None  # stands in for the room that the page cache really has
+    recipe: str | None = None  # a standard one's name, FILE.py:NAME or MODULE:NAME
 
     def __post_init__(self) -> None:
         for name in ("seconds", "target", "memory"):
@@ -151,10 +152,20 @@ class PackedEstimate:
     bytes: int
     read_images_per_s: float
     decode_images_per_s: float
+    recipe_images_per_s: float | None = None
 
     @property
     def images_per_s(self) -> float:
-        return min(self.read_images_per_s, self.decode_images_per_s)
+        return min(self.read_images_per_s, self.recipe_images_per_s or self.decode_images_per_s)
+
+
+@dataclass(frozen=True)
+class RecipeRates:
+    """Decoding from memory again, with the whole recipe in place of the bare crop."""
+
+    views: int
+    native: bool  # whether shardkit's decoder ran all of it, and no Python code
+    decoding: dict[str, Measurement]  # by device, as in `Findings`
 
 
 @dataclass
@@ -170,10 +181,11 @@ class Findings:
     cache_room: int | None
     uncached: float | None  # the share that cannot stay in the page cache
     reads: dict[str, Measurement]  # every probe of the storage, by its key in the JSON
-    decoding: dict[str, Measurement]  # "cpu", and "gpu" where there is one
+    decoding: dict[str, Measurement]  # to a bare crop: "cpu", and "gpu" where there is one
     cold: bool = False
     remote: bool = False
     notes: list[str] = field(default_factory=list)
+    recipe: RecipeRates | None = None
     packed: PackedEstimate | None = None
     epochs: Measurement | None = None  # all of them, in one run
 
@@ -194,4 +206,20 @@ class Findings:
 
     @property
     def decode_images_per_s(self) -> float:
-        return max(each.images_per_s for each in self.decoding.values())
+        """With the recipe if there is one, on the faster device."""
+        return (self.recipe or self).decoding[self._device].images_per_s
+
+    @property
+    def crop_images_per_s(self) -> float:
+        """With the bare crop, on the same device."""
+        return self.decoding[self._device].images_per_s
+
+    @property
+    def augmentation_share(self) -> float:
+        """Of the time that decoding with the recipe takes."""
+        return max(1 - self.decode_images_per_s / self.crop_images_per_s, 0)
+
+    @property
+    def _device(self) -> str:
+        rates = (self.recipe or self).decoding
+        return max(rates, key=lambda device: rates[device].images_per_s)

@@ -13,6 +13,7 @@ from shardkit.bench.findings import BATCH_SIZE, Findings, Timeline
 from shardkit.text import byte_size, counted, duration, figure
 
 _SEEK_BOUND = 0.5  # of the storage's time
+_AUGMENTATION_BOUND = 0.5  # of the time that decoding with the recipe takes
 _STALL_RATIO = 0.5
 _STALL_SECONDS = 0.5  # anything shorter is noise, and costs nothing
 _GROWTH_BYTES, _GROWTH_SHARE = 32e6, 0.05
@@ -42,7 +43,7 @@ class EpochsVerdict:
 
 @dataclass(frozen=True)
 class Verdict:
-    bottleneck: str  # with a cold cache: "seeks", "bandwidth" or "decoding"
+    bottleneck: str  # with a cold cache: "seeks", "bandwidth", "decoding" or "augmentation"
     fits_in_memory: bool | None
     stall_expected: bool
     first_epoch_s: float
@@ -58,7 +59,8 @@ def judge(found: Findings, others: Sequence[Findings] = ()) -> Verdict:
     read, decode = found.fastest_images_per_s, found.decode_images_per_s
     target, run = found.options.target, judge_epochs(found)
     storage_limit = "seeks" if found.seek_share > _SEEK_BOUND else "bandwidth"
-    bottleneck = "decoding" if decode < read else storage_limit
+    work_limit = "augmentation" if found.augmentation_share > _AUGMENTATION_BOUND else "decoding"
+    bottleneck = work_limit if decode < read else storage_limit
     uncached = 1.0 if found.uncached is None else found.uncached
     first, later = min(read, decode), later_rate(read, decode, uncached)
     stall = 0 < uncached < 1 and first < _STALL_RATIO * min(read / uncached, decode)
@@ -77,10 +79,12 @@ def judge(found: Findings, others: Sequence[Findings] = ()) -> Verdict:
         text.append(
             f"Estimate, from {counted(packed.sample, 'image')}: packed, this would take "
             f"{byte_size(packed.bytes)} and give about {figure(packed.images_per_s)} images/s from "
-            f"a cold cache, or {duration(found.images / packed.images_per_s)} an epoch."
+            f"a cold cache{' with the recipe' * bool(packed.recipe_images_per_s)}, or "
+            f"{duration(found.images / packed.images_per_s)} an epoch."
         )
-    if found.kind == "dataset" and feeds[1] is not True:
-        text.append(_remedy(found, bottleneck if uncached else "decoding"))
+    limit = bottleneck if uncached else work_limit  # in later epochs
+    if feeds[1] is not True and (found.kind == "dataset" or limit == "augmentation"):
+        text.append(_remedy(found, limit))
     fits = None if found.uncached is None else not found.uncached
     times = found.images / first, found.images / later
     return Verdict(bottleneck, fits, stall, *times, feeds[0], feeds[1], command, text)
@@ -127,8 +131,14 @@ def _pace(timeline: Timeline, first: int, images: int) -> EpochPace:
 
 def _bottleneck(found: Findings, bottleneck: str) -> str:
     read, decode = figure(found.fastest_images_per_s), figure(found.decode_images_per_s)
-    if bottleneck == "decoding":
-        return f"The bottleneck is decoding: {decode} images/s, while storage gives {read}."
+    if bottleneck in ("decoding", "augmentation"):
+        if not found.recipe:
+            return f"The bottleneck is decoding: {decode} images/s, while storage gives {read}."
+        return (
+            f"The bottleneck is {bottleneck}: {decode} images/s with the recipe and "
+            f"{figure(found.crop_images_per_s)} with a bare crop, while storage gives {read}. "
+            f"Augmentation takes {found.augmentation_share:.0%} of the work."
+        )
     if bottleneck == "seeks":
         share = "nearly all" if found.seek_share > 0.95 else f"{found.seek_share:.0%}"
         cause = f"spends {share} of its time getting to the data"
@@ -137,7 +147,7 @@ def _bottleneck(found: Findings, bottleneck: str) -> str:
         cause = f"moves {figure(found.fastest_images_per_s * image_mb)} MB/s"
     return (
         f"The bottleneck is {bottleneck}: storage {cause} and gives {read} images/s, while "
-        f"decoding could take {decode}."
+        f"decoding{' with the recipe' * bool(found.recipe)} could take {decode}."
     )
 
 
@@ -203,8 +213,21 @@ def _observed(run: EpochsVerdict) -> Iterator[str]:
 
 
 def _remedy(found: Findings, limit: str) -> str:
+    native = found.recipe is None or found.recipe.native
+    gpu = ', decode on a GPU with device="cuda"' * (native and "gpu" not in found.decoding)
+    if limit == "augmentation":
+        if found.kind == "folder":
+            return "To go faster, pack it, and give the recipe to a Reader as `augment=`."
+        if not native:
+            return (
+                "To go faster, give the steps that have a native form as `augment=`, and only the "
+                "rest as `transform=`; or use more cores."
+            )
+        return (
+            f"To go faster, use more cores{gpu} or make the recipe lighter, with fewer or smaller "
+            "views or fewer steps. Faster storage will not help."
+        )
     if limit == "decoding":
-        gpu = "" if "gpu" in found.decoding else ', decode on a GPU with device="cuda"'
         return f"To go faster, use more cores{gpu} or pack with a smaller --size."
     if limit == "seeks":
         return "To go faster, move the dataset to storage with a shorter delay, such as an SSD."
@@ -215,7 +238,8 @@ def _next_command(found: Findings, others: Sequence[Findings]) -> str:
     if found.kind == "dataset":
         if found.epochs:
             return shlex.join(["shardkit", "verify", found.path])
-        return shlex.join(["shardkit", "bench-io", found.path, "--epochs", "2"])
+        recipe = ["--recipe", found.options.recipe] if found.options.recipe else []
+        return shlex.join(["shardkit", "bench-io", found.path, *recipe, "--epochs", "2"])
     for other in others:
         if other.kind == "dataset" and math.isclose(other.images, found.images, rel_tol=0.05):
             return _next_command(other, ())  # it looks as if it is packed already

@@ -33,13 +33,21 @@ def _entry(found: Findings, verdict: Verdict) -> dict[str, Any]:
         "cache_room_bytes": found.cache_room,
         "seek_share": found.seek_share,
         "reads": {key: _probe_entry(probe) for key, probe in found.reads.items()},
-        "decode_images_per_s": {key: each.images_per_s for key, each in found.decoding.items()},
+        "decode_images_per_s": _by_device(found.decoding),
+        "recipe": None,
         "packed_estimate": None,
         "epochs": None,
         "verdict": dataclasses.asdict(verdict),
         "notes": found.notes,
         "timeline": found.storage.timeline.steps(),
     }
+    if recipe := found.recipe:
+        entry["recipe"] = {
+            "views": recipe.views,
+            "native": recipe.native,
+            "images_per_s": _by_device(recipe.decoding),
+            "augmentation_share": found.augmentation_share,
+        }
     if packed := found.packed:
         entry["packed_estimate"] = {
             **dataclasses.asdict(packed),
@@ -54,6 +62,10 @@ def _entry(found: Findings, verdict: Verdict) -> dict[str, Any]:
             "timeline": found.epochs.timeline.steps(),
         }
     return entry
+
+
+def _by_device(decoding: dict[str, Measurement]) -> dict[str, float]:
+    return {device: each.images_per_s for device, each in decoding.items()}
 
 
 def _probe_entry(probe: Measurement) -> dict[str, Any]:
@@ -111,8 +123,16 @@ def _tables(found: Findings) -> Iterator[list[list[str]]]:
                 [probe.name, *rates, "" if iowait is None else f"{iowait:.0%}", *percentiles]
             )
     blank = [""] * (2 + len(latency))
-    rows += [["", "", "", *blank], ["Decoding, from memory", "", "images/s", *blank]]
-    rows += [[each.name, "", figure(each.images_per_s), *blank] for each in found.decoding.values()]
+    sections = {"Decoding, from memory": found.decoding}
+    if recipe := found.recipe:
+        views = f", {recipe.views} views" * (recipe.views > 1)
+        sections = {
+            "Decoding to a bare crop": found.decoding,
+            f"Decoding with the recipe{views}": recipe.decoding,
+        }
+    for title, decoding in sections.items():
+        rows += [["", "", "", *blank], [title, "", "images/s", *blank]]
+        rows += [[each.name, "", figure(each.images_per_s), *blank] for each in decoding.values()]
     yield rows
     if run := judge_epochs(found):
         rows = [["Epoch", "time", "images/s", "first half", "last tenth", "memory", ""]]

@@ -1,6 +1,8 @@
 """`shardkit bench-io`"""
 
+import contextlib
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -14,6 +16,14 @@ def bench_io(
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Folders of images and packed datasets.")
     ],
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Also time an augmentation: trivial_augment, rand_augment, deit, simclr, dino, "
+            "cifar, or your own pipeline as FILE.py:NAME or MODULE:NAME.",
+        ),
+    ] = None,
     seconds: Annotated[
         float, typer.Option(metavar="N", help="The longest that each main probe runs.")
     ] = 10,
@@ -34,7 +44,7 @@ def bench_io(
     storage_options: StorageFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find out whether seeks, bandwidth or decoding will hold training back."""
+    """Find out whether the disk, decoding or augmentation will hold training back."""
     from shardkit.bench import report
     from shardkit.bench.findings import BenchOptions
     from shardkit.bench.probe import measure
@@ -42,9 +52,10 @@ def bench_io(
     room = None if memory is None else parse_bytes(memory)
     if memory is not None and (room or 0) < 1000:
         raise UsageError(f"--memory must be a size with its unit, such as 64GB, not {memory!r}.")
-    options = BenchOptions(seconds, ranks, epochs, target, room)
+    options = BenchOptions(seconds, ranks, epochs, target, room, recipe)
     chart = None if plot is None else PictureFile("--plot", plot, (".png", ".svg", ".pdf", ".jpg"))
-    results = measure(paths, options, parse_storage_options(storage_options), progress=True)
+    with contextlib.redirect_stdout(sys.stderr):  # a recipe's own code may print
+        results = measure(paths, options, parse_storage_options(storage_options), progress=True)
     if as_json:
         print(json.dumps(report.as_dict(results)))
     else:

@@ -3,7 +3,14 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from shardkit.bench.findings import BenchOptions, Findings, Measurement, Timeline, TimelinePoint
+from shardkit.bench.findings import (
+    BenchOptions,
+    Findings,
+    Measurement,
+    RecipeRates,
+    Timeline,
+    TimelinePoint,
+)
 from shardkit.bench.judge import judge, judge_epochs, later_rate
 
 
@@ -42,6 +49,43 @@ def test_the_bottleneck(read, decode, seek_share, limit):
     verdict = judge(findings(read, decode, seek_share))
     assert verdict.bottleneck == limit and limit in verdict.text[0]
     assert verdict.first_epoch_s == 60_000 / min(read, decode)
+
+
+def with_recipe(read, crop, recipe, native=True, kind="dataset", uncached=1.0):
+    found = findings(read, crop, 0.1, uncached, kind, recipe="my code.py:train")
+    found.recipe = RecipeRates(1, native, {"cpu": second(recipe)})
+    return found
+
+
+@pytest.mark.parametrize(
+    ("found", "limit", "remedy"),
+    [
+        (with_recipe(500, 8000, 1000), "bandwidth", "faster storage"),
+        (with_recipe(500, 8000, 1000, uncached=0.0), "bandwidth", "recipe lighter"),
+        (with_recipe(9000, 8000, 5000), "decoding", "smaller --size"),
+        (with_recipe(9000, 8000, 8100), "decoding", "smaller --size"),
+        (with_recipe(5000, 8000, 1000), "augmentation", 'device="cuda" or make the recipe lighter'),
+        (with_recipe(5000, 8000, 300, native=False), "augmentation", "rest as `transform=`"),
+        (with_recipe(5000, 800, 300, kind="folder"), "augmentation", "pack it"),
+    ],
+)
+def test_the_bottleneck_with_a_recipe(found, limit, remedy):
+    verdict = judge(found)
+    assert verdict.bottleneck == limit and f"bottleneck is {limit}" in verdict.text[0]
+    assert remedy in verdict.text[-1] and 0 <= found.augmentation_share < 1
+    rate = min(found.storage.images_per_s, found.recipe.decoding["cpu"].images_per_s)
+    assert verdict.first_epoch_s == 60_000 / rate
+
+
+def test_a_recipe_is_judged_on_the_device_that_runs_it_fastest():
+    found = with_recipe(50_000, 8000, 5000)
+    found.decoding["gpu"] = second(40_000)
+    assert judge(found).bottleneck == "decoding"
+    found.recipe.decoding["gpu"] = second(10_000)
+    verdict = judge(found)
+    assert "10,000 images/s with the recipe and 40,000 with a bare crop" in verdict.text[0]
+    assert "75%" in verdict.text[0] and "cuda" not in verdict.text[-1]
+    assert verdict.next_command == "shardkit bench-io data --recipe 'my code.py:train' --epochs 2"
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,25 @@ def test_epochs_on_several_ranks_as_a_table(tmp_path, folder, packed):
     assert "through each epoch" in chart.read_text()
 
 
+def test_a_standard_recipe_needs_no_torch_on_a_dataset(folder, packed):
+    done = bench(packed, folder, "--recipe=simclr", "--seconds=0.1")
+    assert done.returncode == 0, done.stderr
+    shards, files = " ".join(done.stdout.split()).split(": a folder of")
+    assert "Decoding to a bare crop" in shards and "with the recipe, 2 views" in shards
+    assert "a standard one needs torchvision" in files
+    done = bench(packed, "--recipe=deit")
+    assert done.returncode == 2 and "needs timm" in done.stderr
+
+
+def test_what_a_recipe_prints_stays_out_of_the_json(tmp_path, packed):
+    (tmp_path / "loud.py").write_text(
+        "print('hello')\ndef size(image): return print(1) or image.size"
+    )
+    done = bench(packed, "--json", "--seconds=0.1", "--recipe", f"{tmp_path}/loud.py:size")
+    assert "hello" in done.stderr
+    assert json.loads(done.stdout)["results"][0]["recipe"]["native"] is False
+
+
 def test_a_dataset_in_a_bucket(packed):
     with s3_server() as new_bucket:
         bucket = new_bucket()
@@ -132,6 +151,7 @@ def test_mistakes_are_found_before_anything_is_measured(tmp_path, folder, packed
         ([packed / "index.bin"], 1, "not a folder"),
         ([tmp_path / "empty"], 1, "no images"),
         ([tmp_path / "out"], 1, "out/train"),
+        (["--recipe", "fastest"], 2, "choose one of"),
         (["--plot", tmp_path / "nowhere" / "a.png"], 2, "no folder"),
     ]:
         done = run("bench-io", folder, *arguments)

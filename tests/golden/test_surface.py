@@ -79,6 +79,7 @@ def json_lines(scratch):
     yield from run("info", packed)
     yield from run("export", packed)
     yield from run("bench-io", source, packed, "--seconds", "0.2", "--epochs", "1")
+    yield from run("bench-io", packed, "--seconds", "0.1", "--recipe", "rand_augment")
     with shardkit.Reader(packed, 2) as reader:
         next(iter(reader))
         yield from keys("stats() ", reader.stats())

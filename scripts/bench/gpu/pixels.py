@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from bench.gpu.bench import Bench, Result, checked
-from bench.recipes import RECIPES
 from torchvision import transforms
 
 from shardkit import IMAGENET, Batch, Buckets, CenterCrop, RandomResizedCrop, Reader, bucket_shapes
+from shardkit.bench.recipes.standard import STANDARD
 from shardkit.imaging.geometry import INTERPOLATIONS
 
 _BATCHES = 12  # of the assorted pictures: enough to use each buffer again several times
@@ -33,8 +33,8 @@ def check_pixels(bench: Bench) -> Iterator[Result]:
     for name, options in cases.items():
         yield _compare(bench, name, bench.assorted, decoder="gpu", **options)
     yield _compare(bench, "as packed", bench.typical, decoder="gpu", crop=train, limit=_BATCHES)
-    for name, views in RECIPES.items():
-        yield _compare(bench, name, bench.typical, decoder="gpu", views=views(), limit=2)
+    for name, views in STANDARD.items():
+        yield _compare(bench, name, bench.typical, decoder="gpu", views=views(transforms), limit=2)
     yield _compare(bench, "PNG", bench.lossless, least_on_gpu=0, decoder="gpu", crop=train)
     geometry = {"crop": Buckets(bucket_shapes(side * side, 8)), "masks": True, "boxes": True}
     yield _compare(bench, "buckets, masks and boxes", bench.annotated, decoder="gpu", **geometry)

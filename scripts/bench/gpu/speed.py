@@ -11,10 +11,11 @@ from unittest import mock
 import torch
 from bench.gpu import loaders
 from bench.gpu.bench import Bench, Result
-from bench.recipes import RECIPES
 from torch import Tensor
+from torchvision import transforms
 from torchvision.models import get_model
 
+from shardkit.bench.recipes.standard import STANDARD
 from shardkit.imaging.cuda import gpu
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.imaging.native import kernel
@@ -60,10 +61,10 @@ def time_kernels(bench: Bench) -> Iterator[Result]:
 
 def time_recipes(bench: Bench) -> Iterator[Result]:
     """Whole training recipes, from stored JPEGs to normalised views on the device."""
-    for name, views in RECIPES.items():
+    for name, views in STANDARD.items():
         figures = {}
         for decoder in ("gpu", "cpu"):
-            options = {"decoder": decoder, "drop_last": True, "views": views()}
+            options = {"decoder": decoder, "drop_last": True, "views": views(transforms)}
             with bench.reader(bench.typical, bench.training_batch, **options) as reader:
                 batches = (images[0] for _ in itertools.count() for images, _ in reader)
                 figures[f"{decoder}_images_per_s"] = round(_rate(bench, batches, lambda _: None))

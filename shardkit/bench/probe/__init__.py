@@ -12,6 +12,8 @@ from shardkit.bench.probe.eviction import why_not_cold
 from shardkit.bench.probe.folder import measure_folder
 from shardkit.bench.probe.listing import FolderListing, list_images
 from shardkit.bench.probe.runner import ProbeRunner
+from shardkit.bench.recipes.load import load_recipe
+from shardkit.bench.recipes.recipe import Workload, workload
 from shardkit.errors import ShardkitError
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME
@@ -32,11 +34,15 @@ def measure(
     storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> list[Findings]:
-    """One after another, as they may share a disk. A wrong path fails before any is measured."""
+    """One after another, as they may share a disk. A wrong path or recipe fails before that."""
     subjects = [_open(path, options, storage_options) for path in paths]
-    folders_only = all(isinstance(subject, FolderListing) for subject in subjects)
+    sizes = [
+        index_of(each).manifest.index if isinstance(each, Dataset) else None for each in subjects
+    ]
+    recipe = None if options.recipe is None else load_recipe(options.recipe, None in sizes)
+    workloads = [workload(recipe, images) for images in sizes]
     results = []
-    for path, subject in zip(paths, subjects, strict=True):
+    for path, subject, work in zip(paths, subjects, workloads, strict=True):
         store = index_of(subject).store if isinstance(subject, Dataset) else LocalStore(path)
         local = isinstance(store, LocalStore)
         shown = path if local else store.location  # a URL may hold secrets
@@ -44,17 +50,27 @@ def measure(
             print(f"Measuring {printable(shown)}", file=sys.stderr)
         runner = ProbeRunner(shown, options, progress)
         if isinstance(subject, Dataset):
-            found = measure_dataset(subject, runner)
+            found = measure_dataset(subject, work, runner)
         else:
-            found = measure_folder(subject, runner, estimate=folders_only)
+            found = measure_folder(subject, work, runner, estimate=not any(sizes))
         doubt = why_not_cold(found.storage, store.location) if local else _REMOTE
         found.cold = doubt is None
-        found.notes = [*filter(None, [doubt]), *runner.notes, *_caveats(found)]
+        found.notes = [*filter(None, [doubt]), *runner.notes, *_caveats(found, work)]
         results.append(found)
     return results
 
 
-def _caveats(found: Findings) -> Iterator[str]:
+def _caveats(found: Findings, work: Workload) -> Iterator[str]:
+    if work.not_native:
+        yield f"A Reader has to run this recipe as a `transform`, in Python. {work.not_native}"
+    if work.needs_crop:
+        yield f"The recipe has no crop, so it follows RandomResizedCrop({work.crop.shape[0]})."
+    if found.options.recipe and not found.recipe:
+        yield (
+            "The rates and the verdict of this folder are for a bare crop. To run on a folder, a "
+            "recipe must be made of torchvision's, timm's or other steps that take a PIL image, "
+            "and a standard one needs torchvision."
+        )
     if found.storage.seconds < _ROUGH_SECONDS:
         yield "The reads took only a moment, so their rates are rough."
     decoding = found.decoding["cpu"]

@@ -13,12 +13,13 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from shardkit.bench.findings import BATCH_SIZE, Findings, Measurement
+from shardkit.bench.findings import BATCH_SIZE, Findings, Measurement, RecipeRates
 from shardkit.bench.probe.eviction import evict_files
 from shardkit.bench.probe.runner import Probe, ProbeRunner, Tally
+from shardkit.bench.recipes.recipe import Workload
 from shardkit.format.index import Index
 from shardkit.format.manifest import Shard
-from shardkit.imaging.crops import RandomResizedCrop
+from shardkit.imaging.crops import Buckets
 from shardkit.plan.extents import Extents
 from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.split import Layout
@@ -35,13 +36,12 @@ from shardkit.text import counted
 
 BUFFER_BYTES: int = inspect.signature(Reader).parameters["buffer_bytes"].default
 PAGE = 4096
-CROP = 224
 
 _DECODED_BYTES = 32 << 20
 _DECODED_BATCH = 256
 
 
-def measure_dataset(dataset: Dataset, runner: ProbeRunner) -> Findings:
+def measure_dataset(dataset: Dataset, work: Workload, runner: ProbeRunner) -> Findings:
     index, options = index_of(dataset), runner.options
     store, manifest, marks = index.store, index.manifest, index.marks()
     extents = Extents(marks["sample"], marks["position"])
@@ -52,6 +52,8 @@ def measure_dataset(dataset: Dataset, runner: ProbeRunner) -> Findings:
             evict_files(store.describe(shard.name) for shard in manifest.shards)
         return runner.run(name, probe, readers, seconds)
 
+    # First, so that a recipe that fails on these pictures does so at once.
+    decoding, recipe = measure_decoding(dataset, work, runner, _may_have_gpu())
     readers = min(options.ranks, index.samples)
     if readers > 1 and local and extents.size <= extents.window_bytes(BUFFER_BYTES, True):
         readers = 1
@@ -71,17 +73,13 @@ def measure_dataset(dataset: Dataset, runner: ProbeRunner) -> Findings:
             runner.notes.append(
                 f"webdataset splits by shard, so it has only {counted(busy, 'reader')}."
             )
-    decoding = {"cpu": measure_decoding(dataset, None, runner)}
-    if _may_have_gpu():
-        with runner.optional():
-            decoding["gpu"] = measure_decoding(dataset, "cuda", runner)
 
     room = options.memory or memory_for_cache()
     if options.memory:
         fits = extents.size <= options.memory
     else:
         fits = fits_in_cache(extents.size, options.ranks, BUFFER_BYTES)
-    loop = partial(read_epochs, dataset, options.epochs, "keep" if fits else "drop")
+    loop = partial(read_epochs, dataset, work, options.epochs, "keep" if fits else "drop")
     return Findings(
         path=runner.path,
         kind="dataset",
@@ -94,15 +92,37 @@ def measure_dataset(dataset: Dataset, runner: ProbeRunner) -> Findings:
         uncached=1.0 if not (local and fits) else None if room is None else 0.0,
         reads=reads,
         decoding=decoding,
+        recipe=recipe,
         remote=not local,
         epochs=run_cold("epochs", loop, options.ranks) if options.epochs else None,
     )
 
 
-def measure_decoding(dataset: Dataset, device: str | None, runner: ProbeRunner) -> Measurement:
-    name = "Reader, one GPU" if device else f"Reader, {counted(usable_cores(), 'thread')}"
-    probe = partial(decode_in_memory, dataset, device)
-    return runner.run(name, probe, 1, runner.options.brief_seconds)
+def measure_decoding(
+    dataset: Dataset, work: Workload, runner: ProbeRunner, gpu: bool = False
+) -> tuple[dict[str, Measurement], RecipeRates | None]:
+    """To the bare crop, by device; and with the recipe, if there is one."""
+
+    def run(name: str, batch_size: int, arguments: dict[str, Any]) -> Measurement:
+        probe = partial(decode_in_memory, dataset, batch_size, arguments)
+        return runner.run(name, probe, 1, runner.options.brief_seconds)
+
+    cores, recipe = usable_cores(), None
+    threads = f"Reader, {counted(cores, 'thread')}"
+    if work.recipe:
+        name = threads if work.native else f"Reader, transform in {counted(cores, 'worker')}"
+        batch_size = min(max(BATCH_SIZE, 4 * cores), _DECODED_BATCH)  # of floats, and many views
+        recipe = RecipeRates(
+            work.views, work.native, {"cpu": run(name, batch_size, work.arguments)}
+        )
+    bare = {"cpu": run(threads, _DECODED_BATCH, {"crop": work.crop})}
+    if gpu:
+        with runner.optional():
+            on_gpu = partial(run, "Reader, one GPU", _DECODED_BATCH)
+            bare["gpu"] = on_gpu({"crop": work.crop, "device": "cuda"})
+            if recipe and work.native:
+                recipe.decoding["gpu"] = on_gpu(work.arguments | {"device": "cuda"})
+    return bare, recipe
 
 
 def fetch_as_reader(index: Index, extents: Extents, tally: Tally) -> None:
@@ -187,7 +207,9 @@ def _open(store: Store, shard: Shard) -> Any:
     return contextlib.nullcontext(SimpleNamespace(read=read, tell=lambda: stream.position))
 
 
-def decode_in_memory(dataset: Dataset, device: str | None, tally: Tally) -> None:
+def decode_in_memory(
+    dataset: Dataset, batch_size: int, arguments: dict[str, Any], tally: Tally
+) -> None:
     """A Reader that goes over the first few megabytes again and again."""
     index = index_of(dataset)
     index.read_through(_Remembering)  # in this process only
@@ -195,26 +217,26 @@ def decode_in_memory(dataset: Dataset, device: str | None, tally: Tally) -> None
     parts = min(max(index.samples // wanted, 1), MAX_WORLD_SIZE)
     with Reader(
         dataset,
-        min(_DECODED_BATCH, index.samples // parts),
-        drop_last=True,
-        crop=_training_crop(index),
-        device=device,
+        min(batch_size, index.samples // parts),
+        drop_last=not isinstance(arguments.get("crop"), Buckets),  # none might fill a batch
         threads=usable_cores(),
         rank=0,
         world_size=parts,
+        **arguments,
     ) as reader:
-        for _ in _finished_batches(reader, device):
+        for _ in _finished_batches(reader):
             pass
         tally.start()
         while True:
-            for images in _finished_batches(reader, device):
+            for images in _finished_batches(reader):
                 tally.add(images)
 
 
-def _finished_batches(reader: Reader, device: str | None) -> Iterator[int]:
+def _finished_batches(reader: Reader) -> Iterator[int]:
     for batch in reader:
-        if device:
-            batch.images[-1, -1, -1, -1].item()  # waits for the GPU
+        last = batch.images[-1] if isinstance(batch.images, list) and batch.images else batch.images
+        if getattr(last, "is_cuda", False):
+            last[-1, -1, -1, -1].item()  # waits for the GPU
         yield len(batch.indices)
 
 
@@ -235,30 +257,27 @@ class _Remembering(Store):
         out[:] = self._reads[key]
 
 
-def read_epochs(dataset: Dataset, epochs: int, page_cache: str, tally: Tally) -> None:
+def read_epochs(
+    dataset: Dataset, work: Workload, epochs: int, page_cache: str, tally: Tally
+) -> None:
     """A training loop with no model."""
     index = index_of(dataset)
     with Reader(
         dataset,
         BATCH_SIZE,
         shuffle=True,
-        crop=_training_crop(index),
         threads=max(usable_cores() // tally.ranks, 1),
         rank=tally.rank,
         world_size=tally.ranks,
         page_cache=page_cache,
+        **work.arguments,
     ) as reader:
         tally.start()
         for _ in range(epochs):
-            for images in _finished_batches(reader, None):
+            for images in _finished_batches(reader):
                 tally.add(images, images * index.manifest.size // index.samples)
             tally.wait_for_others()
         tally.finish()
-
-
-def _training_crop(index: Index) -> RandomResizedCrop:
-    images = index.manifest.index
-    return RandomResizedCrop(min(CROP, images.max_width, images.max_height), flip=True)
 
 
 def _may_have_gpu() -> bool:

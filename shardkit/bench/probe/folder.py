@@ -7,11 +7,12 @@ import math
 import mmap
 import os
 import random
+import sys
 import tempfile
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardkit.bench.findings import Findings, Measurement, PackedEstimate
-from shardkit.bench.probe.dataset import CROP, PAGE, measure_decoding
+from shardkit.bench.findings import Findings, Measurement, PackedEstimate, RecipeRates
+from shardkit.bench.probe.dataset import PAGE, measure_decoding
 from shardkit.bench.probe.eviction import evict, evict_files
 from shardkit.bench.probe.listing import FolderListing
 from shardkit.bench.probe.runner import FORK, ProbeRunner, Tally
-from shardkit.errors import ShardkitError
+from shardkit.bench.recipes.recipe import Workload, workload
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.imaging.convert import BadImage, decode_rgb
 from shardkit.packing.pack import pack
 from shardkit.reading.dataset import Dataset, index_of
@@ -36,8 +38,12 @@ _INODE_BYTES = 1200  # what Linux keeps in memory for a file, besides its pages
 _SAMPLE_FILES, _SAMPLE_BYTES = 256, 128 << 20
 _SWEEP_FILES, _SWEEP_BYTES = 128, 16 << 20
 
+Load = Callable[[bytes], Any]
 
-def measure_folder(listing: FolderListing, runner: ProbeRunner, estimate: bool) -> Findings:
+
+def measure_folder(
+    listing: FolderListing, work: Workload, runner: ProbeRunner, estimate: bool
+) -> Findings:
     """With `estimate`, also find out what packing would do for it."""
     options, cores = runner.options, usable_cores()
     workers = max(options.ranks, cores)
@@ -66,8 +72,16 @@ def measure_folder(listing: FolderListing, runner: ProbeRunner, estimate: bool) 
     probe = partial(read_in_order, listing.files)
     reads["in_order"] = runner.run("files in disk order", probe, 1, options.brief_seconds)
     name = f"Pillow, {counted(cores, 'process', 'processes')}"
-    probe = partial(decode_in_memory, list(sample.values()))
-    decoding = runner.run(name, probe, cores, options.brief_seconds)
+
+    def decode(load: Load) -> dict[str, Measurement]:
+        probe = partial(decode_in_memory, list(sample.values()), load)
+        return {"cpu": runner.run(name, probe, cores, options.brief_seconds)}
+
+    load: Load = partial(_load_crop, work)
+    decoding, recipe = decode(load), None
+    if work.on_pil:
+        load = partial(_load_with_recipe, work)
+        recipe = RecipeRates(work.views, False, decode(load))
 
     file_bytes = storage.bytes / storage.images
     footprint = max(file_bytes + mmap.PAGESIZE / 2, mmap.PAGESIZE) + _INODE_BYTES
@@ -82,17 +96,18 @@ def measure_folder(listing: FolderListing, runner: ProbeRunner, estimate: bool) 
         cache_room=room,
         uncached=None if room is None else max(1 - room / (listing.total * footprint), 0),
         reads=reads,
-        decoding={"cpu": decoding},
+        decoding=decoding,
+        recipe=recipe,
     )
     if listing.unreadable:
         runner.notes.append(f"{counted(listing.unreadable, 'folder')} could not be listed.")
     if estimate:
         with runner.optional():
-            found.packed = _pack_sample(list(sample), found, runner)
+            found.packed = _pack_sample(list(sample), work, found, runner)
     if options.epochs:
         cached = options.memory / footprint if options.memory else math.inf
         evict_files(listing.files)
-        probe = partial(read_epochs, listing.files, options.epochs, cached, FORK.Value("q"))
+        probe = partial(read_epochs, listing.files, load, options.epochs, cached, FORK.Value("q"))
         found.epochs = runner.run("epochs", probe, workers)
     return found
 
@@ -118,7 +133,9 @@ def _sample(path: str, files: Sequence[str], seconds: float) -> dict[str, bytes]
     return sample
 
 
-def _pack_sample(files: Sequence[str], found: Findings, runner: ProbeRunner) -> PackedEstimate:
+def _pack_sample(
+    files: Sequence[str], work: Workload, found: Findings, runner: ProbeRunner
+) -> PackedEstimate:
     with tempfile.TemporaryDirectory(prefix="shardkit-") as scratch:
         source, dest = Path(scratch, "source"), Path(scratch, "packed")
         (source / "class").mkdir(parents=True)
@@ -126,11 +143,13 @@ def _pack_sample(files: Sequence[str], found: Findings, runner: ProbeRunner) -> 
             (source / "class" / f"{number}{file.suffix}").symlink_to(file.absolute())
         runner.run("packing a sample", partial(_pack, source, dest), 1)
         dataset = Dataset(dest)
-        decoding = measure_decoding(dataset, None, runner)
+        work = workload(work.recipe, index_of(dataset).manifest.index)
+        decoding, recipe = measure_decoding(dataset, work, runner)
     image_bytes = index_of(dataset).manifest.size / len(dataset)
     mb_per_s = max(found.reads["in_order"].mb_per_s, found.storage.mb_per_s)
     size, read_rate = round(image_bytes * found.images), mb_per_s * 1e6 / image_bytes
-    return PackedEstimate(len(dataset), size, read_rate, decoding.images_per_s)
+    recipe_rate = recipe.decoding["cpu"].images_per_s if recipe else None
+    return PackedEstimate(len(dataset), size, read_rate, decoding["cpu"].images_per_s, recipe_rate)
 
 
 def _pack(source: Path, dest: Path, tally: Tally) -> None:
@@ -188,21 +207,25 @@ def _open_cold(paths: Iterator[str], stack: contextlib.ExitStack) -> list[tuple[
     return list(group.values())
 
 
-def decode_in_memory(images: Sequence[bytes], tally: Tally) -> None:
-    _load(images[0])
+def decode_in_memory(images: Sequence[bytes], load: Load, tally: Tally) -> None:
+    _as_worker()
+    load(images[0])
     tally.start()
     for data in itertools.islice(itertools.cycle(images), tally.rank, None):
-        _load(data)
+        load(data)
         tally.add(1)
 
 
-def read_epochs(files: Sequence[str], epochs: int, cached: float, turn: Any, tally: Tally) -> None:
+def read_epochs(
+    files: Sequence[str], load: Load, epochs: int, cached: float, turn: Any, tally: Tally
+) -> None:
     """Shuffle, read and decode, as a DataLoader's workers do. `turn` is their shared counter.
 
     Unless `cached` is infinite, only so many files stay in the page cache.
     """
     orders = (np.random.default_rng(epoch).permutation(len(files)) for epoch in range(epochs))
     cache: OrderedDict[int, None] = OrderedDict()  # every worker works out the same one
+    _as_worker()
     tally.start()
     mine = _take(turn)
     for position, number in enumerate(itertools.chain.from_iterable(orders)):
@@ -216,7 +239,7 @@ def read_epochs(files: Sequence[str], epochs: int, cached: float, turn: Any, tal
             with contextlib.suppress(FileNotFoundError, PermissionError, BadImage):
                 with io.FileIO(files[number]) as file:
                     data = file.readall()
-                _load(data)
+                load(data)
             if oldest is not None:
                 with contextlib.suppress(OSError), io.FileIO(files[oldest]) as file:
                     page_cache.evict(file.fileno())
@@ -230,11 +253,35 @@ def _take(turn: Any) -> int:
         return int(turn.value) - 1
 
 
-def _load(data: bytes) -> None:
+def _as_worker() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # as in a DataLoader's
+
+
+def _load_crop(work: Workload, data: bytes) -> Image.Image:
     """ImageFolder's work: Pillow decodes it all, and resizes a crop of the average area."""
+    image, (height, width) = _decode(data), work.crop.shape
+    if work.recipe is None:
+        height = width = min(height, *image.size)
+    name = work.crop.interpolation.replace("random", "bilinear")
+    crop = 0, 0, 0.7 * image.width, 0.7 * image.height
+    return image.resize((width, height), Image.Resampling[name.upper()], crop)
+
+
+def _load_with_recipe(work: Workload, data: bytes) -> None:
+    assert work.on_pil
+    image = _load_crop(work, data) if work.needs_crop else _decode(data)
     try:
-        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG")).convert("RGB")
+        work.on_pil(image)
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"The recipe failed on a PIL image of {image.size}: {cause}") from None
+
+
+def _decode(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=("JPEG", "PNG")).convert("RGB")
     except Exception:  # another format, or damage, which this raises as BadImage
-        image = Image.fromarray(decode_rgb(data))
-    side, crop = min(CROP, *image.size), (0, 0, 0.7 * image.width, 0.7 * image.height)
-    image.resize((side, side), Image.Resampling.BILINEAR, crop)
+        return Image.fromarray(decode_rgb(data))

@@ -121,7 +121,7 @@ def test_only_the_files_that_are_read_are_evicted(tmp_path, monkeypatch):
 
 def test_folder_epochs_read_every_file_once_each(tmp_path):
     paths = list(write_folder(tmp_path, 20).glob("*/*"))
-    work = partial(folder_probes.read_epochs, list(map(str, paths)), 3, 15, FORK.Value("q"))
+    work = partial(folder_probes.read_epochs, list(map(str, paths)), len, 3, 15, FORK.Value("q"))
     done = run(work, 2)
     assert (done.images, done.bytes) == (60, 3 * sum(path.stat().st_size for path in paths))
 
