@@ -10,7 +10,8 @@
     volumes/     listing and reading folders, buckets, tars and zips
 
 The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`, `labels`,
-`label_files`, `class_lists`, `packed`, `names` and `text`. `tf_examples` parses TFRecord.
+`label_files`, `class_lists`, `packed`, `names`, `name_list`, `spool` and `text`. `tf_examples`
+parses TFRecord.
 """
 
 from shardkit.sources.detect import open_source

@@ -146,7 +146,7 @@ class Part(ABC):
 
 @dataclass
 class Source:
-    """One split of a source. It stays on the driver, and takes under 400 bytes a sample."""
+    """One split of a source. It stays on the driver, and should take few bytes a sample."""
 
     parts: Sequence[Part]  # in storage order: by inode for a folder, by offset within a file
 

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import glob
+import itertools
 import os
 import re
 from collections import Counter
@@ -13,7 +14,7 @@ from shardkit.sources.annotations.members import take_masks
 from shardkit.sources.base import Detected, SourceOptions, Unreadable
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.paths import open_file
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.tar import is_tar
 from shardkit.storage import StorageOptions
@@ -69,7 +70,7 @@ def _open_url(url: str, title: str, options: SourceOptions, storage: StorageOpti
 
 def _open_file(location: str, file: Member, options: SourceOptions) -> Detected:
     kind = _asked_kind(options) or _kind_by_content(file, location)
-    return _open_files(kind, Found(location, [file], Tree([file])), options)
+    return _open_files(kind, Found(location, [file], Tree(Members([file]))), options)
 
 
 def _open_folder(location: str, tree: Tree, options: SourceOptions) -> Detected:
@@ -86,13 +87,13 @@ def _open_pattern(location: str, files: list[Member], options: SourceOptions) ->
     kind = _asked_kind(options) or kind_by_name(files[0].name)
     if kind is None and names.is_image(files[0].name):
         images = list(dict.fromkeys(files))
-        return KINDS["folder"].open(Found(location, images, Tree(images)), options)
+        return KINDS["folder"].open(Found(location, images, Tree(Members(images))), options)
     if not options.kind:  # `shard-*` also matches the indexes and statistics beside the shards
         kind = next(filter(None, (kind_by_name(file.name) for file in reversed(files))), None)
         kind = "archive" if any(names.is_image_archive(file.name) for file in files) else kind
         files = [file for file in files if kind_by_name(file.name) == kind]
     kind = kind or _kind_by_content(files[0], location)
-    return _open_files(kind, Found(location, files, Tree(list(files))), options)
+    return _open_files(kind, Found(location, files, Tree(Members(files))), options)
 
 
 def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
@@ -124,7 +125,8 @@ def _refuse_pointer(file: Member) -> None:
 
 
 def _kind_of_folder(tree: Tree) -> str:
-    images = [member for member in tree.members if names.is_image(member.name)]
+    pictures = (member for member in tree.members if names.is_image(member.name))
+    images = list(itertools.islice(pictures, _FEW_PICTURES + 1))
     if len(images) > _FEW_PICTURES or len({m.name.rpartition("/")[0] for m in images}) > 1:
         return "folder"
     sizes: Counter[str] = Counter()

@@ -1,12 +1,12 @@
 """Samples made of a tree's files, cut into parts that are read in storage order."""
 
-import itertools
 import marshal
-from collections import Counter, defaultdict
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import (
@@ -23,7 +23,7 @@ from shardkit.sources.base import (
 )
 from shardkit.sources.names import SIDECAR_EXTENSIONS, extension, is_archive
 from shardkit.sources.spool import Extent, Spool, SpooledFields
-from shardkit.sources.volumes import Member, Volume
+from shardkit.sources.volumes import Member, Members
 
 _LOOK_AHEAD = 32 << 20  # the most that is held of a stream while waiting for a sample's caption
 _MOST_SENT = 2 * PART_BYTES  # of spooled fields, which travel inside a pickled part
@@ -59,6 +59,9 @@ class Sidecars:
             if (field := extension(member.name)) in SIDECAR_EXTENSIONS:
                 found = self._by_stem.setdefault(member.name[: -len(field) - 1], {})
                 found[field] = max(found.get(field, member), member, key=attrgetter("name"))
+
+    def __bool__(self) -> bool:
+        return bool(self._by_stem)
 
     def of(self, image: Member) -> dict[str, Member]:
         if not self._by_stem:
@@ -98,18 +101,23 @@ def skip_parts(skips: Iterable[Skip]) -> list[Part]:
 
 
 class FilesPart(Part):
-    """Samples of one volume, held as bytes: as objects, a million would take half a gigabyte."""
+    """Samples of one volume, held deflated: as objects, a million would take half a gigabyte."""
 
-    def __init__(self, batches: Iterable[list[FileSample]]) -> None:
+    def __init__(self, batches: Iterable[tuple[list[FileSample], int]]) -> None:
         self._blocks: list[bytes] = []
         self._spooled: list[SpooledFields] = []  # a block holds places in this list
         identities = []
         self.size = self.count = 0
-        for batch in batches:
+        for batch, size in batches:
             self._volume = batch[0].image.volume
-            self._blocks.append(marshal.dumps([self._flatten(sample) for sample in batch]))
-            identities.append(digest([[sample.number for sample in batch]]))
-            self.size += sum(sample.size for sample in batch)
+            numbers, names, labels, images, sidecars, fields = zip(*batch, strict=True)
+            paths, sizes, _, places, details = zip(*images, strict=True)
+            beside = [self._flatten(each) if each else None for each in sidecars]
+            known = [self._refer(each) if each else None for each in fields]
+            columns = numbers, names, labels, beside, known, paths, sizes, places, details
+            self._blocks.append(zlib.compress(marshal.dumps(columns), 1))
+            identities.append(digest([list(numbers)]))
+            self.size += size
             self.count += len(batch)
         self.identity = digest(identities)
         self.portable = sum(fields.size for fields in self._spooled) <= _MOST_SENT
@@ -122,49 +130,50 @@ class FilesPart(Part):
         self._volume.prefetch(sorted(members, key=attrgetter("place")))
 
     def samples(self) -> list[FileSample]:
-        return [self._restore(*row) for block in self._blocks for row in marshal.loads(block)]
+        blocks = (marshal.loads(zlib.decompress(block)) for block in self._blocks)
+        return [self._restore(*row) for columns in blocks for row in zip(*columns, strict=True)]
 
-    def _flatten(self, sample: FileSample) -> tuple:
-        members = [(m.name, m.size, m.place, m.detail) for m in sample.members]
-        fields: Mapping[str, bytes] | int | None = sample.fields or None
-        if type(sample.fields) is SpooledFields:
-            fields = len(self._spooled)
-            self._spooled.append(sample.fields)
-        return *sample[:3], members, tuple(sample.sidecars), fields
+    def _flatten(self, sidecars: Mapping[str, Member]) -> dict[str, tuple]:
+        return {key: (m.name, m.size, m.place, m.detail) for key, m in sidecars.items()}
+
+    def _refer(self, fields: Mapping[str, bytes]) -> Mapping[str, bytes] | int:
+        if type(fields) is not SpooledFields:
+            return fields
+        self._spooled.append(fields)
+        return len(self._spooled) - 1
 
     def _restore(
-        self, number: int, name: str, label: int, rows: list, keys: tuple, fields: dict | int | None
+        self, number: int, name: str, label: int, beside: dict, fields: dict | int, *image: Any
     ) -> FileSample:
-        image, *others = (Member(*row[:2], self._volume, *row[2:]) for row in rows)  # type: ignore[call-arg]
-        sidecars = dict(zip(keys, others, strict=True)) if keys else _NOTHING
+        sidecars = {key: self._member(*row) for key, row in beside.items()} if beside else _NOTHING
         known = self._spooled[fields] if isinstance(fields, int) else fields or _NOTHING
-        return FileSample(number, name, label, image, sidecars, known)
+        return FileSample(number, name, label, self._member(*image), sidecars, known)
+
+    def _member(self, name: str, size: int, place: int, detail: int) -> Member:
+        return Member(name, size, self._volume, place, detail)
 
 
-def file_parts(images: Sequence[Member], sample: Callable[[int], FileSample]) -> list[Part]:
-    """Cut up the samples, where `sample(i)` makes the one whose image is `images[i]`."""
-    by_volume: dict[Volume, list[int]] = defaultdict(list)
-    for volume, run in itertools.groupby(range(len(images)), lambda index: images[index].volume):
-        by_volume[volume] += run
+def file_parts(images: Members, sample: Callable[[int, Member], FileSample]) -> list[Part]:
+    """Cut up the samples, where `sample(i, images[i])` makes the one with that image."""
     parts: list[Part] = []
-    for volume, indices in by_volume.items():
-        indices.sort(key=lambda index: images[index].place)
-        batches = _batches(map(sample, indices))
+    for volume, indices in images.storage_order().items():
+        batches = _batches(map(sample, indices, images.take(indices)))
         parts += [FilesPart(batches)] if volume.sequential else (FilesPart([b]) for b in batches)
     return parts
 
 
-def _batches(samples: Iterable[FileSample]) -> Iterator[list[FileSample]]:
+def _batches(samples: Iterable[FileSample]) -> Iterator[tuple[list[FileSample], int]]:
+    """Each with its size."""
     batch: list[FileSample] = []
     size = 0
     for sample in samples:
         batch.append(sample)
         size += sample.size
         if size >= PART_BYTES or len(batch) == PART_ENTRIES:
-            yield batch
+            yield batch, size
             batch, size = [], 0
     if batch:
-        yield batch
+        yield batch, size
 
 
 def read_samples(samples: Sequence[FileSample]) -> Iterator[Item | Skip]:

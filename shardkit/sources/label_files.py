@@ -19,7 +19,7 @@ from shardkit.sources.rules.rows import Images, RowKey
 from shardkit.sources.spool import Spool, SpooledFields
 from shardkit.sources.tables import read_table
 from shardkit.sources.text import Text, fold
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.nested import archive_at
 
@@ -79,11 +79,14 @@ class _Devkit(LabelFile):
 
 
 def find_metadata(
-    tree: Tree, prefix: str, root: str, location: str, options: SourceOptions
+    tree: Tree, others: Members, prefix: str, root: str, location: str, options: SourceOptions
 ) -> LabelFile | None:
-    """The tables in or above a split's folder that have a `file_name` for images beside them."""
+    """The tables in or above a split's folder that have a `file_name` for images beside them.
+
+    `others` are the tree's files that are no images.
+    """
     joined = None
-    for member in sorted((m for m in tree.members if is_metadata(m.name)), key=lambda m: m.name):
+    for member in others.named(is_metadata).in_name_order():
         folder = member.name[: member.name.rfind("/") + 1]
         if not (folder.startswith(root) or prefix.startswith(folder)):
             continue

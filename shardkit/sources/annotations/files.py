@@ -41,7 +41,7 @@ from shardkit.text import counted
 MASK_PATH = "/mask-path"  # among the fields of a list's samples, until the mask is found
 _NO_BOXES = Boxes((), ())
 
-FindFiles = Callable[[Sequence[str]], Sequence[Member | Skip | None]]
+FindFiles = Callable[[Sequence[str]], Sequence[Member | Skip]]
 
 
 class FileAnnotations:

@@ -17,7 +17,7 @@ from shardkit.sources.base import (
     check_file_size,
 )
 from shardkit.sources.files import FileSample, FilesPart, file_parts
-from shardkit.sources.volumes import Member, Volume
+from shardkit.sources.volumes import Member, Members, Volume
 
 # Among a sample's fields until it is read. No real field has a slash in its name.
 BOXES_FIELD = "/boxes"
@@ -30,7 +30,7 @@ def flatten(boxes: Boxes) -> bytes:
 
 
 def annotated_parts(samples: Sequence[FileSample], masks: Mapping[int, Member]) -> Iterator[Part]:
-    for part in file_parts([sample.image for sample in samples], samples.__getitem__):
+    for part in file_parts(Members(sample.image for sample in samples), lambda i, _: samples[i]):
         assert isinstance(part, FilesPart)
         numbers = (sample.number for sample in part.samples())
         yield AnnotatedPart(part, {number: masks[number] for number in numbers if number in masks})

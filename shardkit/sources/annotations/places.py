@@ -28,10 +28,10 @@ def is_on_disk(path: str) -> bool:
 def find_place(path: str, flag: str, source: Tree, exclude: str | None) -> Place:
     """A folder, an archive, a file or a pattern. If it is not on the disk, it is in the source."""
     if os.path.isdir(path):
-        files = list_folder(path, exclude).members
+        files = list(list_folder(path, exclude).members)
         return Place(path, files, _files_above(path))
     if os.path.isfile(path) and names.is_archive(path):
-        files = list_archive(file_member(path)).members
+        files = list(list_archive(file_member(path)).members)
         return Place(path, files, [file for file in files if file.name.count("/") < 2])
     if os.path.isfile(path):
         return Place(path, [file_member(path)], _files_above(os.path.dirname(path)))
@@ -70,13 +70,9 @@ def without(source: Tree, files: Iterable[Member]) -> Tree:
         return real[folder], base
 
     taken = set(map(identity, files))
-    kept: list[Member] = []
-    emptied: set[str] = set()
-    for member in source.members:
-        if identity(member) in taken:
-            emptied.add(member.name.rpartition("/")[0])
-        else:
-            kept.append(member)
+    is_taken = bytes(identity(member) in taken for member in source.members)
+    kept = source.members.where(not each for each in is_taken)
+    emptied = {folder[:-1] for folder in source.members.where(is_taken).folders()}
     emptied = {
         folder.rsplit("/", up)[0] for folder in emptied for up in range(folder.count("/") + 1)
     }

@@ -25,7 +25,7 @@ class Found:
     """The files that make up a source."""
 
     location: str  # as the user gave it, for messages
-    files: list[Member]  # those of the kind, in order; `path_of` gives one's path
+    files: Sequence[Member]  # those of the kind, in order; `path_of` gives one's path
     tree: Tree  # these, and whatever lies beside them
 
 

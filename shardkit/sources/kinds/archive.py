@@ -28,9 +28,8 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         tree = list_archive(files[0])
         holder = "a zip archive" if names.extension(files[0].name) == "zip" else "an archive"
     # The whole listing shows labels that the first files did not.
-    if may_be_shards and have_labels(
-        [m for m in tree.members if not getattr(m.volume, "offset", 0)]
-    ):
+    outermost = (not getattr(member.volume, "offset", 0) for member in tree.members)
+    if may_be_shards and have_labels(tree.members.where(outermost)):
         return KINDS["webdataset"].open(found, options)
     return open_tree(tree, found.location, options, holder)
 

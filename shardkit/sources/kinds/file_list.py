@@ -6,8 +6,10 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.record import NO_LABEL
@@ -20,12 +22,13 @@ from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, file_parts, skip_parts
 from shardkit.sources.kinds import Found
 from shardkit.sources.labels import number_cells
+from shardkit.sources.name_list import NameList, row_numbers
 from shardkit.sources.rules.columns import urls_error
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.spool import Spool
 from shardkit.sources.tables import read_table
 from shardkit.sources.text import Text, fold
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 
@@ -33,7 +36,7 @@ class _SplitRows:
     """A split's rows, by column: a million rows as objects would take too much memory."""
 
     def __init__(self) -> None:
-        self.paths: list[str] = []
+        self.paths = NameList()
         self.cells: list[str | None] = []
         self.fields: list[Mapping[str, bytes] | None] = []
         self.skips: list[Skip] = []
@@ -86,10 +89,8 @@ def _source(
     numbers: dict[str, int],
     classes: list[str] | None,
 ) -> Source:
-    found = finder.find_all(split.paths)
-    rows = [row for row, member in enumerate(found) if isinstance(member, Member)]
-    images = [member for member in found if isinstance(member, Member)]
-    skips = split.skips + [skip for skip in found if isinstance(skip, Skip)]
+    images, rows, missing = finder.find(split.paths)
+    skips = split.skips + list(missing.values())
     if not images and names.is_url(skips[0].name):
         raise urls_error(path)
     if not images:
@@ -99,16 +100,15 @@ def _source(
             "--labels. For names in a code page, pass --encoding."
         )
 
-    def sample(i: int) -> FileSample:
+    def sample(i: int, image: Member) -> FileSample:
         cell, fields = split.cells[rows[i]], split.fields[rows[i]] or {}
         label = None if cell is None else numbers[cell]
-        return FileSample(rows[i], images[i].name, label, images[i], {}, fields)
+        return FileSample(rows[i], image.name, label, image, {}, fields)
 
-    listed = (image.name for image in images), (image.size for image in images)
-    contents = digest_many(*listed, rows, split.cells, split.fields)
+    contents = digest_many(images.names(), images.sizes(), rows, split.cells, split.fields)
     parts = file_parts(images, sample) + skip_parts(skips)
     counts = Counter(numbers.get(split.cells[row] or "", NO_LABEL) for row in rows)
-    stamp = digest_many(image.detail for image in images)
+    stamp = digest_many(images.details())
     return Source(parts, contents, classes, stamp, label_counts=counts)
 
 
@@ -125,25 +125,41 @@ class _Finder:
             return False
         return os.path.isfile(os.path.join(self._folder.path, self._locate(path)[1]))
 
-    def find_all(self, paths: Sequence[str]) -> list[Member | Skip | None]:
-        located = [
-            (*self._locate(paths[row]), row)
-            for row in sorted(range(len(paths)), key=paths.__getitem__)
-        ]
-        located.sort(reverse=True)
-        found: list[Member | Skip | None] = [None] * len(paths)
-        while located:
-            _, name, row = located.pop()
-            try:
-                found[row] = self._folder.member(name)
-            except Unreadable as problem:
-                reason = "it is a URL: download it first" if names.is_url(name) else str(problem)
-                found[row] = Skip(name, reason)
-        for row, missing in enumerate(found):  # a mount may have been away for a moment
-            if isinstance(missing, Skip):
-                with contextlib.suppress(Unreadable):
-                    found[row] = self._folder.member(missing.name)
-        return found
+    def find(self, paths: NameList) -> tuple[Members, Sequence[int], dict[int, Skip]]:
+        """The files that are there with their rows, and the other rows. All are in row order."""
+        files, rows, missing = Members(), row_numbers(), {}
+
+        def look_at(wanted: Iterable[tuple[int, str]]) -> None:
+            for row, name in wanted:
+                try:
+                    files.append(self._folder.member(name))
+                    rows.append(row)
+                except Unreadable as problem:
+                    reason = "it is a URL: download it first" if names.is_url(name) else problem
+                    missing[row] = Skip(name, str(reason))
+
+        look_at(self._in_inode_order(paths))
+        # A mount may have been away for a moment.
+        look_at([(row, missing.pop(row).name) for row in sorted(missing)])
+        order = np.asarray(rows).argsort().data
+        return files.take(order), row_numbers(map(rows.__getitem__, order)), missing
+
+    def find_all(self, paths: Sequence[str]) -> list[Member | Skip]:
+        files, _, missing = self.find(NameList(paths))
+        found = iter(files)
+        return [missing.get(row) or next(found) for row in range(len(paths))]
+
+    def _in_inode_order(self, paths: NameList) -> Iterator[tuple[int, str]]:
+        """Each row, with its path as the disk spells it."""
+        inodes, respelled = np.zeros(len(paths), np.uint64), {}
+        for _, rows in sorted(paths.by_folder(range(len(paths))).items()):
+            for row, path in zip(rows, paths.at(rows), strict=True):
+                inodes[row], spelled = self._locate(path)
+                if spelled != path:
+                    respelled[row] = spelled
+        order = inodes.argsort(kind="stable").data
+        for row, path in zip(order, paths.at(order), strict=True):
+            yield row, respelled.pop(row, path)
 
     def _locate(self, path: str) -> tuple[int, str]:
         """The inode, or 0 if it is not known, and the path as the disk spells it."""

@@ -1,14 +1,19 @@
 """Images in folders, on disk or in an archive. `rules.folders` says what the folders mean."""
 
+import bisect
 import contextlib
 import functools
 import itertools
+import operator
 import re
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import cast
+
+import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format.record import NO_LABEL
@@ -37,7 +42,7 @@ from shardkit.sources.labels import number_cells, number_names
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.rules.folders import Layout, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.nested import mount
 from shardkit.sources.volumes.tar import TarVolume
 
@@ -52,7 +57,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
 
 def open_tree(tree: Tree, location: str, options: SourceOptions, holder: str | None) -> Detected:
     """`holder` describes the archive that the tree came from, and is None for a folder."""
-    if not any(names.is_sample(member.name) for member in tree.members):
+    if not any(map(names.is_sample, tree.members.names())):
         if batches := files_of_kind(tree.members, "cifar"):
             return KINDS["cifar"].open(Found(location, batches, tree), options)
         raise _no_images(tree, location, holder)
@@ -73,8 +78,8 @@ class _Split:
     name: str
     folder: str  # the split's own prefix
     prefix: str  # the one below any wrapping folders, where the samples' names start
-    images: list[Member]
-    others: list[Member]
+    images: Members
+    others: Members
     skips: list[Skip]
     table: LabelFile | None = None
     rows: list[RowKey | None] = field(default_factory=list)  # each image's, in `table`
@@ -83,12 +88,12 @@ class _Split:
 
     def keep(self, kept: Sequence[object], reason: str, error: bool) -> None:
         """Leave out the images for which `kept` holds None."""
-        pairs = zip(self.images, kept, strict=True)
-        if dropped := [Skip(image.name, reason, error) for image, each in pairs if each is None]:
-            self.skips += dropped
-            places = [place for place, each in enumerate(kept) if each is not None]
-            self.images = [self.images[place] for place in places]
-            self.rows = self.rows and [self.rows[place] for place in places]
+        if None in kept:
+            dropped = self.images.where(each is None for each in kept)
+            self.skips += (Skip(name, reason, error) for name in dropped.names())
+            wanted = bytes(each is not None for each in kept)
+            self.images = self.images.where(wanted)
+            self.rows = list(itertools.compress(self.rows, wanted))
 
 
 class _Folders:
@@ -96,9 +101,12 @@ class _Folders:
         self.tree, self.location, self.options = tree, location, options
         given = read_classes(options.classes, options.encoding)
         self.classes: list[str] | None = given
-        files = (member.name for member in tree.members)
+        is_sample = bytes(map(names.is_sample, tree.members.names()))
+        self._images = tree.members.where(is_sample)
+        self._others = tree.members.where(map(operator.not_, is_sample))
+        files = self._images.folders(), self._others.names()
         known = {*given, *given.as_written} if given else None
-        self.layout = Layout(files, tree.folders, location, options.kind, known, in_archive)
+        self.layout = Layout(*files, tree.folders, location, options.kind, known, in_archive)
         self.found: list[str] = []
         self._unused: set[str] = set()  # the files that are neither images nor read
         self._has_own_table = False
@@ -130,32 +138,28 @@ class _Folders:
         options = self.options
         if not (options.masks or options.boxes) or options.labels or options.classes:
             return False
-        folders = [{i.name[len(s.prefix) :].partition("/")[0] for i in s.images} for s in splits]
+        folders = [{n[len(s.prefix) :].partition("/")[0] for n in s.images.names()} for s in splits]
         flat = any(self.layout.is_flat(split.prefix) for split in splits)
         return len(splits) > 1 and not flat and folders[0].isdisjoint(folders[1])
 
     def _list(self, name: str, folder: str) -> _Split:
-        inside = [member for member in self.tree.members if member.name.startswith(folder)]
-        images = [member for member in inside if names.is_sample(member.name)]
-        others = [member for member in inside if not names.is_sample(member.name)]
+        images, others = (_under(folder, files) for files in (self._images, self._others))
         skips = [skip for skip in self.tree.skips if skip.name.startswith(folder)]
         prefix = self.layout.inside(folder) if name else folder
-        images.sort(key=lambda member: names.folder_order(member.name[len(prefix) :]))
-        return _Split(name, folder, prefix, images, others, skips)
+        return _Split(name, folder, prefix, images.in_folder_order(prefix), others, skips)
 
     def _outside(self, prefixes: tuple[str, ...]) -> list[Skip]:
         """The files that belong to no split."""
         skips = [skip for skip in self.tree.skips if not skip.name.startswith(prefixes)]
         images = []
-        for member in self.tree.members:
-            boxes = self.layout.root and "Annotations/CLS-LOC/" in member.name
-            if member.name.startswith(prefixes) or boxes:
+        for name in _under(prefixes, self.tree.members, inside=False).names():
+            if self.layout.root and "Annotations/CLS-LOC/" in name:
                 continue
-            if names.is_sample(member.name):
-                images.append(member.name.removesuffix(names.UNOPENED))
+            if names.is_sample(name):
+                images.append(name.removesuffix(names.UNOPENED))
             else:
-                skips.append(left_out(member.name))
-                self._unused.add(member.name)
+                skips.append(left_out(name))
+                self._unused.add(name)
         if len(images) > _FEW_PICTURES:
             warn(
                 f"{len(images):,} images of {self.location}, such as {min(images)!r}, lie outside "
@@ -167,7 +171,7 @@ class _Folders:
 
     def _match(self, table: LabelFile, splits: Sequence[_Split]) -> list[Skip]:
         """Give the table to the splits that it names images of. Returns its other rows."""
-        listed = {s.name: (s.prefix, [image.name for image in s.images]) for s in splits}
+        listed = {s.name: (s.prefix, list(s.images.names())) for s in splits}
         rows = table.rows_of(listed, self.location)
         for split in splits:
             if any(rows[split.name]):
@@ -188,7 +192,9 @@ class _Folders:
     def _find_table(self, split: _Split) -> None:
         """Take the source's own table for a split, unless it would overrule class folders."""
         flat = self.layout.is_flat(split.prefix)
-        table = find_metadata(self.tree, split.prefix, split.folder, self.location, self.options)
+        table = find_metadata(
+            self.tree, self._others, split.prefix, split.folder, self.location, self.options
+        )
         if table and (flat or (table.captions_from and not table.labels_from)):
             missing = self._match(table, [split])
             split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
@@ -237,10 +243,10 @@ class _Folders:
 
         @functools.cache
         def class_of(folder: str) -> str | None:
-            above = ("/".join(folder.split("/")[:depth]) + "/" for depth in depths)
+            above = ("/".join(folder[:-1].split("/")[:depth]) + "/" for depth in depths)
             return next((folders[prefix] for prefix in above if prefix in folders), None)
 
-        found = [class_of(image.name.rpartition("/")[0]) for image in split.images]
+        found = list(map(class_of, split.images.folders()))
         split.keep(found, "it lies outside the class folders", error=False)
         used = {name for name in set(found) if name is not None}
         if self.classes is None:
@@ -263,18 +269,20 @@ class _Folders:
     def _source(self, split: _Split) -> Source:
         images, labels, table, cut = split.images, split.labels, split.table, len(split.prefix)
         sidecars = Sidecars(split.others)
-        used = [file for image in images for file in sidecars.of(image).values()]
-        read = used + (table.members if table else [])
-        unused = {m.name for m in split.others} - {m.name for m in read}
+        used = Members(
+            f for image in (images if sidecars else ()) for f in sidecars.of(image).values()
+        )
+        unused = set(split.others.names())
+        unused.difference_update(used.names(), (m.name for m in (table.members if table else ())))
         self._unused |= unused
         fields = (
             [row and table.fields.get(row) for row in split.rows] if table and table.fields else []
         )
-        unopened = [i for i, image in enumerate(images) if image.name.endswith(names.UNOPENED)]
+        unopened = [i for i, name in enumerate(images.names()) if name.endswith(names.UNOPENED)]
         spacing = 2**32 if unopened else 1
 
-        def sample(i: int) -> FileSample:
-            image, known = images[i], (fields and fields[i]) or {}
+        def sample(i: int, image: Member) -> FileSample:
+            known = (fields and fields[i]) or {}
             return FileSample(
                 i * spacing, image.name[cut:], labels[i], image, sidecars.of(image), known
             )
@@ -282,19 +290,20 @@ class _Folders:
         if unopened:
             unopened.sort(key=lambda i: images[i].place)
             plain = sorted(set(range(len(images))) - set(unopened))
-            parts = _class_tar_parts([sample(i) for i in unopened])
-            parts += file_parts([images[i] for i in plain], lambda i: sample(plain[i]))
+            parts = _class_tar_parts([sample(i, images[i]) for i in unopened])
+            parts += file_parts(images.take(plain), lambda i, image: sample(plain[i], image))
         else:
             parts = file_parts(images, sample)
         skips = [*split.skips, *map(left_out, unused)]
         parts += skip_parts(replace(s, name=s.name.removeprefix(split.prefix)) for s in skips)
 
-        members, files = images + used, self.tree.files
-        listed = (m.name[cut:] for m in members), (m.size for m in members)
-        contents = digest([digest_many(*listed, labels, fields), fingerprint_of(files)])
-        edits = digest([digest_many(member.detail for member in members), stamp_of(files)])
+        files = self.tree.files
+        listed = (name[cut:] for name in itertools.chain(images.names(), used.names()))
+        sizes = images.sizes(), used.sizes()
+        contents = digest([digest_many(listed, *sizes, labels, fields), fingerprint_of(files)])
+        edits = digest([digest_many(images.details(), used.details()), stamp_of(files)])
         source = Source(parts, contents, stamp=edits, labels_from=split.labels_from)
-        if any(names.extension(file.name) in ("txt", "caption") for file in used):
+        if any(names.extension(name) in ("txt", "caption") for name in used.names()):
             source.captions_from = "a text file beside each image"
         elif table:
             source.captions_from = table.captions_from
@@ -308,15 +317,15 @@ class _Folders:
             return
         if options.labels or options.kind in ("flat", "classes") or self._has_own_table:
             return
-        folders = {image.name.partition("/")[0] for image in splits[0].images}
+        folders = {folder.partition("/")[0] for folder in set(splits[0].images.folders())}
         tables = sorted(
             name
             for name in unused
             if may_hold_labels(name) and name.removesuffix(".parquet") not in folders
         )
         if archives := sorted(name for name in unused if names.is_image_archive(name)):
-            images = sum(image.size for split in splits for image in split.images)
-            if sum(m.size for m in self.tree.members if m.name in archives[:64]) > 10 * images:
+            images = sum(sum(split.images.sizes()) for split in splits)
+            if sum(m.size for m in self._others if m.name in archives[:64]) > 10 * images:
                 warn(
                     f"{archives[0]} in {self.location} is not opened, as there are images beside "
                     "it. Pass --kind archive or --kind webdataset to pack it instead."
@@ -334,22 +343,36 @@ class _Folders:
     def _mention_overlap(self, splits: Sequence[_Split]) -> None:
         """Files of one name and size in two splits are suspects, and a few are compared."""
         for first, second in itertools.combinations(splits, 2):
-            known = {(names.base_name(m.name), m.size): m for m in second.images}
-            sizes = {member.size for member in second.images}
-            pairs = [
-                (image, twin)
-                for image in first.images
-                if image.size in sizes
-                and (twin := known.get((names.base_name(image.name), image.size)))
-                and not (image.volume.sequential or twin.volume.sequential)
-                and names.is_image(image.name)
-            ]
+            pairs = _namesakes(first.images, second.images)
             for image, twin in spread(pairs, _COMPARED):
                 with contextlib.suppress(Unreadable):
                     if image.read() == twin.read():
                         name = image.name[len(first.prefix) :]
                         return doubt_overlap(name, first.name, second.name, self.location)
         return None
+
+
+def _under(prefixes: str | tuple[str, ...], files: Members, inside: bool = True) -> Members:
+    folders = {folder for folder in set(files.folders()) if folder.startswith(prefixes) == inside}
+    return files.where(map(folders.__contains__, files.folders()))
+
+
+def _namesakes(first: Members, second: Members) -> list[tuple[Member, Member]]:
+    """Images with the same base name and size, which can be read without a search."""
+
+    def keys(files: Members) -> Iterator[tuple[str, int]]:
+        return zip(map(names.base_name, files.names()), files.sizes(), strict=True)
+
+    sizes = set(second.sizes())
+    first = first.where(map(sizes.__contains__, first.sizes()))
+    hashes = np.fromiter(map(hash, keys(second)), np.int64, len(second))
+    order = hashes.argsort(kind="stable")
+    ordered, pairs = array("q", hashes[order].tobytes()), []
+    for index, key in enumerate(keys(first)):
+        place = bisect.bisect(ordered, hash(key)) - 1
+        if place >= 0 and ordered[place] == hash(key) and names.is_image(key[0]):
+            pairs.append((first[index], second[order[place]]))
+    return [pair for pair in pairs if not any(file.volume.sequential for file in pair)]
 
 
 def _class_tar_parts(samples: Sequence[FileSample]) -> list[Part]:
@@ -388,7 +411,7 @@ class ClassTarPart(TarPart):
 
 
 def _no_images(tree: Tree, location: str, holder: str | None) -> ShardkitError:
-    listed = sorted(member.name for member in tree.members)
+    listed = sorted(tree.members.names())
     if pickled := next(filter(_PICKLED_CIFAR.fullmatch, listed), None):
         return ShardkitError(f"{pickled} in {location} {NO_PICKLES}")
     if inside := next((name for name in listed if kind_by_name(name)), None):

@@ -78,7 +78,7 @@ def tar_of(file: Member) -> TarVolume:
     return TarVolume.at(path_of(file), 0, file.size, path_of(file))
 
 
-def glances(shards: Sequence[Member]) -> Iterator[list[Member]]:
+def glances(shards: Sequence[Member]) -> Iterator[Sequence[Member]]:
     """The first files of a few shards from end to end, and of the largest: some may be empty."""
     for shard in dict.fromkeys([*spread(shards, _MANY), max(shards, key=lambda each: each.size)]):
         yield tar_of(shard).list(GLANCE).members

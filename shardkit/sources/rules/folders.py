@@ -46,22 +46,18 @@ def may_hold_labels(name: str) -> bool:
 class Layout:
     def __init__(
         self,
-        files: Iterable[str],
+        images: Iterable[str],
+        others: Iterable[str],
         folders: Collection[str],
         location: str,
         kind: str | None,
         classes: Collection[str] | None,
         in_archive: bool,
     ) -> None:
+        """`images` has the prefix of each image, and `others` the names of the other files."""
         self._location, self._kind, self._in_archive = location, kind, in_archive
         self._classes = classes or ()
-        counts: Counter[str] = Counter()
-        self._others: list[str] = []
-        for name in files:
-            if names.is_sample(name):
-                counts[name[: name.rfind("/") + 1]] += 1
-            else:
-                self._others.append(name)
+        counts, self._others = Counter(images), list(others)
         # How many images lie in each folder of a prefix, with "" for those that lie loose.
         self._images: dict[str, Counter[str]] = defaultdict(Counter)
         for folder, count in counts.items():

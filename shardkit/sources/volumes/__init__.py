@@ -7,24 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from shardkit.sources.base import Skip, Unreadable, check_file_size
+from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import is_clutter
 from shardkit.sources.paths import RemotePath
+from shardkit.sources.volumes.listing import Member, Members
 
-
-class Member(NamedTuple):
-    name: str
-    size: int
-    volume: "Volume"
-    place: int  # ascending in storage order: an inode or an offset
-    detail: int = 0  # the volume's own; it changes when the file is edited
-
-    def read(self) -> bytes:
-        check_file_size(self.size)
-        with self.volume.open() as read:
-            return read(self)
+__all__ = ["Member", "Members", "Tree", "Volume", "prefetch_range"]
 
 
 class Volume(ABC):
@@ -68,7 +57,7 @@ def prefetch_range(path: str, offset: int, size: int) -> None:
 
 @dataclass
 class Tree:
-    members: list[Member] = field(default_factory=list)
+    members: Members = field(default_factory=Members)
     folders: set[str] = field(default_factory=set)  # at least the empty ones
     skips: list[Skip] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the archives on disk that hold the members

@@ -5,7 +5,7 @@ import dataclasses
 import fnmatch
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 from urllib.parse import unquote
@@ -14,7 +14,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources.base import Unreadable
 from shardkit.sources.names import is_clutter
 from shardkit.sources.paths import RemotePath, stopping_on_failure, store_around
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume
 from shardkit.storage import StorageOptions
 from shardkit.storage.remote import RemoteStore
@@ -101,7 +101,7 @@ def list_url(location: str, options: StorageOptions, exclude: str | None) -> Tre
     names = [path[len(root) + 1 :] for path in paths]
     names = [unquote(name, errors="surrogateescape") for name in names] if is_web else names
     globs = not is_web and any("*" in name or "[" in name for name in names)
-    listed = _list_folder(volume.store, exclude, names).members if globs else []
+    listed = list(_list_folder(volume.store, exclude, names).members) if globs else []
 
     def matches(name: str) -> list[Member]:
         with contextlib.suppress(Unreadable):
@@ -127,29 +127,35 @@ def _list_folder(store: RemoteStore, exclude: str | None, patterns: Sequence[str
     """A level at a time, and no deeper than the patterns reach."""
     volume, tree = volume_of(store), Tree()
     depth = max((name.count("/") + 1000 * ("**" in name) for name in patterns), default=1000)
-    files: list[tuple[str, int]] = []
+    files = Members()
     level = [""]
     while level:
-        with stopping_on_failure(store.location, NotADirectoryError):
-            listings = store.each(lambda folder: store.child(folder).entries(), level)
         tree.folders.update(level)
         below = []
-        for folder, entries in zip(level, listings, strict=True):
+        for folder, entries in _entries(store, level):
             for entry, size in entries.items():
                 name = f"{folder}/{entry}".removeprefix("/")
                 if is_clutter(entry) or store.describe(name) == exclude:
                     continue
                 if size is not None:
-                    files.append((name, size))
+                    files.add(name, size, volume, 0)
                 elif name.count("/") < depth:
                     below.append(name)
         level = below
-    tree.members = [
-        Member(name, size, volume, place) for place, (name, size) in enumerate(sorted(files))
-    ]
+    for place, file in enumerate(files.in_name_order()):
+        tree.members.add(file.name, file.size, volume, place)
     if exclude:  # folders that exist only to hold the destination are not classes
         tree.folders -= {f for f in tree.folders if exclude.startswith(f"{store.describe(f)}/")}
     return tree
+
+
+def _entries(store: RemoteStore, folders: list[str]) -> Iterator[tuple[str, Mapping]]:
+    """A few folders' at a time, so that not all of them are held."""
+    for start in range(0, len(folders), store.parallel_reads):
+        some = folders[start : start + store.parallel_reads]
+        with stopping_on_failure(store.location, NotADirectoryError):
+            listings = store.each(lambda folder: store.child(folder).entries(), some)
+        yield from zip(some, listings, strict=True)
 
 
 def _expand_braces(urls: Sequence[Url]) -> list[str]:

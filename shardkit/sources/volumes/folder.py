@@ -5,13 +5,17 @@ import errno
 import heapq
 import os
 import stat
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import Skip, Unreadable
+from shardkit.sources.name_list import NameList
 from shardkit.sources.names import is_clutter, is_image
 from shardkit.sources.paths import RemotePath
 from shardkit.sources.volumes import Member, Tree, Volume
@@ -62,16 +66,14 @@ class FolderVolume(Volume):
             raise Unreadable("this system cannot spell the name") from None
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("it is not a regular file")
-        return Member(name, status.st_size, self, _place(status), status.st_mtime_ns)
+        return Member(name, status.st_size, self, status.st_ino, status.st_mtime_ns)
 
 
 def list_folder(path: str, exclude: str | None = None) -> Tree:
     """Every file under `path`, links followed. `exclude` is the real path of a folder to omit."""
     volume, tree = FolderVolume(os.path.abspath(path)), Tree()
-    files = _walk(volume.path, exclude, tree)
-    files.sort(reverse=True)
-    while files:  # emptied as we go, so that a million files are not held twice
-        name = files.pop()[1]
+    files, inodes = _walk(volume.path, exclude, tree)
+    for name in files.at(np.asarray(inodes).argsort(kind="stable").data):
         try:
             tree.members.append(volume.member(name))
         except Unreadable as problem:
@@ -96,38 +98,40 @@ def _refuse_if_passing(path: str) -> None:
         )
 
 
-def _walk(root: str, exclude: str | None, tree: Tree) -> list[tuple[int, str]]:
-    """The inode and name of all that is not a folder, taken from the folders' entries alone."""
-    excluded = _place(os.stat(exclude)) if exclude and os.path.isdir(exclude) else None
-    above = tuple(_place(os.stat(parent)) for parent in Path(root).resolve().parents)
-    files: list[tuple[int, str]] = []
+def _walk(root: str, exclude: str | None, tree: Tree) -> tuple[NameList, "array[int]"]:
+    """The name and inode of all that is not a folder, taken from the folders' entries alone."""
+    excluded = _identity(os.stat(exclude)) if exclude and os.path.isdir(exclude) else None
+    above = tuple(_identity(os.stat(parent)) for parent in Path(root).resolve().parents)
+    files, inodes = NameList(), array("Q")
     waiting = [(0, "", above)]  # folders, and links that may lead to one
     routes: Counter[int] = Counter()
     while waiting:
         inode, name, ancestors = heapq.heappop(waiting)
         path = os.path.join(root, name)
         if not os.path.isdir(path):
-            files.append((inode, name))
+            files.append(name)
+            inodes.append(inode)
             continue
-        place = _place(os.stat(path))
-        if name and place in ancestors:
+        folder = _identity(os.stat(path))
+        if name and folder in ancestors:
             tree.skips.append(Skip(name, "the link leads back to a folder above it", error=False))
-        elif (place != excluded or not name) and not name.endswith(_IMAGENET_BOXES):
+        elif (folder != excluded or not name) and not name.endswith(_IMAGENET_BOXES):
             if os.path.islink(path):
-                routes[link := _place(os.lstat(path))] += 1
+                routes[link := _identity(os.lstat(path))] += 1
                 if routes[link] > _MOST_ROUTES:
                     raise ShardkitError(
                         f"Over {_MOST_ROUTES} paths lead through links to the link {path}. Pack "
                         "the folder that holds the images, or a list of them."
                     )
             tree.folders.add(name)
-            prefix, ancestors = name and name + "/", (*ancestors, place)
+            prefix, ancestors = name and name + "/", (*ancestors, folder)
             for entry in _entries(path):
                 if entry.is_file(follow_symlinks=False):
-                    files.append((entry.inode(), prefix + entry.name))
+                    files.append(prefix + entry.name)
+                    inodes.append(entry.inode())
                 else:
                     heapq.heappush(waiting, (entry.inode(), prefix + entry.name, ancestors))
-    return files
+    return files, inodes
 
 
 def _entries(path: str) -> Iterator[os.DirEntry[str]]:
@@ -140,7 +144,7 @@ def _entries(path: str) -> Iterator[os.DirEntry[str]]:
         ) from None
 
 
-def _place(status: os.stat_result) -> int:
+def _identity(status: os.stat_result) -> int:
     return status.st_dev << 64 | status.st_ino
 
 

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+import numpy as np
+
 from shardkit.errors import ShardkitError
 from shardkit.format.tar import BLOCK
 from shardkit.sources import names
 from shardkit.sources.paths import open_file
 from shardkit.sources.rules.folders import are_parts
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume
 from shardkit.sources.volumes.tar import GLANCE, MAX_NESTING, TarVolume, is_tar
 from shardkit.sources.volumes.zip import ZipVolume
@@ -54,18 +56,26 @@ def list_archive(member: Member, outer: Tree | None = None, depth: int = 1) -> T
         archive = archive_at(member)
         tree = archive.list()
         tree.files = [archive.path] if depth == 1 else []
-    if len({file.name for file in tree.members}) < len(tree.members):
-        tree.members = list({file.name: file for file in tree.members}.values())  # the last wins
-    inside = [file for file in tree.members if names.is_image_archive(file.name)]
-    if inside and not any(names.is_image(file.name) for file in tree.members):
-        return join_archives(tree, inside, depth + 1)
+    if _may_repeat(tree.members):
+        last = {name: index for index, name in enumerate(tree.members.names())}
+        tree.members = tree.members.take(last.values())
+    if not any(map(names.is_image, tree.members.names())):
+        inside = tree.members.named(names.is_image_archive)
+        return join_archives(tree, inside, depth + 1) if inside else tree
     return tree
+
+
+def _may_repeat(members: Members) -> bool:
+    """By the names' hashes, as a set of the names would take more memory than the listing."""
+    hashes = np.fromiter(map(hash, members.names()), np.int64, len(members))
+    hashes.sort()
+    return bool((hashes[1:] == hashes[:-1]).any())
 
 
 def join_archives(outer: Tree, archives: Sequence[Member], depth: int = 1) -> Tree:
     """`outer` with each archive opened as a split, as a class, or as a piece of one folder."""
     opened = set(archives)
-    rest = [member for member in outer.members if member not in opened]
+    rest = Members(member for member in outer.members if member not in opened)
     tree = Tree(rest, outer.folders, outer.skips, outer.files)
     archives = sorted(archives, key=attrgetter("name"))
     stems = [names.base_name(names.archive_stem(member.name)) for member in archives]
@@ -96,7 +106,7 @@ def _are_classes(archives: Sequence[Member], stems: Sequence[str], outer: Tree) 
     if first is None:
         archive = archive_at(archives[0])
         first = archive.list(GLANCE) if isinstance(archive, TarVolume) else archive.list()
-    images = [member.name for member in first.members if names.is_image(member.name)]
+    images = filter(names.is_image, first.members.names())
     flat = any("/" not in name.removeprefix(stems[0] + "/") for name in images)
     return flat and len(archives) > 1
 
@@ -108,7 +118,7 @@ def mount(tree: Tree, inner: Tree, folder: str, stem: str, is_split: bool) -> No
     def moved(name: str) -> str:
         return folder + name.removeprefix(wrapper)
 
-    tree.members += (member._replace(name=moved(member.name)) for member in inner.members)
+    tree.members.extend(member._replace(name=moved(member.name)) for member in inner.members)
     tree.folders |= {moved(name + "/").rstrip("/") for name in inner.folders}
     tree.skips += (replace(skip, name=moved(skip.name)) for skip in inner.skips)
     tree.files += inner.files
@@ -116,9 +126,9 @@ def mount(tree: Tree, inner: Tree, folder: str, stem: str, is_split: bool) -> No
 
 def _wrapper(tree: Tree, stem: str, is_split: bool) -> str:
     """The folder around an archive's files that only repeats its name or its split."""
-    images = [m.name for m in tree.members if names.is_sample(m.name)]
+    images = {*tree.members.named(names.is_sample).folders()}
     wrapper = ""
-    for folder in os.path.commonpath(images or [""]).split("/"):
+    for folder in os.path.commonpath([*images] or [""]).split("/"):
         same_split = is_split and names.split_in(folder) == names.split_in(stem)
         if names.is_sample(folder) or not (folder == stem or same_split):
             break

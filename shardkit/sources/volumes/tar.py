@@ -106,7 +106,7 @@ class TarVolume(Volume):
             elif entry.kind not in b"07\0":
                 tree.skips.append(Skip(name, "it is sparse or not a file", error=is_image(name)))
             else:
-                tree.members.append(Member(name, entry.size, self, entry.offset))
+                tree.members.add(name, entry.size, self, entry.offset)
                 if len(tree.members) == limit:
                     return tree
                 # A stream cannot be entered later, so a tar inside it is listed now.
@@ -142,7 +142,7 @@ def _read_at(stream: BinaryIO, position: int, size: int) -> bytes:
 def _follow(links: dict[str, str], tree: Tree) -> None:
     """A link to a file in the archive is that file under another name."""
     targets = set(links.values())
-    files = {member.name: member for member in tree.members if member.name in targets}
+    files = {member.name: member for member in tree.members.named(targets.__contains__)}
     for name, target in links.items():
         for _ in range(_MAX_LINK_HOPS):
             target = links.get(target, target)

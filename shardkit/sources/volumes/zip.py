@@ -83,7 +83,7 @@ class ZipVolume(Volume):
             tree.skips.append(Skip(name, "a link in a zip is not followed", error=is_image(name)))
         else:
             detail = entry.compress_size << 40 | method << 32 | entry.CRC
-            tree.members.append(Member(name, entry.file_size, self, entry.header_offset, detail))
+            tree.members.add(name, entry.file_size, self, entry.header_offset, detail)
 
     def _check_end(self) -> None:
         """`zipfile` does not say that an archive is cut short, nor notice that it is split."""
