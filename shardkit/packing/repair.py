@@ -14,14 +14,30 @@ from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME, decode_sizes
 from shardkit.format.shard import ShardIndex, stored_part, write_index
 from shardkit.packing.destination import Destination, shard_name
 from shardkit.packing.gather import Members, ShardPlan
+from shardkit.packing.result import PackedDataset, report
 from shardkit.packing.runs import Notes
+from shardkit.packing.stages import Stages
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
 from shardkit.sources.base import Source
 from shardkit.sources.labels import Labelling, number_box_names, number_seen
 
 
-class Repair:
+def repair_split(source: Source, manifest: Manifest, stages: Stages) -> PackedDataset:
+    """The stages of a pack, for the samples of the damaged shards only."""
+    work = stages.dest.workspace.work_on(manifest.origin["split"], resumable=False)
+    repair = _Repair(stages.dest, work, manifest, stages.progress)
+    shards = []
+    if repair.wanted:
+        resized = stages.resize(source, work, only=repair.key_ranges())
+        shards = stages.gather(resized, repair.plan(source, resized.notes), repair.wanted, work)
+    sizes = repair.replace_sizes(shards)  # first, as `replace` moves the shards away
+    names = (*repair.replace(shards), *sizes, *repair.replace_columns())
+    work.discard()
+    return report(stages.dest, manifest, "repaired" if names else "sound", repaired=names)
+
+
+class _Repair:
     """Making one checks the dataset."""
 
     def __init__(

@@ -3,28 +3,20 @@
 import bisect
 import dataclasses
 import hashlib
-import json
 import os
-import shutil
 import socket
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError
 from shardkit.format import tar
-from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.annotate import annotate
 from shardkit.packing.batches import Span, batches, join_covers, single_entries
-from shardkit.packing.destination import Destination
 from shardkit.packing.fingerprints import fingerprint
-from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.transcode import as_stored, transcode
@@ -33,7 +25,6 @@ from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
 from shardkit.sources.base import Item, Skip, Source, entry_size
 from shardkit.storage import Folder, LocalStore
-from shardkit.text import lines
 from shardkit.workers.pool import WorkerPool
 
 _GROUP_BYTES = 2 << 20
@@ -64,8 +55,8 @@ class ResizeSettings:
     format: str
     keys: SortKeys
     folder: Folder  # for the runs
-    source: Path  # a path that every worker must be able to see
-    only: tuple[int, ...] = (0,)  # the edges of the ranges of keys to pack: start, stop, start...
+    landmark: Path  # of the source: every worker must be able to see it
+    only: tuple[int, ...]  # the edges of the ranges of keys to pack: start, stop, start...
 
 
 def resize(
@@ -74,8 +65,8 @@ def resize(
     work: SplitWork,
     pool: WorkerPool,
     progress: Progress,
-    watch: Callable[[Resized], None] = lambda _: None,
-    task_type: "type[ResizeTask] | None" = None,
+    watch: Callable[[Resized], None],
+    task_type: "type[ResizeTask]",
 ) -> Resized:
     """Carry on from the runs in `work`. `watch` is called after each new run, and may raise."""
     resized = Resized()
@@ -86,7 +77,7 @@ def resize(
         progress.say(f"Carrying on: {resized.resumed:,} images are done already.")
     read_ahead = pool.is_parallel and not settings.options.workers_read
     left = batches(source.parts, list(resized.notes.covers), pool, read_ahead=read_ahead)
-    tasks = ((task_type or ResizeTask)(batch, settings) for batch in left)
+    tasks = (task_type(batch, settings) for batch in left)
     done = resized.samples + len(resized.notes.skips)
     with progress.bar(work.label("Resizing"), expected_entries(source), " files", done) as bar:
         for task, run in pool.run(tasks, divide=ResizeTask.divide):
@@ -112,7 +103,7 @@ class ResizeTask:
     def __call__(self) -> Run:
         folder = self.settings.folder
         shared = [Path(folder.location)] if isinstance(folder, LocalStore) else []
-        for path in (self.settings.source, *shared):
+        for path in (self.settings.landmark, *shared):
             if not os.path.exists(path):
                 raise ShardkitError(
                     f"A worker on {socket.gethostname()} cannot see {path}. SOURCE and DEST must "
@@ -216,89 +207,6 @@ class ResizeTask:
             else:
                 notes.top_box_label = max(notes.top_box_label, label)
         return members
-
-
-class ResizeLimits:
-    """Watches the resizing of a split: for too many bad files, and for too little room."""
-
-    def __init__(
-        self, dest: Destination, work: SplitWork, source: Source, max_errors: int | None
-    ) -> None:
-        self._dest, self._work, self._source, self._max_errors = dest, work, source, max_errors
-        self._expected = expected_entries(source)
-        self._room_checked = not dest.path  # a bucket does not fill
-
-    def watch(self, resized: Resized) -> None:
-        if self._expected is not None or self._max_errors is not None:
-            self._check_errors(resized, self._expected or 0)
-        if resized.samples and not self._room_checked:
-            self._room_checked = True
-            self._check_room(resized)
-
-    def check_result(self, resized: Resized, source: str) -> None:
-        if not resized.samples:
-            self._dest.workspace.end()  # there is nothing to carry on from
-            raise ShardkitError(
-                lines(f"{source}: There is no readable image to pack.", *_examples(resized))
-            )
-        self._check_errors(resized, resized.samples + resized.errors)
-
-    def _check_errors(self, resized: Resized, files: int) -> None:
-        limit = max(100, files // 100) if self._max_errors is None else self._max_errors
-        if resized.errors > limit and not self._source.repeatable:  # DEST is not ours to write yet
-            problem = f"{resized.errors:,} samples are bad, and max_errors allows {limit:,}."
-            raise ShardkitError(lines(problem, *_examples(resized)))
-        if resized.errors > limit:
-            self._dest.publish(self._work, list_skips(resized, self._work))
-            listing = self._dest.folder.child(self._work.split).describe(SKIPPED_NAME)
-            raise ShardkitError(
-                lines(
-                    f"{resized.errors:,} files could not be packed, and --max-errors allows "
-                    f"{limit:,}.",
-                    *_examples(resized),
-                    f"{listing} lists them. With a higher --max-errors, the same command "
-                    "carries on from the finished work.",
-                )
-            )
-
-    def _check_room(self, resized: Resized) -> None:
-        """Judge by the first results."""
-        if self._expected:
-            share = (resized.samples + len(resized.notes.skips)) / self._expected
-        else:
-            share = resized.notes.source_bytes / max(1, sum(p.size for p in self._source.parts))
-        written = sum(int(run.table["payload"].sum()) for run in resized.runs)
-        headers = resized.samples * (tar.BLOCK + LABEL_BYTES)
-        needed = (2 * written + headers) / min(1, share or 1) - written
-        free = shutil.disk_usage(self._work.folder.location).free
-        if needed > free:
-            wanted, left = (tqdm.format_sizeof(size, "B") for size in (needed, free))
-            warnings.warn(
-                f"Space looks short: the pack will need about {wanted} more in "
-                f"{self._dest.location}, and {left} is free. Half of it is for "
-                "temporary files. If the disk fills, make room and run the same command again.",
-                ShardkitWarning,
-                stacklevel=1,
-            )
-
-
-def list_skips(resized: Resized, work: SplitWork) -> list[str]:
-    """Write skipped.jsonl if there are any. Returns the names of the files written."""
-    if not resized.notes.skips:
-        return []
-    with work.folder.writing(SKIPPED_NAME) as file:
-        for skip in _skips_in_order(resized):
-            line = json.dumps({"name": skip.name, "reason": skip.reason, "error": skip.error})
-            file.write(line.encode() + b"\n")
-    return [SKIPPED_NAME]
-
-
-def _skips_in_order(resized: Resized) -> list[Skip]:
-    return sorted(resized.notes.skips, key=lambda skip: (not skip.error, skip.name, skip.reason))
-
-
-def _examples(resized: Resized) -> list[str]:
-    return [f"  {skip.name}: {skip.reason}" for skip in _skips_in_order(resized)[:3]]
 
 
 def _groups(entries: Iterable[Item | Skip]) -> Iterator[list[Item | Skip]]:

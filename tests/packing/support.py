@@ -10,7 +10,7 @@ import time
 
 from support.pictures import encode, picture
 
-from shardkit.packing import pack as packing
+from shardkit.packing import opening
 from shardkit.sources.base import Detected, Item, Part, Source
 
 PACK = [sys.executable, "-m", "shardkit", "pack"]
@@ -80,4 +80,4 @@ class ListPart(Part):
 def use_source(monkeypatch, parts, **more):
     """Make `pack` find these parts, whatever path it is given."""
     detected = Detected("list", "a list", {"": Source(parts, "fingerprint", **more)})
-    monkeypatch.setattr(packing, "open_source", lambda *_: detected)
+    monkeypatch.setattr(opening, "open_source", lambda *_: detected)

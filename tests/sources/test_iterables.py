@@ -187,8 +187,8 @@ def test_ray_gives_the_same_bytes(tmp_path):
     write_files(tmp_path, {"a.png": PNG})
     code = """
 import shardkit
-from shardkit.packing import pack
-pack.usable_cores = lambda: 2
+from shardkit.packing import job
+job.usable_cores = lambda: 2
 for name, workers in ("ray", None), ("here", 0):
     samples = ({"image": "a.png" if n != 1050 else b"text", "label": n % 3} for n in range(1100))
     print(shardkit.pack(samples, name, workers=workers).workers)

@@ -14,8 +14,7 @@ manifest is replaced, and a reader that is open notices nothing.
 """
 
 from shardkit.packing.append.growing import grow
-from shardkit.packing.append.recheck import Stages
 from shardkit.packing.append.rehearsal import rehearse
 from shardkit.packing.append.target import Target, find_target
 
-__all__ = ["Stages", "Target", "find_target", "grow", "rehearse"]
+__all__ = ["Target", "find_target", "grow", "rehearse"]

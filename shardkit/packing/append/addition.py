@@ -22,13 +22,15 @@ from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, nam
 from shardkit.format.original_sizes import SIZES_NAME, write_sizes
 from shardkit.format.shard import ShardIndex, stored_part, write_index
 from shardkit.packing.append.classes import ClassLists, Renumbering
-from shardkit.packing.append.recheck import CHANGED, Stages, split_fields
+from shardkit.packing.append.recheck import CHANGED, split_fields
 from shardkit.packing.append.sifting import KnownSamples, sifted
 from shardkit.packing.append.target import GROWN
 from shardkit.packing.fingerprints import FINGERPRINTS_NAME, write_fingerprints
 from shardkit.packing.gather import ShardPlan, plan_shards
-from shardkit.packing.resize import expected_entries, list_skips
+from shardkit.packing.limits import allowed_errors, list_skips
+from shardkit.packing.resize import expected_entries
 from shardkit.packing.runs import Resized
+from shardkit.packing.stages import Stages
 from shardkit.packing.workspace import SplitWork
 from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source, warn
 from shardkit.text import lines
@@ -63,7 +65,7 @@ class Addition:
         stages, total = self._stages, expected_entries(self._source)
         with stages.progress.bar(self._work.label("Comparing"), total, " files") as bar:
             source = sifted(self._source, self._sift, bar.update)
-            self.resized = stages.resize(source, self._work, stages.options.shuffle)
+            self.resized = stages.resize(source, self._work)
 
     @property
     def changed(self) -> list[str]:
@@ -73,8 +75,7 @@ class Addition:
         """A source that is appended again brings its old bad files again, and those are let be."""
         skips = {*self.resized.notes.skips} - {*self._old_skips}
         bad = sorted(f"  {skip.name}: {skip.reason}" for skip in skips if skip.error)
-        limit = self._stages.options.max_errors
-        limit = max(100, (self.resized.samples + len(bad)) // 100) if limit is None else limit
+        limit = allowed_errors(self._stages.options.max_errors, self.resized.samples + len(bad))
         if len(bad) > limit:
             problem = f"{len(bad):,} files could not be packed, and --max-errors allows {limit:,}."
             raise ShardkitError(lines(problem, *bad[:3], "Nothing was added."))
@@ -129,9 +130,8 @@ class Addition:
         self.names.append(manifest.file(FINGERPRINTS_NAME))
         earlier = [self._known.fingerprints] if self._known else []
         write_fingerprints(work.folder, self.names[-1], notes.fingerprints, earlier)
-        listing = Resized()
-        listing.notes.skips = skips = self._skips()
-        if not list_skips(listing, work) and self._old_skips:
+        skips = self._skips()
+        if not list_skips(skips, work) and self._old_skips:
             work.folder.put(SKIPPED_NAME, b"")
         self.names += [SKIPPED_NAME] * bool(skips or self._old_skips)
         origin = manifest.origin | {"left_out": sum(not skip.error for skip in skips)}

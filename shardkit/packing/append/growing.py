@@ -1,8 +1,7 @@
 """Appending each split of a source in turn."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
@@ -11,16 +10,16 @@ from shardkit.format.manifest import Manifest
 from shardkit.packing.annotate import describe_doubts
 from shardkit.packing.append.addition import Addition
 from shardkit.packing.append.classes import ClassLists
-from shardkit.packing.append.recheck import Stages
+from shardkit.packing.append.recheck import RecheckingTask
 from shardkit.packing.append.repair import repair
 from shardkit.packing.append.target import GROWN, Target
+from shardkit.packing.opening import OpenSource
 from shardkit.packing.options import origin_of
+from shardkit.packing.result import PackedDataset, report
+from shardkit.packing.stages import Stages
 from shardkit.packing.workspace import APPENDED_TO, SplitWork
-from shardkit.sources.base import Detected, Source, warn
+from shardkit.sources.base import Source, warn
 from shardkit.text import counted
-
-Outcome = tuple[Manifest, str, dict[str, Any]]  # with the status, and more for the report
-AtRest = Callable[[], AbstractContextManager[None]]  # raises if the source changes meanwhile
 
 _KEYED_BY_POSITION = ("arrays", "python")
 _EXPORTED = {
@@ -29,8 +28,10 @@ _EXPORTED = {
 }
 
 
-def grow(target: Target, detected: Detected, stages: Stages, at_rest: AtRest) -> list[Outcome]:
-    dest, sources = target.dest, target.sources(detected)
+def grow(target: Target, opened: OpenSource, stages: Stages) -> list[PackedDataset]:
+    """An append, or the repair of datasets that have had one."""
+    dest, sources = target.dest, target.sources(opened.detected)
+    stages = dataclasses.replace(stages, task_type=RecheckingTask)
     dest.occupied(sources)  # a new split's folder may be someone else's
     with dest.claimed():
         manifests = dest.datasets()  # another append may have finished meanwhile
@@ -42,17 +43,15 @@ def grow(target: Target, detected: Detected, stages: Stages, at_rest: AtRest) ->
                 for split, source in sources.items()
                 if split in manifests
             ]
-        return _Appender(manifests, detected.kind, stages, at_rest).run(sources)
+        return _Appender(manifests, opened, stages).run(sources)
 
 
 class _Appender:
-    def __init__(
-        self, manifests: dict[str, Manifest], kind: str, stages: Stages, at_rest: AtRest
-    ) -> None:
-        self._manifests, self._kind, self._stages, self._at_rest = manifests, kind, stages, at_rest
-        self._dest = stages.dest
+    def __init__(self, manifests: dict[str, Manifest], opened: OpenSource, stages: Stages) -> None:
+        self._manifests, self._opened, self._stages = manifests, opened, stages
+        self._dest, self._kind = stages.dest, opened.kind
 
-    def run(self, sources: dict[str, Source]) -> list[Outcome]:
+    def run(self, sources: dict[str, Source]) -> list[PackedDataset]:
         workspace, options = self._dest.workspace, self._stages.options
         for split, manifest in self._manifests.items():
             if left := self._dest.left_by_append(manifest):
@@ -77,7 +76,10 @@ class _Appender:
                 workspace.end()
             raise
         workspace.end()
-        return [(self._manifests[split], *done[split]) for split in done]
+        return [
+            report(self._dest, self._manifests[split], status, **more)
+            for split, (status, more) in done.items()
+        ]
 
     def _append(
         self, split: str, source: Source, origin: dict[str, Any]
@@ -88,7 +90,7 @@ class _Appender:
             dest.clear(split)  # an attempt may have died while publishing
         classes = ClassLists.of(old, self._manifests.values())
         addition = Addition(source, old, classes, work, self._stages)
-        with self._at_rest():
+        with self._opened.at_rest(dest.workspace):
             addition.resize()
         addition.check_errors()
         resized, where = addition.resized, dest.folder.child(split).location

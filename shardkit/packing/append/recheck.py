@@ -1,27 +1,21 @@
-"""The resize stage for a dataset that exists: it can also tell whether an item is stored in it."""
+"""The resize task for a dataset that exists: it can also tell whether an item is stored in it."""
 
 import bisect
 import dataclasses
 import io
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from shardkit.format.annotations import BOXES, number_box_labels
-from shardkit.format.manifest import Manifest, Shard
+from shardkit.format.manifest import Manifest
 from shardkit.format.shard import ShardWriter, StoredImage
-from shardkit.packing.destination import Destination
-from shardkit.packing.gather import Members, ShardPlan, gather
-from shardkit.packing.options import PackOptions
-from shardkit.packing.resize import ResizeSettings, ResizeTask, SortKeys, resize
-from shardkit.packing.runs import Notes, Resized, Row, decode_sample
-from shardkit.packing.workspace import SplitWork
-from shardkit.progress import Progress
-from shardkit.sources.base import Item, Skip, Source
+from shardkit.packing.gather import Members
+from shardkit.packing.resize import ResizeTask
+from shardkit.packing.runs import Notes, Row, decode_sample
+from shardkit.sources.base import Item, Skip
 from shardkit.sources.labels import Labelling
-from shardkit.workers.pool import WorkerPool
 
 CHANGED = "the dataset has this key with other content"
 _IMAGE_EXTENSIONS = ("jpg", "png", "webp")
@@ -104,32 +98,3 @@ class RecheckingTask(ResizeTask):
             return None
         notes.fingerprints += own.fingerprints  # so that the next append need not decode it
         return row if item.keep else None
-
-
-@dataclass(frozen=True)
-class Stages:
-    """The packer's two stages, with all that they need."""
-
-    dest: Destination
-    options: PackOptions
-    pool: WorkerPool
-    progress: Progress
-    landmark: Path
-
-    def resize(
-        self,
-        source: Source,
-        work: SplitWork,
-        shuffle: bool,
-        watch: Callable[[Resized], None] = lambda _: None,
-    ) -> Resized:
-        options, keys = self.options, SortKeys.of(shuffle, self.options.seed)
-        format = options.format or source.default_format
-        settings = ResizeSettings(options, format, keys, work.folder, self.landmark)
-        return resize(source, settings, work, self.pool, self.progress, watch, RecheckingTask)
-
-    def gather(
-        self, resized: Resized, plan: ShardPlan, wanted: Sequence[int], work: SplitWork
-    ) -> list[Shard]:
-        parallel = self.options.workers_read
-        return gather(resized.runs, plan, wanted, work, self.pool, self.progress, parallel)

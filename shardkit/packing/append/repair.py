@@ -19,32 +19,30 @@ from shardkit.format.manifest import Manifest
 from shardkit.format.original_sizes import SIZES_NAME
 from shardkit.packing.append.addition import Addition
 from shardkit.packing.append.classes import ClassLists, Renumbering
-from shardkit.packing.append.recheck import MembersByNumber, Recheck, Stages, Stored
+from shardkit.packing.append.recheck import MembersByNumber, Recheck, Stored
 from shardkit.packing.append.sifting import sifted
 from shardkit.packing.fingerprints import fingerprint
 from shardkit.packing.gather import ShardPlan
 from shardkit.packing.resize import expected_entries
+from shardkit.packing.result import PackedDataset, report
+from shardkit.packing.stages import Stages
 from shardkit.packing.workspace import SplitWork
 from shardkit.sources.base import Item, Source
 
 
 def repair(
     source: Source, manifest: Manifest, splits: Collection[Manifest], stages: Stages
-) -> tuple[Manifest, str, dict[str, Any]]:
+) -> PackedDataset:
     names = _Repair(source, manifest, ClassLists.of(manifest, splits), stages).run()
-    return manifest, "repaired" if names else "sound", {"repaired": tuple(names)}
+    return report(stages.dest, manifest, "repaired" if names else "sound", repaired=tuple(names))
 
 
 class _Repair:
     def __init__(
         self, source: Source, manifest: Manifest, classes: ClassLists, stages: Stages
     ) -> None:
-        self._source, self._manifest, self._classes, self._stages = (
-            source,
-            manifest,
-            classes,
-            stages,
-        )
+        self._source, self._manifest = source, manifest
+        self._classes, self._stages = classes, stages
         self._store = stages.dest.folder.child(manifest.origin["split"])
 
     def run(self) -> list[str]:

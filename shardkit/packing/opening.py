@@ -1,0 +1,121 @@
+"""SOURCE as a pack sees it: found, listed, doubted, and watched for changes."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.index import Index
+from shardkit.format.manifest import read_manifest
+from shardkit.imaging.native import warn_if_slow
+from shardkit.packing.destination import Destination
+from shardkit.packing.options import PackOptions, origin_of
+from shardkit.packing.workspace import Workspace
+from shardkit.sources import iterables, open_source
+from shardkit.sources.base import SourceOptions, warn
+from shardkit.sources.paths import size_and_time
+from shardkit.sources.rules.doubts import doubt_labels, doubt_listing
+from shardkit.storage import StorageOptions
+from shardkit.storage.urls import is_url, split_urls, without_secrets
+
+Location = str | os.PathLike[str]
+
+
+class MapStyle(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+AnySource = Location | Iterable[Any] | MapStyle
+
+
+def title_of(source: AnySource) -> str:
+    if isinstance(source, str | os.PathLike):
+        return without_secrets(os.fspath(source))
+    return iterables.TITLE
+
+
+class OpenSource:
+    """Making one lists the source."""
+
+    def __init__(
+        self, source: AnySource, dest: Destination, options: PackOptions, storage: StorageOptions
+    ) -> None:
+        self._dest, self._options = dest, _source_options(options, dest)
+        self.title = title_of(source)
+        self.landmark = Path(os.sep)  # a path that every worker must see
+        if not isinstance(source, str | os.PathLike):
+            if options.repair:
+                raise UsageError(
+                    "Samples from Python cannot repair a dataset. Pass overwrite=True."
+                )
+            as_they_are = not (options.size or options.format)
+            self.detected = iterables.open_iterable(source, self._options, as_they_are)
+        elif is_url(path := os.fspath(source)):
+            # The options are DEST's first: one service's credentials must not go to another.
+            ours = dest.path or dest.location.startswith(f"{split_urls(path)[0].scheme}:")
+            self.detected = open_source(path, self._options, storage if ours else None)
+        else:
+            path = os.path.expanduser(path)
+            self.landmark = _landmark(path, dest)
+            self.detected = open_source(path, self._options)
+        self.kind, self.splits = self.detected.kind, self.detected.splits
+        self.origins = {
+            split: origin_of(split, each, self.kind, options) for split, each in self.splits.items()
+        }
+        warn_if_slow()
+        self._warn_if_unused(options)
+
+    def doubt_listing(self) -> bool:
+        """Warn of labels that are rarely meant. False if only reading tells them."""
+        return doubt_listing(self.detected, self._options, self.title)
+
+    def doubt_packed(self) -> None:
+        """The same warnings, from the finished datasets."""
+        counts, classes = [], list[str]()
+        for split in self.splits:
+            store = self._dest.folder.child(split)
+            index = Index(store, read_manifest(store))
+            counts.append(index.label_counts())
+            classes = classes or index.manifest.classes
+        doubt_labels(counts, classes, self.kind, self._options, self.title)
+
+    @contextlib.contextmanager
+    def at_rest(self, workspace: Workspace) -> Iterator[None]:
+        """Check after a failure too: read at its old offsets, a changed file looks damaged."""
+        try:
+            yield
+        finally:
+            for path, listed in self.detected.files.items():
+                if (now := size_and_time(path)) and now != listed:
+                    workspace.end()  # any run may hold a mixture
+                    raise ShardkitError(
+                        f"{path} changed while the pack ran, so the unfinished work is dropped. "
+                        "Pack again once the source is at rest."
+                    ) from None
+
+    def _warn_if_unused(self, options: PackOptions) -> None:
+        boxes = any(source.boxes_from for source in self.splits.values())
+        if options.box_classes and not boxes:
+            warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
+        if options.drawn_on and not (boxes or any(s.masks_from for s in self.splits.values())):
+            warn("--drawn-on has no effect, as there are no masks or boxes.")
+
+
+def _source_options(options: PackOptions, dest: Destination) -> SourceOptions:
+    shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() - {"exclude"}}
+    exclude = os.path.realpath(dest.location) if dest.path else dest.location
+    return SourceOptions(exclude=exclude, **shared)
+
+
+def _landmark(source: str, dest: Destination) -> Path:
+    """The source itself, or the folder above a glob or a brace pattern."""
+    path = Path(os.path.abspath(source))
+    found = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if dest.contains(found):
+        raise UsageError(
+            f"The source {source} lies in the destination {dest.location}. Choose a new folder."
+        )
+    return found
