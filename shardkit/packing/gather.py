@@ -90,10 +90,10 @@ def plan_shards(
                 "with one and those without apart."
             )
     members = Members(labelling, labelled, sorted(notes.fields), number_boxes(source, notes))
-    table = np.concatenate([run.table for run in resized.runs])
-    headers = tar.BLOCK * (1 + len(members.fields)) + LABEL_BYTES * labelled
-    sizes = table["payload"].astype(np.int64) + headers
-    return ShardPlan(*cut_shards(table["key"], sizes, shard_size), members)
+    keys = np.concatenate([run.table["key"] for run in resized.runs])
+    sizes = np.concatenate([run.table["payload"] for run in resized.runs], dtype=np.int64)
+    sizes += tar.BLOCK * (1 + len(members.fields)) + LABEL_BYTES * labelled
+    return ShardPlan(*cut_shards(keys, sizes, shard_size), members)
 
 
 def number_boxes(source: Source, notes: Notes) -> Labelling:
@@ -115,7 +115,8 @@ def number_boxes(source: Source, notes: Notes) -> Labelling:
 def cut_shards(keys: np.ndarray, sizes: np.ndarray, shard_size: int) -> tuple[list[int], list[int]]:
     """The first key and the sample count of each shard: the fewest even ones that will do."""
     order = keys.argsort()
-    ends = sizes[order].cumsum(dtype=np.int64)
+    ends = sizes[order].astype(np.int64, copy=False)
+    ends.cumsum(out=ends)
     total = int(ends[-1])
     count = -(-total // shard_size)
     goals = np.array([total * shard // count for shard in range(count)], np.int64)

@@ -10,8 +10,8 @@
     volumes/     listing and reading folders, buckets, tars and zips
 
 The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`, `labels`,
-`label_files`, `class_lists`, `packed`, `names`, `name_list`, `spool` and `text`. `tf_examples`
-parses TFRecord.
+`label_files`, `class_lists`, `packed`, `names` and `text`. `finder` finds a list's files, and
+`tf_examples` parses TFRecord. `name_list`, `cells` and `spool` keep a large source's listing small.
 """
 
 from shardkit.sources.detect import open_source

@@ -1,10 +1,13 @@
 """Millions of paths in little memory. As strings in a list, each would take 60 bytes more."""
 
+import bisect
 import heapq
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 _SORTED_AT_ONCE = 1 << 15
 
@@ -17,6 +20,21 @@ def sorted_rows(rows: Sequence[int], key: Callable[[int], Any]) -> Iterator[int]
     """As `sorted`, but in pieces, so that not all the keys are held at once."""
     pieces = (rows[at : at + _SORTED_AT_ONCE] for at in range(0, len(rows), _SORTED_AT_ONCE))
     return heapq.merge(*(row_numbers(sorted(piece, key=key)) for piece in pieces), key=key)
+
+
+class HashIndex:
+    """Finds the rows that have a key by its 64-bit hash, and holds no key."""
+
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        hashes = np.fromiter(map(hash, keys), np.int64)
+        self._rows = hashes.argsort(kind="stable").astype(np.uint32).data
+        hashes.sort()
+        self._hashes = hashes.data
+        self.has_repeats = bool((hashes[1:] == hashes[:-1]).any())
+
+    def rows(self, key: Hashable) -> Sequence[int]:
+        first = bisect.bisect_left(self._hashes, wanted := hash(key))
+        return self._rows[first : bisect.bisect_right(self._hashes, wanted, first)]
 
 
 class NameList:

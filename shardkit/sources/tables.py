@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources.base import SourceOptions, warn
+from shardkit.sources.cells import Cells
 from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image, split_named
 from shardkit.sources.rules import columns
-from shardkit.sources.rules.columns import Cells, Exists, Roles
+from shardkit.sources.rules.columns import Exists, Roles
 from shardkit.sources.text import Text, fold, is_remark, trim
 
 _Record = tuple[int, dict[str, Any]]  # a line's number, and its values by column
@@ -171,13 +172,11 @@ class _JsonLines:
     headed = True
 
     def columns(self, abridge: Callable[[str], str]) -> dict[str, Cells]:
-        table: dict[str, Cells] = defaultdict(Counter)
+        table: dict[str, Cells] = defaultdict(Cells)
         for _, values in self.records():
             for column, value in values.items():
                 cell = _cell(value)
-                table[column][abridge(cell) if len(cell) > _LONGEST_COUNTED else cell] += 1
-        for cells in table.values():
-            del cells[""]
+                table[column].update([abridge(cell) if len(cell) > _LONGEST_COUNTED else cell])
         return dict(table)
 
     def records(self) -> Iterator[_Record]:
@@ -206,7 +205,8 @@ class _Delimited:
         self._quoted = True
         few = lines if sum(map(len, lines)) <= _HEAD_BYTES else lines[:20]
         self._separator = max(_SEPARATORS, key=lambda each: self._fit(few, each, options))
-        self._quoted = self._separator != "\t" or self._is_well_quoted()
+        # Most writers of TSV know no quotes, so one that breaks their rules is plain text.
+        self._quoted = self._separator != "\t" or not any(self._misquoted_lines())
         if self._separator == " ":
             self._plain = max(_PLAIN_FORMS, key=lambda form: self._files_found(lines, form))
         head = list(self._split(lines, self._separator))
@@ -220,7 +220,7 @@ class _Delimited:
             raise ShardkitError(f"{text.title} has two columns named {twice[0]!r}. Rename one.")
 
     def columns(self, abridge: Callable[[str], str]) -> dict[str, Cells]:
-        table: list[Cells] = [Counter() for _ in self._names]
+        table = [Cells() for _ in self._names]
         rows = (
             [abridge(cell) if len(cell) > _LONGEST_COUNTED else cell for cell in cells]
             for _, cells in self._data()
@@ -229,7 +229,8 @@ class _Delimited:
         while block := list(itertools.islice(rows, 4096)):
             empty = False
             for cells, values in zip(table, itertools.zip_longest(*block), strict=False):
-                cells.update(filter(None, values))
+                cells.update(values)
+        self._mention_lost_quotes()
         pairs = zip(self._names, table, strict=True)
         return {} if empty else {name: cells for name, cells in pairs if name}
 
@@ -285,16 +286,34 @@ class _Delimited:
                 return True
         return False
 
-    def _is_well_quoted(self) -> bool:
-        """Most writers of TSV know no quotes, so one that breaks their rules is plain text."""
+    def _misquoted_lines(self) -> Iterator[int]:
+        """Where the rows start that break CSV's rules for quotes."""
         if not any('"' in line for line in self._text.lines()):
-            return True
-        lines = (re.sub(r'" +(?=\t|$)', '"', line) for line in self._text.lines())
-        try:
-            reader = csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True)
-            return not any(map(self._swallows_rows, reader))
-        except csv.Error:
-            return False
+            return
+        padding = re.compile(rf'" +(?={re.escape(self._separator)}|$)')
+        lines = (padding.sub('"', line) for line in self._text.lines())
+        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
+        while True:
+            start = reader.line_num + 1
+            try:
+                if self._swallows_rows(next(reader)):
+                    yield start
+            except csv.Error:
+                yield start
+            except StopIteration:
+                return
+
+    def _mention_lost_quotes(self) -> None:
+        """Only a warning: datasets have been packed from such values, and must stay repairable."""
+        if self.form != "CSV":
+            return
+        if lines := [line for line in self._misquoted_lines() if line >= self._first]:
+            more = f" (and {len(lines) - 1:,} more)" if len(lines) > 1 else ""
+            warn(
+                f"{self._text.title}, line {lines[0]}{more}: a value goes on after its closing "
+                'quote, and loses the quotes, as "Big" dog becomes Big dog. To keep them, write '
+                '"""Big"" dog".'
+            )
 
     def _files_found(self, lines: list[str], form: Callable[[str], list[str]]) -> int:
         """A label may name a file by chance, so each name counts once."""

@@ -1,19 +1,15 @@
 """Images in folders, on disk or in an archive. `rules.folders` says what the folders mean."""
 
-import bisect
 import contextlib
 import functools
 import itertools
 import operator
 import re
-from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import cast
-
-import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format.record import NO_LABEL
@@ -39,6 +35,7 @@ from shardkit.sources.files import FileSample, Sidecars, file_parts, left_out, s
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
 from shardkit.sources.labels import number_cells, number_names
+from shardkit.sources.name_list import HashIndex
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.rules.folders import Layout, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
@@ -363,15 +360,13 @@ def _namesakes(first: Members, second: Members) -> list[tuple[Member, Member]]:
     def keys(files: Members) -> Iterator[tuple[str, int]]:
         return zip(map(names.base_name, files.names()), files.sizes(), strict=True)
 
-    sizes = set(second.sizes())
+    sizes, known = set(second.sizes()), HashIndex(keys(second))
     first = first.where(map(sizes.__contains__, first.sizes()))
-    hashes = np.fromiter(map(hash, keys(second)), np.int64, len(second))
-    order = hashes.argsort(kind="stable")
-    ordered, pairs = array("q", hashes[order].tobytes()), []
-    for index, key in enumerate(keys(first)):
-        place = bisect.bisect(ordered, hash(key)) - 1
-        if place >= 0 and ordered[place] == hash(key) and names.is_image(key[0]):
-            pairs.append((first[index], second[order[place]]))
+    pairs = (
+        (first[index], second[twins[-1]])
+        for index, key in enumerate(keys(first))
+        if (twins := known.rows(key)) and names.is_image(key[0])
+    )
     return [pair for pair in pairs if not any(file.volume.sequential for file in pair)]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources.base import SourceOptions, spread, warn
+from shardkit.sources.cells import Cells
 from shardkit.sources.labels import as_integer, is_number
 from shardkit.sources.names import is_image, is_url, split_named
 from shardkit.sources.rules.pairs import mentions_a_mask
@@ -30,7 +31,6 @@ ENOUGH = 10  # the rows that it takes for values that all differ to mean somethi
 _PROBES = 100  # the values of a column that are looked for as files
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese has no spaces
 
-Cells = Counter[str]  # a whole column, less its empty cells, in order of first appearance
 Exists = Callable[[str], bool]
 
 
@@ -79,7 +79,7 @@ def assign(
 
 def found_share(cells: Cells, exists: Exists) -> float:
     """How many of a column's values name a file, from 0 to 1."""
-    probes = spread(list(cells), _PROBES)
+    probes = _probes(cells, _PROBES)
     return sum(map(exists, probes)) / max(1, len(probes))
 
 
@@ -150,7 +150,7 @@ def _unnamed_label(
         candidates = [name for name in candidates if likely(table[name])] or candidates
     first = candidates[0]
     # A number and a name for the same class are counted alike, and come in the same order.
-    if all([*table[name].values()] == [*table[first].values()] for name in candidates):
+    if all(table[name].values() == table[first].values() for name in candidates):
         return first
     choice = f"Choose with --label-column: {', '.join(candidates)} or none."
     if (image, first) != ("1", "2"):
@@ -159,7 +159,7 @@ def _unnamed_label(
     return first
 
 
-def are_ids(cells: Cells) -> bool:
+def are_ids(cells: Cells | Counter[str]) -> bool:
     return len(cells) == cells.total() >= ENOUGH
 
 
@@ -170,9 +170,9 @@ def _counts_rows(cells: Cells) -> bool:
     return all(as_integer(cell) == number for number, cell in enumerate(cells, first))
 
 
-def are_sentences(cells: Cells) -> bool:
+def are_sentences(cells: Cells | Counter[str]) -> bool:
     """The more often values repeat, the more words it takes: "Audi A4 Sedan 2012" is a class."""
-    probes = spread(list(cells), _PROBES)
+    probes = _probes(cells, _PROBES)
     words = [word for cell in probes for word in _WORD.findall(cell)]
     mean = sum(any(map(str.isalpha, word)) for word in words) / max(1, len(probes))
     if 5 * len(cells) > 4 * cells.total():
@@ -181,8 +181,13 @@ def are_sentences(cells: Cells) -> bool:
 
 
 def _mostly(test: Callable[[str], bool], cells: Cells) -> bool:
-    probes = spread(list(cells), 10 * _PROBES)
+    probes = _probes(cells, 10 * _PROBES)
     return 2 * sum(map(test, probes)) > len(probes)
+
+
+def _probes(cells: Cells | Counter[str], count: int) -> list[str]:
+    places = set(spread(range(len(cells)), count))
+    return [cell for place, cell in enumerate(cells) if place in places]
 
 
 def simplify(name: str) -> str:

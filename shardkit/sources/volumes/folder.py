@@ -18,7 +18,7 @@ from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.name_list import NameList
 from shardkit.sources.names import is_clutter, is_image
 from shardkit.sources.paths import RemotePath
-from shardkit.sources.volumes import Member, Tree, Volume
+from shardkit.sources.volumes import Member, Members, Tree, Volume
 
 _IMAGENET_BOXES = "Annotations/CLS-LOC"  # half a million XML files in Kaggle's copy
 _MOST_ROUTES = 100  # to one link: links to folders of links multiply them without end
@@ -73,12 +73,18 @@ def list_folder(path: str, exclude: str | None = None) -> Tree:
     """Every file under `path`, links followed. `exclude` is the real path of a folder to omit."""
     volume, tree = FolderVolume(os.path.abspath(path)), Tree()
     files, inodes = _walk(volume.path, exclude, tree)
-    for name in files.at(np.asarray(inodes).argsort(kind="stable").data):
-        try:
-            tree.members.append(volume.member(name))
-        except Unreadable as problem:
-            _refuse_if_passing(os.path.join(volume.path, name))
-            tree.skips.append(Skip(name, str(problem), error=is_image(name)))
+    order = np.asarray(inodes).argsort(kind="stable").data
+    del inodes
+
+    def found() -> Iterator[tuple[int, Member]]:
+        for row, name in zip(order, files.at(order), strict=True):
+            try:
+                yield row, volume.member(name)
+            except Unreadable as problem:
+                _refuse_if_passing(os.path.join(volume.path, name))
+                tree.skips.append(Skip(name, str(problem), error=is_image(name)))
+
+    tree.members = Members.among(files, volume, found())
     if exclude:  # folders that exist only to hold the destination are not classes
         inside = Path(os.path.relpath(exclude, os.path.realpath(path)))
         tree.folders -= {folder.as_posix() for folder in inside.parents}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardkit.sources.volumes import Volume
 
 _SIZE, _PLACE, _DETAIL = range(3)
+_TYPES = "qQq"  # of those columns
 
 
 class Member(NamedTuple):
@@ -43,8 +44,18 @@ class Members(Sequence[Member]):
         self._rows = row_numbers()
         self._names = NameList()
         self._volumes: list[Volume] = []
-        self._numbers: list[MutableSequence[int]] = [array("q"), array("Q"), array("q")]
+        self._numbers: list[MutableSequence[int]] = [array(code) for code in _TYPES]
         self.extend(members)
+
+    @classmethod
+    def among(cls, names: NameList, volume: "Volume", found: Iterable[tuple[int, Member]]) -> Self:
+        """Members whose names are not stored again. Each comes with its name's row in `names`."""
+        members = cls()
+        members._names, members._volumes = names, [volume] * len(names)
+        members._numbers = [array(code, [0]) * len(names) for code in _TYPES]
+        for row, (_, size, _, place, detail) in found:
+            members._describe(row, size, place, detail)
+        return members
 
     def append(self, member: Member) -> None:
         self.add(*member)
@@ -54,14 +65,20 @@ class Members(Sequence[Member]):
             self.add(*member)
 
     def add(self, name: str, size: int, volume: "Volume", place: int, detail: int = 0) -> None:
-        self._rows.append(len(self._volumes))
         self._names.append(name)
         self._volumes.append(volume)
-        for column, value in (_SIZE, size), (_PLACE, place), (_DETAIL, detail):
-            try:
-                self._numbers[column].append(value)
-            except OverflowError:  # an archive may state any number
-                self._numbers[column] = [*self._numbers[column], value]
+        for column in self._numbers:
+            column.append(0)
+        self._describe(len(self._volumes) - 1, size, place, detail)
+
+    def _describe(self, row: int, *numbers: int) -> None:
+        self._rows.append(row)
+        sizes, places, details = self._numbers
+        try:
+            sizes[row], places[row], details[row] = numbers
+        except OverflowError:  # an archive may state any number
+            self._numbers[:] = map(list, self._numbers)
+            self._describe(self._rows.pop(), *numbers)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 
-import numpy as np
-
 from shardkit.errors import ShardkitError
 from shardkit.format.tar import BLOCK
 from shardkit.sources import names
+from shardkit.sources.name_list import HashIndex
 from shardkit.sources.paths import open_file
 from shardkit.sources.rules.folders import are_parts
 from shardkit.sources.volumes import Member, Members, Tree
@@ -56,20 +55,13 @@ def list_archive(member: Member, outer: Tree | None = None, depth: int = 1) -> T
         archive = archive_at(member)
         tree = archive.list()
         tree.files = [archive.path] if depth == 1 else []
-    if _may_repeat(tree.members):
+    if HashIndex(tree.members.names()).has_repeats:
         last = {name: index for index, name in enumerate(tree.members.names())}
         tree.members = tree.members.take(last.values())
     if not any(map(names.is_image, tree.members.names())):
         inside = tree.members.named(names.is_image_archive)
         return join_archives(tree, inside, depth + 1) if inside else tree
     return tree
-
-
-def _may_repeat(members: Members) -> bool:
-    """By the names' hashes, as a set of the names would take more memory than the listing."""
-    hashes = np.fromiter(map(hash, members.names()), np.int64, len(members))
-    hashes.sort()
-    return bool((hashes[1:] == hashes[:-1]).any())
 
 
 def join_archives(outer: Tree, archives: Sequence[Member], depth: int = 1) -> Tree:

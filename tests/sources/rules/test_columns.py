@@ -119,6 +119,19 @@ def test_quotes_in_a_tsv_are_text_unless_all_follow_the_rules(table):
     assert captions(read(table(PATHS, quoted, separator="\t")))[0] == 'say "go"\nnow'
 
 
+@pytest.mark.parametrize("separator", ",;|")
+def test_quotes_that_a_csv_loses_are_mentioned(table, separator):
+    texts = ['"Go"  ', 'a 12" pan', '"Big" dog', '"two\nlines"', '"A" b', *SENTENCES[5:]]
+    header = f'"My" pets\npath{separator}caption\n'
+    with pytest.warns(ShardkitWarning, match=r"line 5 \(and 1 more\): .* loses the quotes"):
+        found = read(table(PATHS, texts, header=header, separator=separator))
+    assert captions(found)[:3] == ["Go", 'a 12" pan', "Big dog"]
+    texts[2] = texts[4] = '"""Big"" dog"'
+    with no_warnings():
+        found = read(table(PATHS, texts, header=header, separator=separator))
+    assert captions(found)[2] == '"Big" dog'
+
+
 def test_lists_of_tags_in_json(table):
     rows = [json.dumps({"path": path, "labels": ["haze", "road"]}) for path in PATHS]
     with pytest.raises(ShardkitError, match=r"list of tags.*--label-column none"):
