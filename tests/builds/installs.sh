@@ -14,6 +14,15 @@ python -m build --outdir dist "$checkout" >build.log 2>&1 || { cat build.log; ex
 pip install --no-compile dist/*.whl
 check --kernel --workers 2
 
+if [ "$(uname)" = Linux ]; then
+    echo "Its GPU kernels, with the torch and NVRTC of the calling Python"
+    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    borrowed=$(venv/bin/python -c "$packages")/borrowed.pth
+    python -c "$packages" >"$borrowed"
+    timeout 300 venv/bin/python "$checkout/tests/builds/gpu_path.py"
+    rm "$borrowed"
+fi
+
 echo "From a git URL"
 pip install --force-reinstall --no-deps "git+file://$checkout"
 check --kernel
