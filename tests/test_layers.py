@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "workers": {"errors", "text", "imaging"},
     "packing": BASE | {"sources", "workers"},
     "inspection": BASE | {"reading", "sources"},
-    "bench": BASE | {"reading", "packing", "sources"},
+    "bench": BASE | {"reading", "packing", "sources", "augment"},
     "cli": BASE | {"reading", "packing", "bench", "inspection"},
     "augment": {"imaging"},
     "__init__": BASE | {"reading", "packing", "augment"},
