@@ -11,15 +11,12 @@ warm process of its own. Medians are compared. A peer that is not installed is l
 import argparse
 import contextlib
 import io
-import itertools
 import multiprocessing
 import os
 import signal
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,25 +24,10 @@ from typing import Any
 import psutil
 from harness import argument_parser
 from PIL import Image, ImageOps
+from racing import stored_bytes, take_for, time_round, write_both_ways, write_files
 from recipe_loaders import LOADERS, RACES, SMALL
 
-import shardkit
-
-FORMATS = {"jpg": "jpeg", "png": "png"}
 SAMPLES, SMALL_SAMPLES = 4096, 16384
-
-
-def write_files(folder: Path, contents: Iterable[bytes], extension: str) -> Path:
-    for number, data in enumerate(contents):
-        path = folder / str(number % 10) / f"{number}.{extension}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-    return folder
-
-
-def stored_bytes(source: Path, dataset: Path, extension: str, **options: Any) -> list[bytes]:
-    shardkit.pack(source, dataset, workers=0, format=FORMATS[extension], **options)
-    return [sample.fields[extension] for sample in shardkit.Dataset(dataset)]
 
 
 def small_png(jpeg: bytes) -> bytes:
@@ -58,25 +40,8 @@ def prepare(images: Path, scratch: Path) -> None:
     jpegs = stored_bytes(images, scratch / "resized", "jpg")
     small = write_files(scratch / "small", map(small_png, jpegs), "png")
     pngs = stored_bytes(small, scratch / "small-packed", "png", size=0)
-    for extension, contents, count in [("jpg", jpegs, SAMPLES), ("png", pngs, SMALL_SAMPLES)]:
-        repeated = itertools.islice(itertools.cycle(contents), count)
-        files = write_files(scratch / extension / "files", repeated, extension)
-        if {*stored_bytes(files, files.with_name("shards"), extension, size=0)} - {*contents}:
-            sys.exit("Packing changed the resized files, so the race would not be fair.")
-
-
-def cpu_seconds() -> float:
-    """Of this process and its workers."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(each.cpu_times()[:2]) for each in processes)
-
-
-def take_for(seconds: float, batches: Iterator[int], cores: int) -> int:
-    """Whole turns of the workers, as their batches arrive together."""
-    images, started = 0, time.perf_counter()
-    while time.perf_counter() - started < seconds:
-        images += sum(itertools.islice(batches, cores))
-    return images
+    write_both_ways(scratch / "jpg", jpegs, "jpg", SAMPLES)
+    write_both_ways(scratch / "png", pngs, "png", SMALL_SAMPLES)
 
 
 def time_loader(
@@ -93,11 +58,7 @@ def time_loader(
     take_for(args.seconds, batches, args.cores)
     pipe.send(True)
     while pipe.recv():
-        take_for(args.seconds / 3, batches, args.cores)  # what it had made ahead
-        started, cpu = time.perf_counter(), cpu_seconds()
-        images = take_for(args.seconds, batches, args.cores)
-        seconds, cpu = time.perf_counter() - started, cpu_seconds() - cpu
-        pipe.send((images / seconds, 1000 * cpu / images))
+        pipe.send(time_round(args.seconds, batches, args.cores))
 
 
 class Runner:

@@ -8,7 +8,6 @@ spread: the real planner beside a perfect shuffle, on samples of 30 KB with the 
 For the modelled disk, see the `select` and `mix` cases of disk.py.
 """
 
-import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,16 +15,14 @@ from pathlib import Path
 
 import numpy as np
 from harness import argument_parser, in_new_process, megabytes
+from shuffle import BATCH, planned
 from synthetic import write_dataset
 
 from shardkit import CenterCrop, Dataset, Reader, mix
-from shardkit.plan.extents import Extents
 from shardkit.plan.sample_set import SampleSet
-from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.selection import Choice, Selection
-from shardkit.plan.split import Layout
 
-SHARDS, PER_SHARD, RANKS, BATCH = 1500, 8000, 8, 256
+SHARDS, PER_SHARD, RANKS = 1500, 8000, 8
 
 OPERATIONS: dict[str, Callable[[Dataset, np.ndarray, np.ndarray], Dataset]] = {
     "none": lambda dataset, mask, weights: dataset,
@@ -68,14 +65,8 @@ def scale() -> None:
 
 def epochs(choices: list[Choice]) -> dict[str, np.ndarray]:
     """Sample numbers by step, rank and place in the batch."""
-    selection, layout = Selection(choices), Layout(RANKS, BATCH, 512 << 20)
-    marks = np.arange(selection.count + 1)
-    extents, shares = Extents(marks, marks * 30_000), []
-    for rank in range(RANKS):
-        windows = Schedule(extents, Order(True, 0, True), layout, rank, selection).windows
-        own = itertools.takewhile(lambda window: window.epoch == 0, windows(Position()))
-        shares.append(np.concatenate([window.samples for window in own]))
-    ours = np.reshape(shares, (RANKS, -1, BATCH)).swapaxes(0, 1)
+    selection = Selection(choices)
+    ours = planned(selection.count, RANKS, 0, selection).swapaxes(0, 1)
     perfect = np.random.default_rng(0).permutation(ours.ravel()).reshape(ours.shape)
     return {"shardkit": ours, "perfect": perfect}
 

@@ -14,16 +14,15 @@ import os
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from augment import cpu_seconds, take_for
 from harness import argument_parser, in_new_process
 from PIL import Image, ImageFilter, ImageOps
+from racing import time_round
 from torchvision import tv_tensors
 from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
@@ -94,7 +93,9 @@ class Files(torch.utils.data.Dataset[Any]):
             yield random.choices(np.flatnonzero(same).tolist(), k=BATCH)
 
 
-def time_loader(scratch: Path, recipe: str, name: str, cores: int, seconds: float) -> list[float]:
+def time_loader(
+    scratch: Path, recipe: str, name: str, cores: int, seconds: float
+) -> tuple[float, float]:
     if name == "shardkit":
         masks = recipe == "segmentation"
         steps = [*(SEGMENTATION if masks else [BUCKETS]), *LAST_STEPS]
@@ -106,10 +107,7 @@ def time_loader(scratch: Path, recipe: str, name: str, cores: int, seconds: floa
             files, batch_sampler=files.batches(), num_workers=cores, multiprocessing_context="fork"
         )
     batches = (len(images) for _ in itertools.count() for images, _ in loader)
-    take_for(seconds / 3, batches, cores)
-    started, cpu = time.perf_counter(), cpu_seconds()
-    images = take_for(seconds, batches, cores)
-    return [images / (time.perf_counter() - started), 1000 * (cpu_seconds() - cpu) / images]
+    return time_round(seconds, batches, cores)
 
 
 def main() -> None:
@@ -123,7 +121,7 @@ def main() -> None:
         prepare(args.images, Path(scratch))
         print(f"{'recipe':<14}{'loader':<14}{'img/s':>8}{'CPU ms':>8}{'lead':>7}{'by CPU':>8}")
         for recipe in ("segmentation", "buckets"):
-            runs: dict[str, list[list[float]]] = {"shardkit": [], "pillow": [], "decode_image": []}
+            runs: dict[str, list[Any]] = {"shardkit": [], "pillow": [], "decode_image": []}
             for _, name in itertools.product(range(args.rounds), runs):
                 run = Path(scratch), recipe, name, args.cores, args.seconds
                 runs[name].append(in_new_process(time_loader, *run))

@@ -8,7 +8,6 @@ on the machine. TMPDIR must be on a disk. Linux only.
 
 import ctypes
 import mmap
-import os
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ from harness import argument_parser
 from synthetic import write_dataset
 
 from shardkit import CenterCrop, Reader
-from shardkit.storage import page_cache
+from shardkit.bench.probe.eviction import evict_files
 from shardkit.storage.machine import memory_for_cache
 
 SHARD_BYTES = 240_000_000
@@ -34,10 +33,7 @@ def cached_share(path: Path) -> float:
 
 
 def trial(dataset: Path, other: Path, choice: str) -> str:
-    os.sync()
-    for path in [*dataset.iterdir(), other]:
-        with open(path) as file:
-            page_cache.evict(file.fileno())
+    evict_files(map(str, [*dataset.iterdir(), other]))
     with open(other, "rb") as file:
         while file.read(1 << 20):
             pass

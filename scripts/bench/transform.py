@@ -7,7 +7,6 @@ and the DataLoader reads files with the very bytes that the shards hold. All is 
 The loaders take turns at an epoch each, and the median of each one's rounds is reported.
 """
 
-import itertools
 import json
 import statistics
 import tempfile
@@ -16,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import timm.data
 import torch
 from harness import argument_parser
+from racing import cpu_seconds, stored_bytes, write_both_ways
 from synthetic import write_class_folder
 from torchvision.datasets import ImageFolder
 
@@ -29,25 +28,8 @@ from shardkit.storage.machine import usable_cores
 POLICY = "rand-m9-mstd0.5-inc1"
 
 
-def prepare(source: Path, scratch: Path, count: int) -> tuple[Path, Path]:
-    """`count` resized images, as files and as shards."""
-    shardkit.pack(source, scratch / "resized", workers=0)
-    samples = itertools.cycle(shardkit.Dataset(scratch / "resized"))
-    for number, sample in enumerate(itertools.islice(samples, count)):
-        path = scratch / "files" / str(sample.label) / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(sample.fields["jpg"])
-    shardkit.pack(scratch / "files", scratch / "shards", workers=0, size=0)
-    if stored_images(scratch / "shards") - stored_images(scratch / "resized"):
-        raise SystemExit("Packing changed the resized files, so the race would not be fair.")
-    return scratch / "files", scratch / "shards"
-
-
-def stored_images(dataset: Path) -> set[int]:
-    return {hash(sample.fields["jpg"]) for sample in shardkit.Dataset(dataset)}
-
-
-def loaders(files: Path, shards: Path, workers: int, batch: int) -> dict[str, Callable[[], Any]]:
+def loaders(folder: Path, workers: int, batch: int) -> dict[str, Callable[[], Any]]:
+    files, shards = folder / "files", folder / "shards"
     pipeline = timm.data.create_transform(
         224, is_training=True, auto_augment=POLICY, interpolation="bicubic"
     )
@@ -67,11 +49,6 @@ def loaders(files: Path, shards: Path, workers: int, batch: int) -> dict[str, Ca
             **ours,
         ),
     }
-
-
-def cpu_seconds() -> float:
-    """Of this process and the children that have ended."""
-    return sum(psutil.Process().cpu_times()[:4])
 
 
 def epoch(make: Callable[[], Any]) -> tuple[float, float]:
@@ -94,8 +71,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source = args.folder or write_class_folder(Path(scratch, "source"), per_class=20)
-        places = prepare(source, Path(scratch), args.images)
-        racers = loaders(*places, args.workers, args.batch_size)
+        jpegs = stored_bytes(source, Path(scratch, "resized"), "jpg")
+        write_both_ways(Path(scratch), jpegs, "jpg", args.images)
+        racers = loaders(Path(scratch), args.workers, args.batch_size)
         rounds = [{name: epoch(make) for name, make in racers.items()} for _ in range(args.rounds)]
     for name in racers:
         ratios = [each[name][0] / each["DataLoader"][0] for each in rounds]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.bench.recipes.standard import STANDARD
 from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, parse_storage_options
 from shardkit.errors import UsageError
 from shardkit.packing.options import parse_bytes
@@ -20,8 +21,8 @@ def bench_io(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Also time an augmentation: trivial_augment, rand_augment, deit, simclr, dino, "
-            "cifar, or your own pipeline as FILE.py:NAME or MODULE:NAME.",
+            help=f"Also time an augmentation: {', '.join(STANDARD)}, or your own pipeline as "
+            "FILE.py:NAME or MODULE:NAME.",
         ),
     ] = None,
     seconds: Annotated[
