@@ -1,10 +1,11 @@
 """Time `Reader` against other loaders, on the same shards and cores.
 
-    python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python]
+    python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python] [--against DIR]
 
 IMAGES is any folder of images. They are repeated to `--samples`, packed, and read from memory.
 The loaders run in turn, each in a new process that times whole epochs after one to warm up.
-Medians are compared. A peer that is not installed is left out, with a note.
+Medians are compared. A peer that is not installed is left out, with a note. DIR is a built checkout
+of another version of shardkit, to time as well.
 """
 
 import argparse
@@ -23,12 +24,18 @@ from peer_loaders import BATCH, SIDE, Epoch
 from repeat import repeat_images
 
 PEERS = ["dali", "ffcv", "webdataset", "decode_only"]
+OTHER = "other_"
 NOT_INSTALLED = 3
 
 
-def ours(dataset: Path, cores: int, normalize: bool = False, validate: bool = False) -> Epoch:
+def ours(
+    dataset: Path, cores: int, normalize: bool = False, validate: bool = False, avx2: bool = False
+) -> Epoch:
     from shardkit import IMAGENET, CenterCrop, RandomResizedCrop, Reader
+    from shardkit.imaging import native
 
+    if avx2:
+        native.kernel.set_simd(1)
     reader = Reader(
         dataset,
         BATCH,
@@ -43,6 +50,7 @@ def ours(dataset: Path, cores: int, normalize: bool = False, validate: bool = Fa
 
 LOADERS: dict[str, Any] = {
     "shardkit": ours,
+    "shardkit_avx2": functools.partial(ours, avx2=True),
     "shardkit_float32": functools.partial(ours, normalize=True),
     "shardkit_validation": functools.partial(ours, validate=True),
     **{name: getattr(peer_loaders, name) for name in PEERS},
@@ -71,13 +79,15 @@ def prepare(args: argparse.Namespace, scratch: Path) -> Path:
 
 def compare(args: argparse.Namespace, dataset: Path) -> None:
     rates: dict[str, list[float]] = {name: [] for name in ["shardkit", *args.loaders]}
+    if args.against:
+        rates |= {OTHER + name: [] for name in ("shardkit", "shardkit_avx2")}
     for _ in range(args.rounds):
         for name in list(rates):
             python = args.ffcv_python if name == "ffcv" else sys.executable
-            options = ["--run", name, "--cores", str(args.cores), "--seconds", str(args.seconds)]
-            done = subprocess.run(
-                [python, __file__, dataset, *options], capture_output=True, text=True
-            )
+            command = [python, __file__, dataset, f"--run={name.removeprefix(OTHER)}"]
+            command += [f"--cores={args.cores}", f"--seconds={args.seconds}"]
+            path = {"PYTHONPATH": str(args.against)} if name.startswith(OTHER) else {}
+            done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
             if done.returncode == NOT_INSTALLED:
                 print(done.stderr, end="", file=sys.stderr)
                 del rates[name]
@@ -103,6 +113,7 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--loaders", nargs="*", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--ffcv-python", default=sys.executable, help="a Python that has FFCV")
+    parser.add_argument("--against", type=Path, help="a built checkout of another version")
     parser.add_argument("--run", choices=LOADERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:

@@ -8,7 +8,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-    -fno-strict-aliasing -DPIECE_BITS=256 \
+    -fno-strict-aliasing -DPIECE_BITS=256 -DLEAST_PAIRED=700 \
     "$(dirname "$0")/${2:-cpu}.c" $(ls "$kernel"/*.c | grep -v module.c) \
     -ljpeg -lz -lm -o "$scratch/fuzzer"
 

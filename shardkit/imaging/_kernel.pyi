@@ -31,6 +31,11 @@ def resize(
     levels: bytes,
     /,
 ) -> None: ...
+def resize_jpeg(
+    file: bytes, width: int, height: int, view: bytes, out: np.ndarray, filter: int, /
+) -> bool:
+    """As `resize`, if the file is a flawless JPEG of one sequential scan. It keeps the GIL."""
+
 def run_programs(
     pixels: np.ndarray, width: int, height: int, outputs: tuple[_Output, ...], /
 ) -> None:

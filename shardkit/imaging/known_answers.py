@@ -17,7 +17,7 @@ from shardkit.imaging.geometry import INTERPOLATIONS, make_views
 from shardkit.imaging.levels import IMAGENET, Levels
 from shardkit.imaging.tasks import TASK
 
-ANSWER = 0x3E782B5A  # the CRC-32 of all results
+ANSWER = 0x82B28B04  # the CRC-32 of all results
 
 _WIDTH, _HEIGHT = 20, 18
 _JPEG = base64.b64decode(  # of that size, in 4:2:0 with restart markers
@@ -49,13 +49,17 @@ def answer_of(kernel: Any) -> int:
 
 def _results(kernel: Any) -> Iterator[bytes]:
     yield from (struct.pack("<I", kernel.crc32(_JPEG[:size])) for size in (63, 64, 131, 300))
+    copy = np.zeros((3, 16, 3), np.uint8)
+    kernel.resize_jpeg(_JPEG, _WIDTH, _HEIGHT, _VIEWS[-1].tobytes(), copy, 0)
+    yield copy.tobytes()
     floats = [Levels.choose(IMAGENET, dtype) for dtype in ("float32", "float16", "bfloat16")]
     styles = itertools.cycle([*floats, Levels()])
     # An odd number, so that the second file has the operations in the other two styles.
     crops = [plain_programs(_VIEWS, name) for name in INTERPOLATIONS]
     work = [_with_operations(), crops[0], _with_operations(), *crops[1:]]
     queue = kernel.Queue()
-    for codec, file in ((Codec.JPEG, _JPEG), (Codec.PNG, _png())):
+    padded = _JPEG + bytes(4096)  # only a long file is decoded two symbols at a time
+    for codec, file in ((Codec.JPEG, padded), (Codec.PNG, _png())):
         tasks = np.zeros(len(_VIEWS), TASK)
         tasks["size"] = tasks["image_size"] = len(file)
         tasks[["width", "height", "codec"]] = _WIDTH, _HEIGHT, codec.value

@@ -1,4 +1,4 @@
-"""Antialiased resizing of decoded pixels: by the kernel, or by Pillow where that is missing."""
+"""Antialiased resizing: by the kernel, or by Pillow where that is missing."""
 
 import struct
 
@@ -17,10 +17,24 @@ _KERNEL_MAX_SIDE = 65_535
 def resize(pixels: np.ndarray, width: int, height: int, interpolation: str) -> np.ndarray:
     """Resize a whole H,W,3 uint8 picture."""
     old_height, old_width, _ = pixels.shape
-    view = _VIEW.pack(0, old_width, width, 0, width, 0, old_height, height, 0, height, 0)
     out = np.empty((height, width, 3), np.uint8)
-    render(pixels, view, interpolation, _BYTES, out)
+    render(pixels, _whole_view(old_width, old_height, width, height), interpolation, _BYTES, out)
     return out
+
+
+def resize_jpeg(
+    data: bytes, old_size: tuple[int, int], width: int, height: int, interpolation: str
+) -> np.ndarray | None:
+    """The same in one pass from a file, or None unless it is a flawless JPEG of the usual kind."""
+    if native.kernel is None or not all(old_size):
+        return None
+    out, view = np.empty((height, width, 3), np.uint8), _whole_view(*old_size, width, height)
+    kind = INTERPOLATIONS.index(interpolation)
+    return out if native.kernel.resize_jpeg(data, *old_size, view, out, kind) else None
+
+
+def _whole_view(old_width: int, old_height: int, width: int, height: int) -> bytes:
+    return _VIEW.pack(0, old_width, width, 0, width, 0, old_height, height, 0, height, 0)
 
 
 def render(

@@ -13,7 +13,7 @@ from shardkit.imaging import turbo
 from shardkit.imaging.convert import BadImage, check_size, decode_reduced
 from shardkit.imaging.encode import LONGEST_SIDE, encode
 from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header
-from shardkit.imaging.resize import resize
+from shardkit.imaging.resize import resize, resize_jpeg
 
 EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _CODECS = {"jpeg": Codec.JPEG, "png": Codec.PNG, "webp": Codec.OTHER}
@@ -33,7 +33,9 @@ def transcode(
         check_size(*full)
         keep = format == "jpeg" and header.baseline and target_size(*full, size) == full
         scalable = size and min(full) >= 2 * _SCALING_MARGIN * size
-        if turbo.library() and not scalable:
+        if not scalable and not keep:
+            pixels = resize_jpeg(data, full, *target_size(*full, size), interpolation)
+        if turbo.library() and not scalable and pixels is None:
             try:
                 pixels = turbo.decode(data, grey=keep)
             except turbo.Irregular as complaint:

@@ -15,10 +15,11 @@ from support.pictures import encode, picture
 
 from shardkit.format.record import Codec
 from shardkit.imaging import _kernel as kernel
+from shardkit.imaging import turbo
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import INTERPOLATIONS, VIEW, make_views
 from shardkit.imaging.levels import IMAGENET, Levels
-from shardkit.imaging.resize import pillow_view, render, resize
+from shardkit.imaging.resize import pillow_view, render, resize, resize_jpeg
 from shardkit.imaging.tasks import TASK
 
 BYTES = Levels()
@@ -127,6 +128,72 @@ def test_a_region_has_the_very_pixels_of_a_whole_decode(queue, jpeg, data):
     (left, across), (top, down) = data.draw(cuts(width)), data.draw(cuts(height))
     ours = run(queue, encoded, task_for(encoded, width, height, cut_view(left, top, across, down)))
     np.testing.assert_array_equal(ours, np.asarray(whole(encoded))[top:, left:][:down, :across])
+
+
+def by_own_decoder(data, width, height):
+    """None where the reader would turn to libjpeg, which hides a fault behind the right pixels."""
+    return resize_jpeg(data, (width, height), width, height, "nearest")
+
+
+@settings(max_examples=300)
+@given(jpegs())
+def test_the_own_decoder_takes_every_sequential_file(queue, jpeg):
+    ours = by_own_decoder(*jpeg)
+    if b"\xff\xc2" in jpeg[0][: jpeg[0].index(b"\xff\xda")]:
+        assert ours is None
+    else:
+        np.testing.assert_array_equal(ours, whole(jpeg[0]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quality": 90, "subsampling": "4:2:0"},
+        {"quality": 100, "subsampling": "4:4:4", "optimize": True},  # blocks without an end code
+        {"quality": 30, "subsampling": "4:2:2", "optimize": True},
+        {"quality": 90, "keep_rgb": True},  # one table for all, so a guess may never fall into step
+        {"quality": 95, "restart_marker_blocks": 900},
+        {"quality": 95, "restart_marker_blocks": 1},
+        {"quality": 90, "restart_marker_rows": 1},
+    ],
+)
+@pytest.mark.parametrize("channels", [slice(None), 0])
+def test_long_scans_are_cut_and_joined_exactly(queue, options, channels):
+    rng, pixels = np.random.default_rng(0), picture(901, 703).copy()
+    pixels[:400] = 200  # a guess at the bits of an MCU is far off here, and in the noise
+    pixels[500:600] = rng.integers(0, 256, (100, 901, 3))
+    data = encode(pixels[..., channels], **options)
+    expected = np.asarray(whole(data))
+    np.testing.assert_array_equal(by_own_decoder(data, 901, 703), expected)
+    for left, top, across, down in rng.integers(1, (450, 600, 450, 100), (4, 4)):
+        ours = run(queue, data, task_for(data, 901, 703, cut_view(left, top, across, down)))
+        np.testing.assert_array_equal(ours, expected[top:, left:][:down, :across])
+
+
+@settings(max_examples=300)
+@given(jpegs(), st.data())
+def test_the_own_decoder_takes_a_damaged_file_only_as_libjpeg_does(queue, jpeg, data):
+    mutated, size = bytearray(jpeg[0]), jpeg[1:]
+    mutated[data.draw(st.integers(0, len(mutated) - 1))] ^= data.draw(st.integers(1, 255))
+    ours = by_own_decoder(bytes(mutated), *size)
+    if ours is not None:
+        np.testing.assert_array_equal(ours, turbo.decode(bytes(mutated)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"\xff\xd9", b""),
+        (b"\xff\xd9", b"\0\xff\xd9"),
+        (b"\xff\xd9", b"\xff\xda"),
+        (b"\xff\xd1", b"\xff\xd2"),
+        (b"\xff\xc0", b"junk\xff\xc0"),
+    ],
+)
+def test_the_own_decoder_leaves_a_flawed_file_to_libjpeg(queue, old, new):
+    data = encode(picture(64, 48), restart_marker_rows=1)
+    assert by_own_decoder(data, 64, 48) is not None
+    assert by_own_decoder(data.replace(old, new), 64, 48) is None
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -1,14 +1,21 @@
 /* Decodes the part of a JPEG that the resizer needs, to the same pixels as a whole decode. */
-#include "kernel.h"
+#include "scan.h"
 #include <setjmp.h>
-#include <stdio.h>
 
-#include <jpeglib.h>
 #include <jerror.h>
 
 #ifndef LIBJPEG_TURBO_VERSION
 #error "the first jpeglib.h on the include path is not libjpeg-turbo's. In conda, replace the package jpeg with libjpeg-turbo"
 #endif
+
+/* The head of libjpeg's private struct of this name, the same from 6b to libjpeg-turbo 3. */
+struct jpeg_entropy_decoder {
+    void (*start_pass)(j_decompress_ptr);
+    boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW *);
+};
+#define LAYOUT_IS_KNOWN (LIBJPEG_TURBO_VERSION_NUMBER < 4000000)
+
+#define IRREGULAR "the JPEG is irregular"
 
 enum {
     ROWS = 16,
@@ -25,8 +32,10 @@ struct Jpeg {
     struct jpeg_progress_mgr progress;
     jmp_buf escape;
     char message[JMSG_LENGTH_MAX];
-    bool ran_out, own_huffman;
-    Huffman *huffman;
+    bool warned, ran_out, own_entropy;
+    Entropy *entropy;
+    Grid grid;
+    int row, column; /* of the MCU that libjpeg asks for next */
 };
 
 static void on_error(j_common_ptr info) {
@@ -38,6 +47,7 @@ static void on_error(j_common_ptr info) {
 /* Warnings are harmless, as they are to Pillow, until one means that the file is cut short. */
 static void on_message(j_common_ptr info, int level) {
     Jpeg *jpeg = (Jpeg *)info;
+    jpeg->warned |= level < 0;
     if (level < 0 && info->err->msg_code == JWRN_JPEG_EOF) jpeg->ran_out = true;
     if (level < 0 && info->err->msg_code == JWRN_HIT_MARKER && jpeg->ran_out) on_error(info);
 }
@@ -50,24 +60,40 @@ static void on_progress(j_common_ptr info) {
     }
 }
 
-static const char *read_region(Worker *worker, int width, int height, bool try_own_huffman) {
+/* Stands in for libjpeg's Huffman decoder. `blocks` are zeroed, or NULL where it is skipping rows. */
+static boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
+    Jpeg *jpeg = (Jpeg *)info;
+    const Grid *grid = &jpeg->grid;
+    int row = jpeg->row, column = jpeg->column, count;
+    if (++jpeg->column == grid->across) jpeg->column = 0, jpeg->row++;
+    if (!blocks || row < grid->rows.first || row >= grid->rows.end || column < grid->columns.first || column >= grid->columns.end)
+        return TRUE;
+    const int16_t *coefficients = entropy_mcus(jpeg->entropy, row * grid->across + column, &count);
+    if (!coefficients) ERREXIT(info, JWRN_HUFF_BAD_CODE);
+    for (int i = 0; i < grid->blocks; i++) memcpy(blocks[i], coefficients + i * BLOCK_SIZE, sizeof(JBLOCK));
+    return TRUE;
+}
+
+static const char *decode_by_libjpeg(Worker *worker) {
     Jpeg *jpeg = worker->jpeg;
     Resizer *resizer = &worker->resizer;
     j_decompress_ptr info = &jpeg->info;
-    jpeg_read_header(info, TRUE);
-    if (info->image_width != (JDIMENSION)width || info->image_height != (JDIMENSION)height)
-        return WRONG_SIZE;
     info->out_color_space = JCS_RGB;
     jpeg_start_decompress(info);
+    if (jpeg->own_entropy) {
+        uint8_t in_rows[BLOCK_SIZE];
+        for (int i = 0; i < BLOCK_SIZE; i++) in_rows[i] = i;
+        if (!LAYOUT_IS_KNOWN || !entropy_start(jpeg->entropy, info, &jpeg->grid, in_rows)) return IRREGULAR;
+        jpeg->row = jpeg->column = 0;
+        info->entropy->decode_mcu = supply_mcu;
+    }
 
-    JDIMENSION left = 0, columns = width, top = resizer->y.first, bottom = resizer->y.end;
+    JDIMENSION left = 0, columns = info->image_width, top = resizer->y.first, bottom = resizer->y.end;
     if (!jpeg_has_multiple_scans(info) && !info->arith_code) { /* elsewhere, cropping has had bugs */
-        int right = MIN(MAX(resizer->x.end + MARGIN, MIN_CROP_WIDTH), width);
+        int right = MIN(MAX(resizer->x.end + MARGIN, MIN_CROP_WIDTH), (int)columns);
         left = MAX(MIN(resizer->x.first - MARGIN, right - MIN_CROP_WIDTH), 0);
         columns = right - left;
         jpeg_crop_scanline(info, &left, &columns);
-        jpeg->own_huffman =
-            try_own_huffman && huffman_take_over(&jpeg->huffman, info, MAX((int)top - 1, 0), right);
         jpeg_skip_scanlines(info, top - top % info->max_v_samp_factor); /* whole row groups only */
     }
 
@@ -86,10 +112,29 @@ static const char *read_region(Worker *worker, int width, int height, bool try_o
     return NULL;
 }
 
-static const char *attempt(Worker *worker, const uint8_t *data, size_t size, int width, int height,
-                           bool try_own_huffman) {
+static const char *decode_region(Worker *worker, bool try_own_entropy) {
     Jpeg *jpeg = worker->jpeg;
-    jpeg->ran_out = jpeg->own_huffman = false;
+    Header *header = &jpeg->info;
+    jpeg->own_entropy = try_own_entropy && is_plain_scan(header);
+    if (!jpeg->own_entropy) return worker->strict ? IRREGULAR : decode_by_libjpeg(worker);
+
+    const Resizer *resizer = &worker->resizer;
+    Span columns = {resizer->x.first, resizer->x.end}, rows = {resizer->y.first, resizer->y.end};
+    if (worker->strict) columns = (Span){0, header->image_width}, rows = (Span){0, header->image_height};
+    jpeg->grid = grid_under(header, columns, rows);
+    bool regular;
+#ifdef SIMD
+    if (use_simd && has_usual_colours(header)) regular = decode_pixels(worker, jpeg->entropy, header, &jpeg->grid);
+    else
+#endif
+        regular = !decode_by_libjpeg(worker);
+    return regular && (!worker->strict || (!jpeg->warned && entropy_ends_well(jpeg->entropy))) ? NULL : IRREGULAR;
+}
+
+static const char *attempt(Worker *worker, const uint8_t *data, size_t size, int width, int height,
+                           bool try_own_entropy) {
+    Jpeg *jpeg = worker->jpeg;
+    jpeg->warned = jpeg->ran_out = jpeg->own_entropy = false;
     if (setjmp(jpeg->escape)) return jpeg->message;
     /* A fresh decoder each time, or a file without tables would inherit another's. */
     jpeg_destroy_decompress(&jpeg->info);
@@ -97,7 +142,9 @@ static const char *attempt(Worker *worker, const uint8_t *data, size_t size, int
     jpeg->info.progress = &jpeg->progress;
     jpeg->info.mem->max_memory_to_use = MAX_MEMORY;
     jpeg_mem_src(&jpeg->info, data, size);
-    return read_region(worker, width, height, try_own_huffman);
+    jpeg_read_header(&jpeg->info, TRUE);
+    if (jpeg->info.image_width != (JDIMENSION)width || jpeg->info.image_height != (JDIMENSION)height) return WRONG_SIZE;
+    return decode_region(worker, try_own_entropy);
 }
 
 const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int width, int height) {
@@ -109,8 +156,9 @@ const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int wi
         jpeg->errors.emit_message = on_message;
         jpeg->progress.progress_monitor = on_progress;
     }
+    if (!worker->jpeg->entropy && !(worker->jpeg->entropy = entropy_new())) return NO_MEMORY;
     const char *error = attempt(worker, data, size, width, height, true);
-    if (error && worker->jpeg->own_huffman) { /* irregular data: libjpeg has the last word */
+    if (error && worker->jpeg->own_entropy && !worker->strict) { /* libjpeg has the last word */
         resizer_rewind(&worker->resizer);
         error = attempt(worker, data, size, width, height, false);
     }
@@ -120,6 +168,6 @@ const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int wi
 void jpeg_free(Jpeg *jpeg) {
     if (!jpeg) return;
     jpeg_destroy_decompress(&jpeg->info);
-    huffman_free(jpeg->huffman);
+    entropy_free(jpeg->entropy);
     free(jpeg);
 }

@@ -2,7 +2,7 @@
  *
  *   module.c   the Python interface
  *   queue.c    hands samples to threads that never take the GIL
- *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with huffman.c, png.c)
+ *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with scan.h, png.c)
  *   program.c  makes its views, with operations.h and the inner loops of augment.c and warp.c
  *   resize.c   filters rows as they arrive, with weights.h and the inner loops of columns.c and rows.c
  *
@@ -100,13 +100,12 @@ typedef struct {
 } Resizer;
 
 typedef struct Jpeg Jpeg;
-typedef struct Huffman Huffman;
-struct jpeg_decompress_struct;
 
 /* One thread's state. Zeroed is ready for use. */
 typedef struct {
     Resizer resizer;
     Jpeg *jpeg;
+    bool strict; /* takes only plain JPEGs that are flawless to their last marker */
     Scratch rows, decoded, canvas;
 } Worker;
 
@@ -183,8 +182,6 @@ uint32_t checksum(const uint8_t *data, size_t size);
 const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 void jpeg_free(Jpeg *jpeg);
-bool huffman_take_over(Huffman **huffman, struct jpeg_decompress_struct *info, int top, int right);
-void huffman_free(Huffman *huffman);
 
 /* Start, then push source rows y.first to y.end, each as RGB from column x.first to x.end. */
 const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out);

@@ -232,6 +232,27 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+/* The GIL guards the worker, which is kept because fresh memory would cost a fault for each page. */
+static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
+    static Worker worker = {.strict = true};
+    Py_buffer file, out;
+    Source source = {.codec = CODEC_JPEG};
+    const char *packed_view;
+    Py_ssize_t view_size;
+    int filter;
+    if (!PyArg_ParseTuple(args, "y*iiy#w*i", &file, &source.width, &source.height, &packed_view, &view_size, &out, &filter))
+        return NULL;
+    source.data = file.buf, source.size = file.len;
+    View view = {0};
+    Style style;
+    if (view_size == sizeof view) memcpy(&view, packed_view, sizeof view);
+    bool ok = parse_style(&style, filter, "", 0) && check_view(&view, source.width, source.height, out.len, 0);
+    bool taken = ok && !render_view(&worker, &source, &view, &style, out.buf);
+    PyBuffer_Release(&file);
+    PyBuffer_Release(&out);
+    return ok ? PyBool_FromLong(taken) : NULL;
+}
+
 static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
     HeldJob held = {0};
     Task task = {0};
@@ -347,6 +368,7 @@ static PyModuleDef definition = {
     .m_name = "shardkit.imaging._kernel",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"resize", resize, METH_VARARGS},
+                                 {"resize_jpeg", resize_jpeg, METH_VARARGS},
                                  {"run_programs", run_on_pixels, METH_VARARGS},
                                  {"stage", stage, METH_VARARGS},
                                  {"emulate", emulate, METH_VARARGS},

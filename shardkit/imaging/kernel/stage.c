@@ -1,11 +1,9 @@
 /* Prepares a round for the GPU: checks each sample, reads its header, and copies the segments that
  * its views need. Whatever is not a plain baseline JPEG is declined, and the CPU decodes it. */
 #include "gpu.h"
+#include "scan.h"
 #include <limits.h>
 #include <setjmp.h>
-#include <stdio.h>
-
-#include <jpeglib.h>
 
 enum {
     MAX_PICTURES = 4096,
@@ -19,7 +17,7 @@ enum {
 };
 
 typedef enum { STAGED, DECLINED, NO_ROOM } Outcome;
-typedef HuffmanCode Codes[2 * MAX_COMPONENTS]; /* for each component, DC and then AC */
+typedef HuffmanCode Codes[2 * MAX_CHANNELS]; /* for each component, DC and then AC */
 
 typedef struct {
     struct jpeg_decompress_struct info; /* first, so that the callback can find the rest */
@@ -38,7 +36,6 @@ static void on_message(j_common_ptr info, int level) {
     if (level < 0) give_up(info); /* a warning */
 }
 
-static int divide_up(int count, int divisor) { return (count + divisor - 1) / divisor; }
 static int64_t region_size(int64_t size) { return REGION_GAP + (size + 15) / 16 * 16; }
 
 static uint32_t take_front(Stager *self, int64_t size) {
@@ -48,43 +45,20 @@ static uint32_t take_front(Stager *self, int64_t size) {
 
 static uint32_t take_back(Stager *self, int64_t size) { return (self->back -= region_size(size)) + REGION_GAP; }
 
-/* False for a table that libjpeg would refuse or supply itself. */
-static bool copy_code(HuffmanCode *code, const JHUFF_TBL *table, bool is_dc) {
-    if (!table) return false;
+static void copy_code(HuffmanCode *code, const JHUFF_TBL *table) {
     int count = 0;
-    for (int length = 1, next = 0; length <= 16; length++, next *= 2) {
-        count += code->counts[length - 1] = table->bits[length];
-        if ((next += table->bits[length]) >= 1 << length) return false;
-    }
-    if (count > 256) return false;
-    for (int i = 0; is_dc && i < count; i++)
-        if (table->huffval[i] > 15) return false;
+    for (int length = 1; length <= 16; length++) count += code->counts[length - 1] = table->bits[length];
     memcpy(code->values, table->huffval, count);
-    return true;
 }
 
-/* One scan of grey, or of YCbCr as 4:4:4, 4:2:2 or 4:2:0. */
-static bool read_format(const struct jpeg_decompress_struct *info, Picture *p, Codes codes) {
-    bool grey = info->jpeg_color_space == JCS_GRAYSCALE;
-    p->components = info->num_components;
-    if (!(grey || info->jpeg_color_space == JCS_YCbCr) || info->comps_in_scan != p->components ||
-        info->progressive_mode || info->arith_code || info->data_precision != 8 ||
-        info->Ss || info->Se != BLOCK_SIZE - 1 || info->Ah || info->Al)
-        return false;
+static void read_format(Header *header, Picture *p, Codes codes) {
+    Grid grid = grid_under(header, p->columns, p->rows);
+    p->components = header->num_components, p->luma_across = grid.luma_across, p->luma_down = grid.luma_down;
+    p->mcus_across = grid.across, p->mcu_columns = grid.columns, p->mcu_rows = grid.rows;
     for (int i = 0; i < p->components; i++) {
-        const jpeg_component_info *part = info->cur_comp_info[i];
-        if (part != &info->comp_info[i] || (i && part->h_samp_factor * part->v_samp_factor != 1) ||
-            part->quant_tbl_no >= NUM_QUANT_TBLS || !info->quant_tbl_ptrs[part->quant_tbl_no] ||
-            part->dc_tbl_no >= NUM_HUFF_TBLS || part->ac_tbl_no >= NUM_HUFF_TBLS ||
-            !copy_code(&codes[2 * i], info->dc_huff_tbl_ptrs[part->dc_tbl_no], true) ||
-            !copy_code(&codes[2 * i + 1], info->ac_huff_tbl_ptrs[part->ac_tbl_no], false))
-            return false;
+        copy_code(&codes[2 * i], header->dc_huff_tbl_ptrs[header->comp_info[i].dc_tbl_no]);
+        copy_code(&codes[2 * i + 1], header->ac_huff_tbl_ptrs[header->comp_info[i].ac_tbl_no]);
     }
-    p->luma_across = grey ? 1 : info->max_h_samp_factor;
-    p->luma_down = grey ? 1 : info->max_v_samp_factor;
-    p->mcus_across = divide_up(p->width, BLOCK_SIDE * p->luma_across);
-    /* libjpeg upsamples chroma another way if it is at most two samples wide. */
-    return p->luma_down <= p->luma_across && (p->luma_across == 1 || (p->luma_across == 2 && p->width > 4));
 }
 
 /* The pixels that a view needs along one axis. */
@@ -99,12 +73,6 @@ static bool plan_axis(Rendering *r, const Axis *axis, Span *pixels) {
 }
 
 static Span both(Span a, Span b) { return (Span){MIN(a.first, b.first), MAX(a.end, b.end)}; }
-
-static Span mcus_under(Span pixels, int side, int blocks) {
-    int margin = blocks - 1; /* halved chroma is mixed with its neighbours */
-    return (Span){MAX(pixels.first - margin, 0) / (BLOCK_SIDE * blocks),
-                  divide_up(MIN(pixels.end + margin, side), BLOCK_SIDE * blocks)};
-}
 
 static bool plan_views(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     for (size_t view = 0; view < self->job->output_count; view++) {
@@ -121,8 +89,6 @@ static bool plan_views(Stager *self, size_t index, Picture *p, Rendering *render
         p->columns = view ? both(p->columns, r->columns) : r->columns;
         p->rows = view ? both(p->rows, r->rows) : r->rows;
     }
-    p->mcu_columns = mcus_under(p->columns, p->width, p->luma_across);
-    p->mcu_rows = mcus_under(p->rows, p->height, p->luma_down);
     return true;
 }
 
@@ -167,42 +133,6 @@ static void place_scratch(Stager *self, size_t index, Picture *p, Rendering *ren
         renderings[view].narrowed = at;
 }
 
-#ifdef SIMD
-/* Does most of `next_marker`'s work, and stops at a marker or near the end. Every 200th byte or so is
- * stuffed, and two library calls for each would take as long as all the rest of staging.
- * Meanwhile it fetches the bytes `ahead`, the next sample's, or its checksum would wait for memory. */
-SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
-    uint8_t *to = out ? *out : NULL;
-    while (end - in > 33) {
-        __builtin_prefetch((const void *)((uintptr_t)in + ahead), 0, 2);
-        __m256i bytes = _mm256_loadu_si256((const __m256i *)in), after = _mm256_loadu_si256((const __m256i *)(in + 1));
-        uint32_t marks = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1)));
-        if (marks & ~_mm256_movemask_epi8(_mm256_cmpeq_epi8(after, _mm256_setzero_si256()))) break;
-        if (to) _mm256_storeu_si256((__m256i *)to, bytes);
-        int size = to && marks ? __builtin_ctz(marks) + 1 : 32;
-        in += size + (to && marks);
-        if (to) to += size;
-    }
-    if (out) *out = to;
-    return in;
-}
-#endif
-
-/* Step past the next marker and return its code, or 0 if there is none. With `out`, copy the bytes
- * before it there, less their stuffed zeros. */
-static int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
-#ifdef SIMD
-    if (use_simd) *in = approach_marker(*in, end, out, ahead);
-#endif
-    for (const uint8_t *mark; (mark = memchr(*in, 0xFF, end - *in)) && mark + 1 < end;) {
-        size_t size = mark - *in + !mark[1];
-        if (out) *out = (uint8_t *)memcpy(*out, *in, size) + size;
-        *in = mark + 2;
-        if (mark[1]) return mark[1];
-    }
-    return 0;
-}
-
 static void add_pieces(Picture *p, Piece *pieces, Piece segment) {
     uint32_t bits = segment.segment_end - segment.segment_start;
     segment.siblings = bits > LONGEST_UNSPLIT_BITS ? (bits - 1) / PIECE_BITS + 1 : 1;
@@ -231,12 +161,13 @@ static bool copy_segments(Stager *self, Picture *p, int interval, int mcus) {
 }
 
 static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *renderings) {
-    const struct jpeg_decompress_struct *info = &self->info;
+    Header *info = &self->info;
     Codes codes = {0};
     int64_t scan_size = info->src->bytes_in_buffer;
-    if ((int)info->image_width != p->width || (int)info->image_height != p->height || !read_format(info, p, codes) ||
-        !plan_views(self, index, p, renderings) || scan_size > MAX_SCAN)
+    if ((int)info->image_width != p->width || (int)info->image_height != p->height || !is_plain_scan(info) ||
+        !has_usual_colours(info) || !plan_views(self, index, p, renderings) || scan_size > MAX_SCAN)
         return DECLINED;
+    read_format(info, p, codes);
 
     int mcus = p->mcus_across * divide_up(p->height, BLOCK_SIDE * p->luma_down);
     int interval = info->restart_interval ? (int)info->restart_interval : mcus;

@@ -6,9 +6,10 @@
  * bytes from the arena's start. Nothing here is a pointer or a `long`, so both sides agree. */
 #ifndef SHARDKIT_ROUND_H
 #define SHARDKIT_ROUND_H
+#include "../../kernel/mcus.h"
 #include "../../kernel/operations.h"
 
-enum { BLOCK_SIDE = 8, BLOCK_SIZE = 64, MAX_COMPONENTS = 3, LOOKUP_SIZE = 2048 };
+enum { LOOKUP_SIZE = 2048 };
 
 typedef struct ALIGNED(16) {
     int32_t views;                                     /* of each picture */
@@ -22,10 +23,6 @@ typedef struct {
 } Storage;
 
 typedef struct {
-    int32_t first, end;
-} Span;
-
-typedef struct {
     uint8_t counts[16]; /* of the codes of each length */
     uint8_t values[256];
 } HuffmanCode;
@@ -37,7 +34,7 @@ typedef struct {
     int32_t segment_mcus, number, siblings; /* it is piece `number` of `siblings` in its segment */
     uint32_t start, stop, scouted_stop;
     int32_t first_mcu, mcus, irregular;
-    uint32_t dc[MAX_COMPONENTS]; /* at its start; between `scout` and `chain`, their change in it */
+    uint32_t dc[MAX_CHANNELS]; /* at its start; between `scout` and `chain`, their change in it */
 } Piece;
 
 /* All zeros for a picture that the host declined, which gives each kernel nothing to do. */
@@ -98,19 +95,13 @@ typedef struct {
  * Several threads may store this at once. */
 INLINE void leave_to_cpu(const Work *work) { *work->status = 1; }
 
-INLINE int length_of(Span span) { return span.end - span.first; }
 INLINE int luma_blocks(const Picture *p) { return p->luma_across * p->luma_down; }
 INLINE int mcu_blocks(const Picture *p) { return luma_blocks(p) + p->components - 1; }
 INLINE int kept_mcus(const Picture *p) { return length_of(p->mcu_columns) * length_of(p->mcu_rows); }
 INLINE int kept_blocks(const Picture *p) { return kept_mcus(p) * mcu_blocks(p); }
 
-/* Just past the last kept MCU among those from `first` to `end`, or `first` if there is none. */
 INLINE int end_of_kept(const Picture *p, int first, int end) {
-    if (end <= first) return first;
-    int row = (end - 1) / p->mcus_across, column = MIN(end - row * p->mcus_across, p->mcu_columns.end);
-    if (column <= p->mcu_columns.first) row--, column = p->mcu_columns.end;
-    if (row >= p->mcu_rows.end) row = p->mcu_rows.end - 1, column = p->mcu_columns.end;
-    return row < p->mcu_rows.first ? first : MAX(row * p->mcus_across + column, first);
+    return end_within(p->mcu_columns, p->mcu_rows, p->mcus_across, first, end);
 }
 
 #endif

@@ -1,0 +1,179 @@
+/* Finds independent streams in a scan for huffman.c, and hands out their MCUs in order.
+ *
+ * A *segment* is the data between restart markers, or a whole scan that has none. A short one is
+ * one stream, and is stepped over if the crop does not need it. A long one is cut at guessed places:
+ * a decoder that starts at a wrong bit soon falls into step with the right one. Such a *piece* is
+ * believed only from an MCU that starts at the very bit where the proven MCUs end. */
+#include "scan.h"
+
+enum {
+    MAX_PIECES = 64,
+    ROUND_PLACES = MAX_PLACES / 4, /* about what is decoded at a time, so that it stays in the cache */
+    FIRST_PLACE = 2 * MAX_MCU_SIZE, /* before it is room for a single MCU */
+#ifndef PIECE_BITS /* the fuzzer makes them small, so that small files are cut too */
+    PIECE_BITS = 8192, /* the least that repays falling into step */
+#endif
+};
+
+typedef struct {
+    size_t start_bit, end_bit;
+    int first, end, needed_end; /* MCUs */
+} Segment;
+
+struct Entropy {
+    Grid grid;
+    const uint8_t *input, *input_end;
+    int interval, segments_read, marker; /* MCUs in a segment, segments so far, and the marker after them */
+    bool are_long;
+    Scratch data; /* of `segments`, without stuffed zeros */
+    Segment segments[MAX_PIECES];
+    int segment, segment_count;
+    size_t places[MAX_PIECES];                    /* where each piece starts */
+    Lane stops[MAX_PIECES], retraced[MAX_PIECES]; /* how far it got, and how far it has been gone over again */
+    int piece, piece_count;
+    size_t bit; /* where the proven MCUs end */
+    uint16_t dc[MAX_COMPS_IN_SCAN];
+    int16_t *run; /* the latest of them, from `run_first` to `mcu` */
+    int run_first, mcu;
+    Huffman huffman;
+};
+
+Entropy *entropy_new(void) { return calloc(1, sizeof(Entropy)); }
+
+void entropy_free(Entropy *self) {
+    if (self) free(self->data.data);
+    free(self);
+}
+
+static void forget_pieces(Entropy *self) {
+    for (int i = 0; i < self->piece_count; i++) {
+        size_t start = self->places[i];
+        memset(self->huffman.coefficients + start, 0, (self->stops[i].place + BLOCK_SIZE - start) * sizeof(int16_t));
+    }
+    self->piece = self->piece_count = 0;
+}
+
+/* Returns the place for the next. */
+static size_t add_piece(Entropy *self, size_t bit, size_t end_bit, size_t place, size_t mcus) {
+    Lane lane = {bit, place, end_bit, place + mcus * self->grid.size};
+    self->retraced[self->piece_count] = self->stops[self->piece_count] = lane;
+    self->places[self->piece_count++] = place;
+    return lane.end_place + 2 * self->grid.size;
+}
+
+/* Copies the next few segments that are needed, and decodes them if they are short. */
+static bool read_segments(Entropy *self) {
+    const Grid *grid = &self->grid;
+    int last_needed = (grid->rows.end - 1) * grid->across + grid->columns.end - 1;
+    uint8_t *data = self->data.data, *out = data;
+    forget_pieces(self);
+    self->segment = self->segment_count = 0;
+    for (size_t place = FIRST_PLACE; self->segments_read * self->interval <= last_needed;) {
+        if (self->segments_read && self->marker != JPEG_RST0 + (self->segments_read - 1) % 8) return false;
+        Segment segment = {.start_bit = 8 * (out - data), .first = self->segments_read++ * self->interval};
+        segment.end = MIN(segment.first + self->interval, grid->across * grid->down);
+        segment.needed_end = end_within(grid->columns, grid->rows, grid->across, segment.first, segment.end);
+        int needed = segment.needed_end - segment.first;
+        self->marker = next_marker(&self->input, self->input_end, needed ? &out : NULL, 0);
+        if (!needed) continue;
+        segment.end_bit = 8 * (out - data);
+        self->segments[self->segment_count++] = segment;
+        if (self->are_long) return true;
+        place = add_piece(self, segment.start_bit, segment.end_bit + 1, place, needed);
+        if (self->piece_count == MAX_PIECES || (place > ROUND_PLACES && self->piece_count % LANES == 0)) break;
+    }
+    huffman_run(&self->huffman, data, self->stops, self->piece_count);
+    return self->segment_count;
+}
+
+/* Cuts up what follows the proven MCUs of a long segment, and decodes it. */
+static void guess_pieces(Entropy *self, const Segment *segment) {
+    int mcus = MIN(segment->needed_end - self->mcu, ROUND_PLACES / self->grid.size);
+    size_t left = segment->end_bit - self->bit; /* a lane must not run on into the padding, and make an MCU of it */
+    size_t bits = (double)(left - MIN(left, LATE_BITS)) * mcus / (segment->end - self->mcu);
+    size_t count = MAX(MIN(bits / PIECE_BITS, LANES), 1), each = bits / count, place = FIRST_PLACE;
+    /* Plain parts of a picture have many more MCUs in as many bits. */
+    int room = MIN(segment->needed_end - self->mcu, (MAX_PLACES - FIRST_PLACE) / LANES / self->grid.size - 2);
+    forget_pieces(self);
+    for (size_t i = 0, bit = self->bit; i < count; i++, bit += each)
+        place = add_piece(self, bit, bit + MAX(each, 1), place, room);
+    huffman_run(&self->huffman, self->data.data, self->stops, self->piece_count);
+}
+
+/* Takes the MCUs from `place` to where a lane stopped as the next, unless they are irregular. */
+static bool accept(Entropy *self, size_t place, const Lane *stop) {
+    const Segment *segment = &self->segments[self->segment];
+    const Grid *grid = &self->grid;
+    int end = self->mcu + (stop->place - place) / grid->size;
+    if (stop->place % grid->size || stop->bit > segment->end_bit || end > segment->end ||
+        (end == segment->end && segment->end_bit - stop->bit >= 8))
+        return false;
+    self->run = self->huffman.coefficients + place + grid->gap;
+    self->run_first = self->mcu, self->mcu = MIN(end, segment->needed_end), self->bit = stop->bit;
+    unsigned untagged = 0, most = 1 << MAX_VALUE_BITS;
+    for (int block = 0, end_block; block < grid->blocks; block = end_block) {
+        int component = grid->components[block];
+        for (end_block = block; end_block < grid->blocks && grid->components[end_block] == component;) end_block++;
+        uint16_t dc = self->dc[component];
+        for (int16_t *mcu = self->run, *last = mcu + (self->mcu - self->run_first) * grid->size; mcu < last; mcu += grid->size)
+            for (int i = block * BLOCK_SIZE; i < end_block * BLOCK_SIZE; i += BLOCK_SIZE) {
+                int difference = mcu[i] - DC_TAG;
+                untagged |= difference + most;
+                mcu[i] = dc += difference;
+            }
+        self->dc[component] = dc;
+    }
+    return untagged < 2 * most;
+}
+
+static void decode_one_mcu(Entropy *self, Lane *lane) {
+    lane->end_bit = SIZE_MAX, lane->end_place = (lane->place | (self->grid.size - 1)) + 1;
+    huffman_run(&self->huffman, self->data.data, lane, 1);
+}
+
+static bool next_run(Entropy *self) {
+    if (!self->segment_count || self->mcu == self->segments[self->segment].needed_end) {
+        if (++self->segment >= self->segment_count && !read_segments(self)) return false;
+        self->mcu = self->segments[self->segment].first, self->bit = self->segments[self->segment].start_bit;
+        memset(self->dc, 0, sizeof self->dc);
+    }
+    for (;; self->piece++) {
+        if (self->piece == self->piece_count) guess_pieces(self, &self->segments[self->segment]);
+        /* Go over the piece again, which writes the same values, to learn where its MCUs start. */
+        Lane *again = &self->retraced[self->piece], *stop = &self->stops[self->piece];
+        while (again->place < stop->place && again->bit < self->bit) decode_one_mcu(self, again);
+        if (again->place >= stop->place) continue;
+        if (again->bit == self->bit && again->place % self->grid.size == 0) return self->piece++, accept(self, again->place, stop);
+        Lane single = {self->bit}; /* not in step yet */
+        memset(self->huffman.coefficients, 0, self->grid.size * sizeof(int16_t));
+        decode_one_mcu(self, &single);
+        return accept(self, 0, &single);
+    }
+}
+
+bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]) {
+    if (!reserve(&self->data, header->src->bytes_in_buffer + 2 * MAX_MCU_BYTES)) return false;
+    huffman_start(&self->huffman, header, grid, order);
+    self->grid = *grid;
+    self->input = header->src->next_input_byte, self->input_end = self->input + header->src->bytes_in_buffer;
+    self->interval = MIN(header->restart_interval ? (int)header->restart_interval : INT32_MAX, grid->across * grid->down);
+    self->are_long = self->interval > ROUND_PLACES / grid->size / 2 ||
+                     (self->interval == grid->across * grid->down && header->src->bytes_in_buffer > 2 * PIECE_BITS / 8);
+    self->segments_read = self->segment = self->segment_count = self->mcu = 0;
+    return true;
+}
+
+/* The blocks of an MCU under the crop, or NULL if the data is irregular. Ask for them in order.
+ * `count` becomes how many MCUs lie there, each `grid->size` after the last. */
+const int16_t *entropy_mcus(Entropy *self, int mcu, int *count) {
+    while (self->mcu <= mcu)
+        if (!next_run(self)) return NULL;
+    *count = self->mcu - mcu;
+    return self->run + (mcu - self->run_first) * self->grid.size;
+}
+
+/* For a crop of the whole picture: whether all of it is regular, and the file's end follows. */
+bool entropy_ends_well(Entropy *self) {
+    int count;
+    return entropy_mcus(self, self->grid.across * self->grid.down - 1, &count) && self->marker == JPEG_EOI;
+}

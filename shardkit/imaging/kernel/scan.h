@@ -1,0 +1,93 @@
+/* The kernel's own decoder for JPEGs of one sequential scan, which are nearly all:
+ *
+ *   scan.c     tells such a file by its header, and walks its markers, for the GPU too
+ *   entropy.c  cuts the scan into pieces, and joins their coefficients up again
+ *   huffman.c  decodes several pieces at once
+ *   pixels.c   makes rows of pixels, in AVX2. Without that, or for rare samplings, libjpeg does
+ *
+ * It takes only regular data, of which it makes libjpeg-turbo's very pixels. jpeg.c gives all else to libjpeg. */
+#ifndef SHARDKIT_SCAN_H
+#define SHARDKIT_SCAN_H
+
+#include "kernel.h"
+#include "mcus.h"
+#include <stdio.h>
+
+#include <jpeglib.h>
+
+typedef const struct jpeg_decompress_struct Header;
+
+enum { MAX_BLOCKS = 8, MAX_MCU_SIZE = MAX_BLOCKS * BLOCK_SIZE };
+
+bool is_plain_scan(Header *header);
+bool has_usual_colours(Header *header);
+int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead);
+
+/* A scan's MCUs, and those of them that a crop needs. */
+typedef struct {
+    int luma_across, luma_down; /* an MCU's size, in blocks */
+    int across, down;
+    Span columns, rows;
+    /* In memory an MCU takes a power of two of coefficients, so its `blocks` follow a `gap`. */
+    int blocks, gap, size;
+    uint8_t components[MAX_BLOCKS];
+} Grid;
+
+Grid grid_under(Header *header, Span columns, Span rows);
+
+/* Where one stream of symbols has got to, and where it is to stop. A place counts coefficients. */
+typedef struct {
+    size_t bit, place;
+    size_t end_bit, end_place; /* it stops at the place, or with the MCU that passes the bit */
+} Lane;
+
+enum {
+    LANES = 4,
+    LOOKUP_BITS = 11,
+    LATE_BITS = 64,
+    MAX_VALUE_BITS = 11,
+    MAX_MCU_BYTES = MAX_MCU_SIZE * (16 + MAX_VALUE_BITS) / 8 + 16,
+    DC_TAG = 0x4000, /* added to a DC difference; a block whose first value lacks it is irregular */
+    MAX_PLACES = 3 << 17,
+};
+
+/* One symbol, and sometimes a short one that leads it. */
+typedef struct {
+    int16_t lead;          /* the coefficient at the present place, or 0 */
+    int16_t bias;          /* the last 16 of the step's bits, plus this, are the coefficient before the next place */
+    uint8_t bits, shift;   /* their number, and 64 less that; 0 bits if the look-up is too short to tell */
+    uint8_t fill, advance; /* the next place is (place | fill) + advance */
+} Step;
+
+enum { PAIRED_AC = -2, SINGLE_AC = -1 };
+
+typedef struct {
+    Step lookup[1 << LOOKUP_BITS];
+    JHUFF_TBL source;            /* a dataset's files share their tables, so keep what was built */
+    int kind;                    /* one of the above, or a DC table's advance */
+    int32_t limit[17], base[17]; /* by length: the first 16 bits past its codes, and a code's place in `source` */
+} Table;
+
+typedef struct {
+    /* By a place in an MCU. The last two, plus the whole place, say where coefficients belong. */
+    const Table *table_at[MAX_MCU_SIZE];
+    int16_t *store_at[MAX_MCU_SIZE], *store_before[MAX_MCU_SIZE];
+    Table first_dc, dc[NUM_HUFF_TBLS], single_ac[NUM_HUFF_TBLS], paired_ac[NUM_HUFF_TBLS], none;
+    size_t mcu_size;
+    int16_t *coefficients, memory[BLOCK_SIZE + MAX_PLACES]; /* the first is in the second, on a cache line */
+} Huffman;
+
+/* `order` gives the place in a block of each coefficient, by its row and column. The first stays first. */
+void huffman_start(Huffman *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]);
+void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count);
+
+typedef struct Entropy Entropy;
+Entropy *entropy_new(void);
+bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]);
+const int16_t *entropy_mcus(Entropy *self, int mcu, int *count);
+bool entropy_ends_well(Entropy *self);
+void entropy_free(Entropy *self);
+
+bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid);
+
+#endif
