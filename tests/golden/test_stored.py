@@ -7,6 +7,7 @@ Each folder holds a dataset of that format version, packed from `picture(32, 24,
 import hashlib
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 from support.pictures import picture
 
-from shardkit import Dataset, RandomResizedCrop, Reader
+from shardkit import Dataset, RandomResizedCrop, Reader, pack
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.manifest import FORMAT_VERSION
 from shardkit.inspection.verify import verify
@@ -41,6 +42,21 @@ def test_a_stored_dataset_opens_whole(version):
         assert np.abs(sample.image().astype(int) - picture(32, 24, i)).mean() < 12
     command = [sys.executable, "-m", "shardkit", "verify", "--decode", HERE / f"v{version}"]
     subprocess.run(command, check=True, capture_output=True, timeout=100)
+
+
+def test_a_released_dataset_is_repaired_to_its_own_bytes(tmp_path):
+    """Its pictures needed no resizing, so it holds its source's files."""
+    source, dest = tmp_path / "source", shutil.copytree(HERE / "v1", tmp_path / "dest")
+    for sample in Dataset(dest):
+        (path := source / sample.key).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(sample.fields["jpg"])
+        path.with_suffix(".txt").write_bytes(sample.fields["txt"])
+    (dest / "shard-000001.tar").unlink()
+    (dest / "index.bin").write_bytes(b"")
+    pack(source, dest, shard_size=30_000, repair=True, workers=0)
+    assert {path.name: path.read_bytes() for path in dest.iterdir()} == {
+        path.name: path.read_bytes() for path in (HERE / "v1").iterdir()
+    }
 
 
 def test_stored_masks_boxes_and_original_sizes():
