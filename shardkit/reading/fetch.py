@@ -4,6 +4,7 @@ import functools
 import itertools
 import mmap
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ _LARGEST_READ = 16 << 20
 _SMALLEST_PARALLEL_READ = 1 << 20
 _SCRATCH_BYTES = 32 << 20  # for all reads under way whose gaps have no room in the slot
 _SHARDS_CHECKED_AT_START = 4096
+_LEAST_WINDOW_FOR_EARLY = 3  # times the samples that are read early
+_EARLY_SECONDS = 0.2  # beside a busy Python thread, each small read waits 5 ms for the GIL
 
 T = TypeVar("T")
 
@@ -88,10 +91,7 @@ class Fetcher:
         The slot's first `skip` bytes are left to the caller.
         """
         limit = slot.limit - skip
-        wanted, rows = np.unique(window.samples, return_inverse=True)
-        runs = list(self._runs(window.reads, wanted))
-        tables = self._run((run[0], 0, functools.partial(_records, *run)) for run in runs)
-        records = np.concatenate(tables)
+        runs, records, rows = self._look_up(window)
         offsets, sizes = records["offset"].astype(np.int64), records["size"].astype(np.int64)
         if sizes.sum() > limit:
             fitting = int(np.cumsum(sizes[rows]).searchsorted(limit, "right"))
@@ -101,7 +101,7 @@ class Fetcher:
             return self.fetch(window[:fitting], slot, skip)
 
         # Read through a gap where that is quicker than to seek over it.
-        run_of = np.repeat(np.arange(len(runs)), [len(table) for table in tables])
+        run_of = np.repeat(np.arange(len(runs)), [len(samples) for _, samples in runs])
         gaps = np.append(0, np.diff(offsets) - sizes[:-1])
         begins = (np.diff(run_of, prepend=-1) > 0) | (gaps > SEEK_BYTES)
         gaps[begins] = 0
@@ -123,6 +123,18 @@ class Fetcher:
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
 
+    def fetch_early(self, window: Window, count: int, slot: WindowSlot) -> Fetched | None:
+        """The window's first `count` samples, each with a read of its own, if all are cached.
+
+        They can then be decoded while the rest is read.
+        """
+        could_be_cached = self._keep_cached and self._parallel == 1
+        if not could_be_cached or len(window.samples) < count * _LEAST_WINDOW_FOR_EARLY:
+            return None
+        # First where the window's reads begin, so that asking costs a cold disk no seek.
+        cached = self._from_page_cache(window[window.samples.argmin(keepdims=True)], slot)
+        return cached and self._from_page_cache(window[:count], slot)
+
     def oldest_read(self) -> tuple[float, str] | None:
         """For how long the oldest unanswered read has waited, and what it is for."""
         reads = list(self._under_way.values())
@@ -136,6 +148,38 @@ class Fetcher:
     def close(self) -> None:
         self._waits.cancel()
         self._pool.close()
+
+    def _from_page_cache(self, window: Window, slot: WindowSlot) -> Fetched | None:
+        runs, records, rows = self._look_up(window)
+        sizes = records["size"].astype(np.int64)
+        places, total = np.cumsum(sizes) - sizes, int(sizes.sum())
+        if total > slot.limit:
+            return None
+        buffer, deadline = slot.reserve(total), time.monotonic() + _EARLY_SECONDS
+        left = deque(zip(records["offset"].tolist(), places.tolist(), sizes.tolist(), strict=True))
+
+        def pieces(count: int) -> Iterator[tuple[int, memoryview]]:
+            while count and time.monotonic() < deadline:
+                (offset, place, size), count = left.popleft(), count - 1
+                yield offset, buffer.data[place : place + size]
+
+        for file, samples in runs:
+            assert file.shard
+            offset, store = left[0][0], file.index.store
+            read = functools.partial(store.read_cached, file.shard.name, pieces(len(samples)))
+            if not all(self._run([(file, offset, read)])) or time.monotonic() >= deadline:
+                return None
+        slot.used = total
+        return Fetched(window, records.take(rows), buffer, places[rows])
+
+    def _look_up(
+        self, window: Window
+    ) -> tuple[list[tuple[_File, np.ndarray]], np.ndarray, np.ndarray]:
+        """Its runs, their records, and the row among those of each sample that it delivers."""
+        wanted, rows = np.unique(window.samples, return_inverse=True)
+        runs = list(self._runs(window.reads, wanted))
+        tables = self._run((run[0], 0, functools.partial(_records, *run)) for run in runs)
+        return runs, np.concatenate(tables), rows
 
     def _runs(
         self, reads: list[tuple[int, int]], wanted: np.ndarray

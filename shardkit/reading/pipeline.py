@@ -35,6 +35,7 @@ from shardkit.reading.views import with_views
 
 _POLL_SECONDS = 0.2  # how soon a wait notices Ctrl-C, a stop or a stuck read
 _SLOW_READ_SECONDS = 30.0
+_EARLY_SAMPLES = 1024  # after the first batch: work for the decoder while the first window is read
 
 
 class Pipeline:
@@ -187,13 +188,16 @@ class Stages:
     def _fetch(self, position: Position) -> None:
         fetch = (self._carrier or self._fetcher).fetch
         self._fetcher.prepare()
+        early = [self._options.batch_size, _EARLY_SAMPLES]
         for window in self.schedule.windows(position):
             while len(window.samples):
                 slot, users = self._take(self._free_slots)
                 while users:
                     self._await(users.pop())
                 slot.used = 0
-                fetched = fetch(window, slot)
+                fetched = self._fetcher.fetch_early(window, early.pop(0), slot) if early else None
+                if not fetched:
+                    fetched, early = fetch(window, slot), []
                 window = window[len(fetched.records) :]
                 self._windows.put((slot, fetched))
                 del fetched  # or a waiting thread would keep it alive

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -49,6 +49,11 @@ class LocalStore(Folder):
             _fill(file, offset, out)
             if not keep_cached:
                 page_cache.evict(file.fileno(), offset, len(out))
+
+    def read_cached(self, name: str, pieces: Iterable[tuple[int, memoryview]]) -> bool:
+        with contextlib.suppress(OSError), self._open(name) as file:
+            return page_cache.read(file.fileno(), pieces)
+        return False
 
     def prefetch(self, name: str, size: int) -> None:
         with self._open(name) as file:

@@ -1,7 +1,7 @@
 """A folder of files, on a disk or on a server: `Store` reads it, and `Folder` also writes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, Protocol, Self, TypeVar
 
@@ -30,6 +30,10 @@ class Store(ABC):
     def stream_into(self, name: str, offset: int, out: memoryview, *, keep_cached: bool) -> None:
         """As `read_into`, for a chunk of many megabytes that will not be needed again soon."""
         self.read_into(name, offset, out)
+
+    def read_cached(self, name: str, pieces: Iterable[tuple[int, memoryview]]) -> bool:
+        """Fill each buffer from its offset. Gives up at the first that the page cache lacks."""
+        return False
 
     def prefetch(self, name: str, size: int) -> None:  # noqa: B027
         """Hint that many small reads of the file's first `size` bytes will follow."""
