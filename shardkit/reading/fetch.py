@@ -209,7 +209,7 @@ class Fetcher:
 
         def read(samples: list[list[int]]) -> None:
             start = samples[0][0]
-            scratch = np.empty(samples[-1][0] + samples[-1][1] - start, np.uint8)
+            scratch = memory.allocate(samples[-1][0] + samples[-1][1] - start)  # aligned
             self._stream(file, start, scratch)
             for offset, size, place in samples:
                 out[place : place + size] = scratch[offset - start : offset - start + size]

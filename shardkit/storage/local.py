@@ -45,14 +45,15 @@ class LocalStore(Folder):
 
     def stream_into(self, name: str, offset: int, out: memoryview, *, keep_cached: bool) -> None:
         with self._open(name) as file:
-            page_cache.request(file.fileno(), offset, len(out))
-            _fill(file, offset, out)
+            if keep_cached or not page_cache.read_around(file.fileno(), offset, out):
+                page_cache.request(file.fileno(), offset, len(out))
+                _fill(file, offset, out)
             if not keep_cached:
                 page_cache.evict(file.fileno(), offset, len(out))
 
     def read_cached(self, name: str, pieces: Iterable[tuple[int, memoryview]]) -> bool:
         with contextlib.suppress(OSError), self._open(name) as file:
-            return page_cache.read(file.fileno(), pieces)
+            return page_cache.read_cached(file.fileno(), pieces)
         return False
 
     def prefetch(self, name: str, size: int) -> None:

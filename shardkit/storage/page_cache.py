@@ -1,6 +1,8 @@
-"""Advice to the kernel's page cache. It does nothing where the system takes no advice."""
+"""Advice to the kernel's page cache, and reads from it or around it, where the system allows."""
 
 import contextlib
+import errno
+import fcntl
 import mmap
 import os
 from collections.abc import Iterable
@@ -19,7 +21,7 @@ def request(fd: int, offset: int, size: int) -> None:
                 os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
 
 
-def read(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
+def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
     """Fill each buffer from its offset, and stop at the first that would have to wait.
 
     Newer kernels do send that one to the disk. Raises OSError where a file system cannot tell.
@@ -30,6 +32,27 @@ def read(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
     with contextlib.suppress(BlockingIOError):
         return all(os.preadv(fd, [out], at, os.RWF_NOWAIT) == len(out) for at, out in pieces)
     return False
+
+
+def read_around(fd: int, offset: int, out: memoryview) -> bool:
+    """Fill `out` straight from a local disk. False if the file or the alignment forbids it.
+
+    A request to a disk has room for 128 or so pieces of memory. The cache's scattered pages make
+    small requests, so that a few ranks overflow the disk's queue and are let in by turns, with a
+    seek each. Huge pages in `out` make large ones.
+    """
+    if not (hasattr(os, "O_DIRECT") and os.major(os.fstat(fd).st_dev)):
+        return False
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return os.preadv(fd, [out], offset) == len(out)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT):  # a failing disk is not asked twice
+            raise
+        return False
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
 
 
 def evict(fd: int, offset: int = 0, size: int = 0) -> None:
