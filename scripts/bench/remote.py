@@ -71,7 +71,7 @@ def main() -> None:
     for name, (rate, first, peak) in medians.items():
         rates = ", ".join(f"{each[0]:,.0f}" for each in results[name])
         print(
-            f"{name:12} {rate / medians['no delay'][0]:4.0%} of no delay  {rate:7,.0f} images/s "
+            f"{name:12} {rate / medians['local files'][0]:4.0%} of local  {rate:7,.0f} images/s "
             f"({rates})  first batch {first:.2f} s  peak {peak:,.0f} MiB"
         )
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import mmap
 import time
 from collections import deque
@@ -22,7 +23,7 @@ from shardkit.reading.stats import Meter
 from shardkit.storage.waiting import Waits
 
 _LARGEST_READ = 16 << 20
-_SMALLEST_PARALLEL_READ = 1 << 20
+_SMALLEST_PARALLEL_READ = 4 << 20  # botocore spends as long on a request as on 4 MB of its answer
 _SCRATCH_BYTES = 32 << 20  # for all reads under way whose gaps have no room in the slot
 _SHARDS_CHECKED_AT_START = 4096
 _LEAST_WINDOW_FOR_EARLY = 3  # times the samples that are read early
@@ -65,6 +66,10 @@ class _File:
     shard: Shard | None = None
 
 
+_Run = tuple[_File, np.ndarray]  # samples that one read of the index covers
+_Asked = tuple[list[_Run], list[Callable[[], np.ndarray]], np.ndarray]  # records on their way
+
+
 class Fetcher:
     """Sample numbers count through all of `indexes`."""
 
@@ -74,6 +79,7 @@ class Fetcher:
         self._pool = threads.ThreadPool("read", self._parallel)
         self._under_way: dict[object, tuple[float, _File, int]] = {}
         self._waits = Waits()
+        self._foreseen: deque[tuple[Window, _Asked]] = deque()
 
     def prepare(self) -> None:
         """On a disk, where it is cheap, find a missing shard now rather than in an hour."""
@@ -84,6 +90,19 @@ class Fetcher:
                 for shard in shards
             )
             self._run([(_File(index), 0, index.prefetch)])
+
+    def foreseeing(self, windows: Iterator[Window]) -> Iterator[Window]:
+        """The same windows, each to be fetched in turn. A server is asked for a window's records
+        while the window before is fetched, so that each costs one round trip and not two."""
+        if self._parallel == 1:
+            yield from windows
+            return
+        for window in windows:
+            self._foreseen.append((window, self._ask_index(window)))
+            if len(self._foreseen) > 1:
+                yield self._foreseen[0][0]
+        if self._foreseen:
+            yield self._foreseen[0][0]
 
     def fetch(self, window: Window, slot: WindowSlot, skip: int = 0) -> Fetched:
         """The window, or as much of its beginning as fits: a blend's size is an estimate.
@@ -109,7 +128,7 @@ class Fetcher:
         ends = skip + np.cumsum(sizes + gaps * keeps_gaps)
         places, total = ends - sizes, int(ends[-1])
         buffer = slot.reserve(total)
-        step = min(_LARGEST_READ, max(total // self._parallel + 1, _SMALLEST_PARALLEL_READ))
+        step = max(total // self._parallel, _SMALLEST_PARALLEL_READ)
 
         def reads() -> Iterator[tuple[_File, int, Callable[[], None]]]:
             for first, end in itertools.pairwise([*np.flatnonzero(begins).tolist(), len(begins)]):
@@ -172,18 +191,20 @@ class Fetcher:
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
 
-    def _look_up(
-        self, window: Window
-    ) -> tuple[list[tuple[_File, np.ndarray]], np.ndarray, np.ndarray]:
+    def _look_up(self, window: Window) -> tuple[list[_Run], np.ndarray, np.ndarray]:
         """Its runs, their records, and the row among those of each sample that it delivers."""
+        foreseen = self._foreseen and self._foreseen[0][0] is window
+        runs, tables, rows = self._foreseen.popleft()[1] if foreseen else self._ask_index(window)
+        with self._meter.reading():
+            return runs, np.concatenate([table() for table in tables]), rows
+
+    def _ask_index(self, window: Window) -> _Asked:
         wanted, rows = np.unique(window.samples, return_inverse=True)
         runs = list(self._runs(window.reads, wanted))
-        tables = self._run((run[0], 0, functools.partial(_records, *run)) for run in runs)
-        return runs, np.concatenate(tables), rows
+        tables = self._begin((run[0], 0, functools.partial(_records, *run)) for run in runs)
+        return runs, tables, rows
 
-    def _runs(
-        self, reads: list[tuple[int, int]], wanted: np.ndarray
-    ) -> Iterator[tuple[_File, np.ndarray]]:
+    def _runs(self, reads: list[tuple[int, int]], wanted: np.ndarray) -> Iterator[_Run]:
         """The wanted samples of each read and shard, by their numbers in their own dataset."""
         for start, stop in reads:
             for index, shard, first, end in by_shard(self._indexes, start, stop):
@@ -195,6 +216,9 @@ class Fetcher:
     def _whole(
         self, file: _File, offset: int, out: np.ndarray, step: int
     ) -> Iterator[tuple[_File, int, Callable[[], None]]]:
+        """Even reads of about `step` bytes, in whole pages."""
+        count = max(round(len(out) / step), math.ceil(len(out) / _LARGEST_READ), 1)
+        step = max(math.ceil(len(out) / count / mmap.PAGESIZE), 1) * mmap.PAGESIZE
         for at in range(0, len(out), step):
             piece = out[at : at + step]
             yield file, offset + at, functools.partial(self._stream, file, offset + at, piece)
@@ -229,11 +253,15 @@ class Fetcher:
     def _run(self, reads: Iterable[tuple[_File, int, Callable[[], T]]]) -> list[T]:
         """Those from a server all at once, and those from a disk in turn."""
         with self._meter.reading():
-            calls: list[Callable[[], T]] = []
-            for read in reads:
-                call = functools.partial(self._watched, *read)
-                calls.append(call if _on_disk(read[0].index) else self._pool.submit(call).result)
-            return [call() for call in calls]
+            return [call() for call in self._begin(reads)]
+
+    def _begin(self, reads: Iterable[tuple[_File, int, Callable[[], T]]]) -> list[Callable[[], T]]:
+        """For each read, a call that gives its result. A disk is not asked until that call."""
+        calls: list[Callable[[], T]] = []
+        for read in reads:
+            call = functools.partial(self._watched, *read)
+            calls.append(call if _on_disk(read[0].index) else self._pool.submit(call).result)
+        return calls
 
     def _watched(self, file: _File, offset: int, read: Callable[[], Any]) -> Any:
         if self._waits.cancelled.is_set():

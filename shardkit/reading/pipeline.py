@@ -189,7 +189,8 @@ class Stages:
         fetch = (self._carrier or self._fetcher).fetch
         self._fetcher.prepare()
         early = [self._options.batch_size, _EARLY_SAMPLES]
-        for window in self.schedule.windows(position):
+        windows = self.schedule.windows(position)
+        for window in windows if self._carrier else self._fetcher.foreseeing(windows):
             while len(window.samples):
                 slot, users = self._take(self._free_slots)
                 while users:
