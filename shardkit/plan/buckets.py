@@ -86,6 +86,10 @@ class BucketSchedule(Schedule):
         return self.membership.batches(replace(self, rank=0), epoch, over)
 
 
+def least_buffer(extents: Extents, membership: Membership | None) -> int:
+    return extents.smallest_buffer * (BUFFER_PARTS if membership else 1)
+
+
 def make_schedule(
     extents: Extents,
     order: Order,

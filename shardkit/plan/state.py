@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardkit.errors import DataError, ShardkitWarning, UsageError
-from shardkit.plan.buckets import BUFFER_PARTS, Membership, make_schedule
+from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import Extents
 from shardkit.plan.schedule import Order, Position
 from shardkit.plan.selection import Selection
@@ -66,7 +66,7 @@ def load_state(
         raise _damaged("'history' is not a list")
     _check_digests(digests, _digests(selection, membership if state["history"] else None))
     epoch, history = _number(state, "epoch", 0), list[tuple[Layout, int]]()
-    least = extents.smallest_buffer * (BUFFER_PARTS if membership else 1)
+    least = least_buffer(extents, membership)
     for entry in state["history"]:
         row = dict(zip(_COLUMNS, entry, strict=False)) if isinstance(entry, list | tuple) else None
         *sizes, steps = (_number(row, name, 1) for name in _COLUMNS)

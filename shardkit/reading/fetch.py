@@ -50,10 +50,10 @@ class WindowSlot:
         self.buffer = np.empty(0, np.uint8)
         self.used = 0
 
-    def reserve(self, size: int) -> np.ndarray:
+    def reserve(self, size: int, *, spare: bool = True) -> np.ndarray:
         if size > len(self.buffer):
             # With room to spare, and touched now, so that memory does not creep up over epochs.
-            self.buffer = memory.allocate(min(self.limit, size + size // 2))
+            self.buffer = memory.allocate(min(self.limit, size + size // 2 * spare))
             self.buffer[:: mmap.PAGESIZE] = 0
         return self.buffer
 
@@ -150,7 +150,7 @@ class Fetcher:
         could_be_cached = self._keep_cached and self._parallel == 1
         if not could_be_cached or len(window.samples) < count * _LEAST_WINDOW_FOR_EARLY:
             return None
-        # First where the window's reads begin, so that asking costs a cold disk no seek.
+        # First where the window's reads begin: if asking stirs a cold disk, it goes there anyway.
         cached = self._from_page_cache(window[window.samples.argmin(keepdims=True)], slot)
         return cached and self._from_page_cache(window[:count], slot)
 
@@ -174,7 +174,8 @@ class Fetcher:
         places, total = np.cumsum(sizes) - sizes, int(sizes.sum())
         if total > slot.limit:
             return None
-        buffer, deadline = slot.reserve(total), time.monotonic() + _EARLY_SECONDS
+        buffer = slot.reserve(total, spare=False)  # a window will outgrow it anyway
+        deadline = time.monotonic() + _EARLY_SECONDS
         left = deque(zip(records["offset"].tolist(), places.tolist(), sizes.tolist(), strict=True))
 
         def pieces(count: int) -> Iterator[tuple[int, memoryview]]:

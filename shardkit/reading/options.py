@@ -15,7 +15,7 @@ from shardkit.imaging.augment.augmentation import Augmentation
 from shardkit.imaging.crops import Crop, RandomCrop
 from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
-from shardkit.plan.buckets import BUFFER_PARTS, BucketSchedule, Membership, make_schedule
+from shardkit.plan.buckets import BucketSchedule, Membership, least_buffer, make_schedule
 from shardkit.plan.extents import SLOTS, Extents
 from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.split import Layout
@@ -99,7 +99,7 @@ class ReaderOptions:
     def check_sizes(self) -> None:
         """Do not allocate much, or tell the user to, on the word of the index alone."""
         source = self.source
-        least = self.extents.smallest_buffer * (BUFFER_PARTS if self.membership else 1)
+        least = least_buffer(self.extents, self.membership)
         if self.buffer_bytes < least:
             for index, shard, _, _ in by_shard(source.indexes, *self.extents.around_widest_gap()):
                 index.read_shard(shard, shard.size - 1, 1)
@@ -110,11 +110,6 @@ class ReaderOptions:
         pixels = self.largest_batch * self.images.max_pixels
         if any(each.crop is None for each in self.augmentations) and pixels > _TRUSTED_PIXELS:
             check_largest_picture(source.with_largest_picture)
-
-    @property
-    def identity(self) -> str:
-        """The dataset's contents, wherever it is stored."""
-        return self.source.identity
 
     @property
     def on_cuda(self) -> bool:

@@ -177,14 +177,14 @@ class Reader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small JSON, the same on all ranks."""
-        options = self._options
-        reader = options.identity, options.order, options.source.selection, options.membership
+        options, source = self._options, self._options.source
+        reader = source.identity, options.order, source.selection, options.membership
         return save_state(self._cursor.position, *reader)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        options = self._options
-        state = carry_over_append(state, options.identity, options.source.earlier_samples)
-        reader = options.identity, options.order, options.extents, options.source.selection
+        options, source = self._options, self._options.source
+        state = carry_over_append(state, source.identity, source.earlier_samples)
+        reader = source.identity, options.order, options.extents, source.selection
         self._cursor.move_to(load_state(state, *reader, options.membership))
 
     def stats(self) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Advice to the kernel's page cache, and reads from it or around it, where the system allows."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
 import os
 from collections.abc import Iterable
 
+import numpy as np
+
 CAN_ADVISE = hasattr(os, "posix_fadvise")
 _LARGEST_REQUEST = 1 << 20  # Linux quietly shortens a larger one to the device's limit
+_LIBC = ctypes.PyDLL(None)  # keeps the GIL, as the calls are brief
 
 
 def request(fd: int, offset: int, size: int) -> None:
@@ -22,15 +26,22 @@ def request(fd: int, offset: int, size: int) -> None:
 
 
 def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
-    """Fill each buffer from its offset, and stop at the first that would have to wait.
+    """Fill each buffer from its offset, and stop at the first that is not cached.
 
-    Newer kernels do send that one to the disk. Raises OSError where a file system cannot tell.
+    It takes two checks. RWF_NOWAIT refuses to wait, but may still send the read to the disk.
+    mincore does not, but calls everything cached in a file that this user may not write to.
+    Raises OSError where a file system cannot tell.
     """
     if not hasattr(os, "RWF_NOWAIT"):
         return False
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-    with contextlib.suppress(BlockingIOError):
-        return all(os.preadv(fd, [out], at, os.RWF_NOWAIT) == len(out) for at, out in pieces)
+    with contextlib.suppress(BlockingIOError, ValueError):  # an empty file cannot be mapped
+        file = np.frombuffer(mmap.mmap(fd, 0, prot=mmap.PROT_READ), np.uint8)  # never touched
+        return all(
+            _is_resident(file[at - at % mmap.PAGESIZE : at + len(out)])
+            and os.preadv(fd, [out], at, os.RWF_NOWAIT) == len(out)
+            for at, out in pieces
+        )
     return False
 
 
@@ -63,3 +74,9 @@ def evict(fd: int, offset: int = 0, size: int = 0) -> None:
         length = size and size + (offset - start) + -(offset + size) % mmap.PAGESIZE
         with contextlib.suppress(OSError):
             os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
+
+
+def _is_resident(mapped: np.ndarray) -> bool:
+    pages = ctypes.create_string_buffer(-(-len(mapped) // mmap.PAGESIZE))
+    failed = _LIBC.mincore(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), pages)
+    return not failed and 0 not in pages.raw

@@ -65,7 +65,7 @@ def test_samples_that_wait_for_their_batch_are_not_read_again(data, monkeypatch)
         return fetch(self, window, *others, **options)
 
     monkeypatch.setattr(Fetcher, "fetch", noting)
-    with read(data, 4, buffer_bytes=400_000) as reader:
+    with read(data, 4, buffer_bytes=400_000, page_cache="drop") as reader:  # none come early
         list(reader)
     reads = [window.samples.tolist() for window in windows if window.epoch == 0]
     assert len(reads) > 10 and sorted(itertools.chain(*reads)) == list(range(COUNT))

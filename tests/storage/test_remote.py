@@ -5,6 +5,7 @@ import pickle
 import ssl
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 
@@ -198,6 +199,23 @@ def test_reads_overlap_up_to_the_limit(web):
     web.delay = 0.05
     epoch(f"{web.url}/a%20set", storage_options={"parallel_reads": 3})
     assert web.most_active == 3
+
+
+def test_a_window_does_not_wait_for_its_records(web):
+    """The first window's bytes are held back until the second's records have been asked for."""
+    dataset, asked = Dataset(f"{web.url}/a%20set"), threading.Semaphore(0)
+    with Reader(dataset, 1, buffer_bytes=99_000, timeout=10) as reader:
+        held = []
+
+        def hold(method, target):
+            if target.endswith("index.bin"):
+                asked.release()
+            elif not held:
+                held.append(asked.acquire(timeout=5) and asked.acquire(timeout=5))
+
+        web.fault = hold
+        next(iter(reader))
+    assert held == [True]
 
 
 def test_secrets_reach_the_server_and_nothing_else(web, tmp_path):
