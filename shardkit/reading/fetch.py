@@ -92,8 +92,8 @@ class Fetcher:
             self._run([(_File(index), 0, index.prefetch)])
 
     def foreseeing(self, windows: Iterator[Window]) -> Iterator[Window]:
-        """The same windows, each to be fetched in turn. A server is asked for a window's records
-        while the window before is fetched, so that each costs one round trip and not two."""
+        """The same windows. A server is asked for a window's records while the window before is
+        fetched, so that each costs one round trip and not two."""
         if self._parallel == 1:
             yield from windows
             return
@@ -101,6 +101,7 @@ class Fetcher:
             self._foreseen.append((window, self._ask_index(window)))
             if len(self._foreseen) > 1:
                 yield self._foreseen[0][0]
+                self._foreseen.popleft()
         if self._foreseen:
             yield self._foreseen[0][0]
 
@@ -151,7 +152,7 @@ class Fetcher:
         if not could_be_cached or len(window.samples) < count * _LEAST_WINDOW_FOR_EARLY:
             return None
         # First where the window's reads begin: if asking stirs a cold disk, it goes there anyway.
-        cached = self._from_page_cache(window[window.samples.argmin(keepdims=True)], slot)
+        cached = self._from_page_cache(window[window.samples.argmin(0, keepdims=True)], slot)
         return cached and self._from_page_cache(window[:count], slot)
 
     def oldest_read(self) -> tuple[float, str] | None:
@@ -195,7 +196,7 @@ class Fetcher:
     def _look_up(self, window: Window) -> tuple[list[_Run], np.ndarray, np.ndarray]:
         """Its runs, their records, and the row among those of each sample that it delivers."""
         foreseen = self._foreseen and self._foreseen[0][0] is window
-        runs, tables, rows = self._foreseen.popleft()[1] if foreseen else self._ask_index(window)
+        runs, tables, rows = self._foreseen[0][1] if foreseen else self._ask_index(window)
         with self._meter.reading():
             return runs, np.concatenate([table() for table in tables]), rows
 
