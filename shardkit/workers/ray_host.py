@@ -1,4 +1,4 @@
-"""The only code that touches Ray: a script that ray_pool.py runs as a child process.
+"""What drives Ray: a script that ray_pool.py runs as a child process.
 
     ray_host.py SOCKET WORKERS ADDRESS
 
@@ -34,6 +34,7 @@ import psutil
 _PREFIX = "shardkit-ray-"
 _LONGEST_FOLDER = 38  # Ray's sockets lie in it, and a socket's path has a limit
 _PR_SET_CHILD_SUBREAPER = 36
+_AGENT_SERVICES = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
 
 
 def keep(descriptor: int, workers: int, address: str) -> None:
@@ -178,13 +179,8 @@ def _start_private(workers: int, folder: Path) -> Any:
     # Without this file, Ray's API server asks cloud metadata addresses where it is running.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     import ray
-    from ray._private.node import Node
 
-    # None of these is needed, and together they are half of the time that Ray takes to start.
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(Node, service, lambda *_, **__: None)
-    # Where ray[default] is installed, this keeps its agent from serving metrics and jobs.
-    vars(ray._private.utils)["get_dashboard_dependency_error"] = ImportError
+    _start_less()
     ray.init(
         "local",
         num_cpus=workers,
@@ -195,11 +191,60 @@ def _start_private(workers: int, folder: Path) -> Any:
         log_to_driver=False,
         logging_level=logging.ERROR,
         _temp_dir=str(folder),
-        _system_config={"worker_niceness": 0, "enable_metrics_collection": False},
+        _system_config={
+            "worker_niceness": 0,
+            "enable_metrics_collection": False,
+            "enable_pipe_based_agent_to_parent_health_check": True,
+            "preload_python_modules": ["shardkit.workers.ray_worker"],
+        },
     )
     services = [p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")]
     threading.Thread(target=_end_with, args=[services], daemon=True).start()
     return ray
+
+
+def _start_less() -> None:
+    """Ray has no settings for these, which are most of the time that it takes to start."""
+    from ray._private import node, services, utils
+    from ray.util import serialization_addons
+
+    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(node.Node, service, lambda *_, **__: None)
+    vars(utils)["get_dashboard_dependency_error"] = ImportError  # or it imports them to see
+    vars(serialization_addons)["apply"] = lambda _: None  # as in ray_worker.py
+    start_process, start_raylet = services.start_ray_process, node.Node.start_raylet
+
+    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
+        return start_process(
+            _without_agents(command) if kind == "raylet" else command, kind, **options
+        )
+
+    def start_and_wait(self: Any, *arguments: Any, **options: Any) -> None:
+        """Ray's own wait for the raylet sleeps a second at a time."""
+        start_raylet(self, *arguments, **options)
+        for _ in range(500):
+            if self.get_gcs_client().get_all_node_info(timeout=10):
+                break
+            time.sleep(0.01)
+
+    vars(services)["start_ray_process"] = start_without_agents
+    node.Node.start_raylet = start_and_wait  # type: ignore[method-assign]
+
+
+def _without_agents(raylet: list[str]) -> list[str]:
+    """The agents for metrics and for runtime environments are never asked for anything.
+
+    The raylet insists on two processes and their ports. It gets `cat`, which ends with its pipe
+    from the raylet, and -1, which is Ray's port for a service that is not in use.
+    """
+    from ray import _raylet
+
+    flags = dict(word.split("=", 1) for word in raylet if "=" in word)
+    for service in _AGENT_SERVICES:
+        name = getattr(_raylet, f"{service}_PORT_NAME")
+        _raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, -1)
+    # The last of a flag counts. The shell drops the arguments that the raylet adds.
+    return raylet + [f"--{each}_agent_command=sh -c cat" for each in ("dashboard", "runtime_env")]
 
 
 def _end_with(services: list[psutil.Process]) -> None:

@@ -146,6 +146,7 @@ def test_killed_workers_are_replaced_and_nothing_is_left(packed, env, tmp_path):
     with paused_pack(source, tmp_path / "dest", env) as (process, family):
         workers = [each for each in family if re.match("ray::(IDLE|shardkit)", each.name())]
         assert workers and leftovers(env)
+        assert not [each for each in family if re.match("ray::(Dashboard|Runtime)", each.name())]
         for worker in workers:
             worker.kill()
         os.unlink(env["PAUSE"])
