@@ -56,7 +56,7 @@ class ResizeSettings:
     keys: SortKeys
     folder: Folder  # for the runs
     landmark: Path  # of the source: every worker must be able to see it
-    only: tuple[int, ...]  # the edges of the ranges of keys to pack: start, stop, start...
+    only: tuple[int, ...] = (0,)  # the edges of the ranges of keys to pack: start, stop, start...
 
 
 def resize(

@@ -5,6 +5,7 @@ import marshal
 import tempfile
 import threading
 import weakref
+from array import array
 from collections.abc import Iterator, Mapping
 
 from shardkit.errors import ShardkitError
@@ -45,7 +46,7 @@ class Spool:
 
     def keep(self, fields: dict[str, bytes]) -> Mapping[str, bytes]:
         """The same fields, out of memory if they are long."""
-        if sum(map(len, fields.values())) <= _SHORT_FIELDS:
+        if _are_short(fields):
             return fields
         return SpooledFields(self, *self.put(marshal.dumps(fields)))
 
@@ -78,3 +79,29 @@ class SpooledFields(Mapping[str, bytes]):
 
     def __reduce__(self) -> tuple:
         return dict, (self._load(),)
+
+
+class FieldsList:
+    """Each row's fields, or None, in 8 bytes of memory a row."""
+
+    def __init__(self) -> None:
+        self._spool, self._edges = Spool(), array("Q", [0])
+
+    def append(self, fields: dict[str, bytes]) -> None:
+        size = self._spool.put(marshal.dumps(fields))[1] if fields else 0
+        self._edges.append(self._edges[-1] + size)
+
+    def __getitem__(self, row: int) -> Mapping[str, bytes] | None:
+        """As `Spool.keep` gives them."""
+        start, stop = self._edges[row], self._edges[row + 1]
+        if start == stop:
+            return None
+        fields = marshal.loads(self._spool.get((start, stop - start)))
+        return fields if _are_short(fields) else SpooledFields(self._spool, start, stop - start)
+
+    def __iter__(self) -> Iterator[Mapping[str, bytes] | None]:
+        return map(self.__getitem__, range(len(self._edges) - 1))
+
+
+def _are_short(fields: dict[str, bytes]) -> bool:
+    return sum(map(len, fields.values())) <= _SHORT_FIELDS

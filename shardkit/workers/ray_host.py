@@ -237,12 +237,11 @@ def _without_agents(raylet: list[str]) -> list[str]:
     The raylet insists on two processes and their ports. It gets `cat`, which ends with its pipe
     from the raylet, and -1, which is Ray's port for a service that is not in use.
     """
-    from ray import _raylet
-
+    core: Any = sys.modules["ray._raylet"]
     flags = dict(word.split("=", 1) for word in raylet if "=" in word)
     for service in _AGENT_SERVICES:
-        name = getattr(_raylet, f"{service}_PORT_NAME")
-        _raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, -1)
+        name = getattr(core, f"{service}_PORT_NAME")
+        core.persist_port(flags["--session_dir"], flags["--node_id"], name, -1)
     # The last of a flag counts. The shell drops the arguments that the raylet adds.
     return raylet + [f"--{each}_agent_command=sh -c cat" for each in ("dashboard", "runtime_env")]
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 
 from shardkit.errors import ShardkitError, UsageError
@@ -22,7 +21,7 @@ from shardkit.sources.labels import number_cells
 from shardkit.sources.name_list import HashIndex, NameList
 from shardkit.sources.rules.columns import urls_error
 from shardkit.sources.rules.doubts import doubt_overlap
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import FieldsList
 from shardkit.sources.tables import read_table
 from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member, Tree
@@ -35,7 +34,7 @@ class _SplitRows:
     def __init__(self) -> None:
         self.paths = NameList()
         self.cells: list[str | None] = []
-        self.fields: list[Mapping[str, bytes] | None] = []
+        self.fields = FieldsList()
         self.skips: list[Skip] = []
 
 
@@ -49,7 +48,6 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     table = read_table(Text.of_file(path, options.encoding), options, finder.exists, in_column)
     splits: dict[str, _SplitRows] = defaultdict(_SplitRows)
     cells: dict[str | None, str | None] = {}
-    spool = Spool()
     for row in table.rows:
         split = splits[row.split]
         if not row.path or "\0" in row.path or len(row.path) > MAX_NAME_BYTES:
@@ -60,7 +58,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         if table.mask:
             usable = "\0" not in row.mask and len(row.mask) <= MAX_NAME_BYTES
             row.fields[MASK_PATH] = (row.mask * usable).encode(errors="surrogateescape")
-        split.fields.append(spool.keep(row.fields) or None)
+        split.fields.append(row.fields)
     filled = [cell for cell in cells if cell is not None]
     classes, numbers = number_cells(filled, read_classes(options.classes, options.encoding), path)
     for first, second in itertools.combinations(names.split_order(splits), 2):
