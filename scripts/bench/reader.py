@@ -1,11 +1,11 @@
 """Time `Reader` against other loaders, on the same shards and cores.
 
-    python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python] [--against DIR]
+    python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python]
 
 IMAGES is any folder of images. They are repeated to `--samples`, packed, and read from memory.
 The loaders run in turn, each in a new process that times whole epochs after one to warm up.
-Medians are compared. A peer that is not installed is left out, with a note. DIR is a built checkout
-of another version of shardkit, to time as well.
+Medians are compared. A peer that is not installed is left out, with a note. `--against` names
+a built checkout of another version of shardkit, to time as well.
 """
 
 import argparse

@@ -2,6 +2,13 @@
 #include "kernel.h"
 
 #ifdef SIMD
+enum { BLENDS = AVX512 + 1 }; /* the other loops are named by their instruction set */
+
+SIMD INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
+                                   _mm_loadu_si128((const __m128i *)high), 1);
+}
+
 /* Eight outputs at a time: register i holds outputs i and i + 4, one in each half. */
 SIMD INLINE void filter_columns_by(int pairs, const Resizer *resizer, const uint8_t *row, uint8_t *out) {
     const __m256i spread[2] = { /* two neighbouring pixels, as 16-bit R R G G B B */
@@ -17,8 +24,7 @@ SIMD INLINE void filter_columns_by(int pairs, const Resizer *resizer, const uint
             const uint8_t *low = row + 3 * (size_t)starts[i], *high = row + 3 * (size_t)starts[i + 4];
             sums[i] = _mm256_set1_epi32(HALF);
             for (int pair = 0; pair < pairs; pair += 2, low += 12, high += 12) {
-                __m256i pixels = _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
-                                                         _mm_loadu_si128((const __m128i *)high), 1);
+                __m256i pixels = load_halves(low, high);
                 for (int half = 0; half < 2 && pair + half < pairs; half++) {
                     __m256i words = _mm256_shuffle_epi8(pixels, spread[half]);
                     __m256i product = _mm256_madd_epi16(words, _mm256_loadu_si256(weights++));
@@ -54,6 +60,47 @@ static bool prepare_avx2(Resizer *resizer) {
                 memcpy(lane + 4 * channel, x->weights + i * x->stride + 2 * pair, 4);
         }
     return lanes;
+}
+
+/* Where a picture grows by bilinear filtering, 32 values at a time. Each eight of them blend
+ * pairs of levels that are picked from the 16 bytes at a window. */
+typedef struct ALIGNED(32) {
+    uint8_t picks[2][16][2]; /* these two hold eights 0 and 2, then 1 and 3, which packing puts in order */
+    int16_t weights[2][16];
+    uint32_t windows[4];
+} Blends;
+
+SIMD static void blend_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out) {
+    const Blends *next = resizer->lanes.data;
+    for (uint8_t *end = out + 3 * resizer->width; out < end; out += 32, next++) {
+        __m256i values[2];
+        for (int i = 0; i < 2; i++) {
+            __m256i levels = _mm256_shuffle_epi8(load_halves(row + next->windows[i], row + next->windows[i + 2]),
+                                                 _mm256_load_si256((const __m256i *)next->picks[i]));
+            values[i] = between(levels, _mm256_load_si256((const __m256i *)next->weights[i]));
+        }
+        _mm256_storeu_si256((__m256i *)out, _mm256_packus_epi16(values[0], values[1]));
+    }
+}
+
+static bool prepare_blends(Resizer *resizer) {
+    const Taps *x = &resizer->x;
+    size_t values = 3 * resizer->width, size = (values + 31) / 32 * sizeof(Blends);
+    Blends *all = x->pairs == 1 ? reserve(&resizer->lanes, size) : NULL;
+    if (!all) return false;
+    memset(all, 0, size);
+    for (size_t first = 0; first < values; first += 8) {
+        size_t end = MIN(first + 8, values), eight = first / 8 % 4;
+        Blends *blends = all + first / 32;
+        uint32_t window = blends->windows[eight] = 3 * MIN(x->starts[first / 3], x->starts[(end - 1) / 3]);
+        for (size_t value = first, lane = eight / 2 * 8; value < end; value++, lane++) {
+            uint32_t at = 3 * x->starts[value / 3] + value % 3 - window;
+            if (at >= 16 - 3 || !x->counts[value / 3]) return false;
+            blends->picks[eight % 2][lane][0] = at, blends->picks[eight % 2][lane][1] = at + 3;
+            blends->weights[eight % 2][lane] = x->weights[value / 3 * x->stride + 1];
+        }
+    }
+    return true;
 }
 
 /* Five outputs at a time, with a 32-bit lane for each channel. A group is a register that picks
@@ -113,6 +160,7 @@ static bool prepare_avx512(Resizer *resizer) {
 const char *prepare_columns(Resizer *resizer) {
     resizer->column_loop = resizer->copies_columns ? PORTABLE : use_simd;
 #ifdef SIMD
+    if (resizer->column_loop && prepare_blends(resizer)) resizer->column_loop = BLENDS;
     if (resizer->column_loop == AVX512 && !prepare_avx512(resizer)) resizer->column_loop = AVX2;
     if (resizer->column_loop == AVX2 && !prepare_avx2(resizer)) return NO_MEMORY;
 #endif
@@ -121,6 +169,7 @@ const char *prepare_columns(Resizer *resizer) {
 
 void filter_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out) {
 #ifdef SIMD
+    if (resizer->column_loop == BLENDS) return blend_columns(resizer, row, out);
     if (resizer->column_loop == AVX512) return filter_columns_avx512(resizer, row, out);
     if (resizer->column_loop == AVX2) return filter_columns_avx2(resizer, row, out);
 #endif

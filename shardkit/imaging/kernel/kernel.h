@@ -92,7 +92,7 @@ typedef struct {
     int width, height;      /* of the output */
     int rows_in, rows_out;  /* so far */
     bool copies_columns;    /* the horizontal filter changes nothing */
-    int column_loop;        /* the instruction set that `lanes` are laid out for */
+    int column_loop;        /* the one that `lanes` are laid out for */
     size_t line_padding;    /* readable bytes that must follow a pushed row */
     size_t ring_stride;
     uint8_t *out;
@@ -196,6 +196,13 @@ SIMD INLINE __m256i to_bytes(const __m256i sums[4]) {
     for (int i = 0; i < 4; i++) shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
     return _mm256_packus_epi16(_mm256_packs_epi32(shifted[0], shifted[1]),
                                _mm256_packs_epi32(shifted[2], shifted[3]));
+}
+
+/* What two weights make of 16-bit lanes that each hold two levels, given the second weight. As
+ * weights add up to one, that is the first level and a share of the difference, which fits in 16 bits. */
+SIMD INLINE __m256i between(__m256i levels, __m256i second_weights) {
+    __m256i twice_differences = _mm256_maddubs_epi16(levels, _mm256_set1_epi16(0x02FE));
+    return _mm256_add_epi16(levels & _mm256_set1_epi16(0xFF), _mm256_mulhrs_epi16(twice_differences, second_weights));
 }
 #endif
 

@@ -2,6 +2,8 @@
  * ring, and each output row is written as soon as the ring holds all that it needs. */
 #include "kernel.h"
 
+enum { ROWS_AHEAD = 4 };
+
 static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip) {
     Filtering how = filtering_of(axis, filter);
     size_t outputs = (axis->size + 7) & ~7; /* the SIMD loop takes eight at a time */
@@ -80,6 +82,8 @@ void resizer_push(Resizer *resizer, const uint8_t *row) {
         for (int tap = 0; tap < count; tap++) sources[tap] = ring_row(resizer, start + tap);
         sources[count] = filtered; /* completes an odd pair, with a weight of zero */
         uint8_t *out = resizer->out + i * size * item_size;
+        if (item_size == 1 && i + ROWS_AHEAD < (size_t)resizer->height) /* a batch is not in the cache */
+            for (size_t at = 0; at < size; at += 64) __builtin_prefetch(out + ROWS_AHEAD * size + at, 1);
         uint8_t *line = item_size == 1 ? out : resizer->line.data;
         if (count == 1) memcpy(line, sources[0], size);
         else filter_rows(sources, y->weights + i * y->stride, count, line, size);

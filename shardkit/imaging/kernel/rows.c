@@ -25,9 +25,20 @@ SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
     }
 }
 
-SIMD static void filter_rows_simd(const uint8_t **rows, const int16_t *weights, int pairs,
+SIMD INLINE void blend_rows(const uint8_t *first, const uint8_t *second, int weight, uint8_t *out, size_t size) {
+    const __m256i weights = _mm256_set1_epi16(weight);
+    for (size_t next = 0; next < size; next += 32) {
+        size_t at = MIN(next, size - 32);
+        __m256i a = _mm256_loadu_si256((const __m256i *)(first + at)), b = _mm256_loadu_si256((const __m256i *)(second + at));
+        __m256i low = between(_mm256_unpacklo_epi8(a, b), weights), high = between(_mm256_unpackhi_epi8(a, b), weights);
+        _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
+    }
+}
+
+SIMD static void filter_rows_simd(const uint8_t **rows, const int16_t *weights, int count,
                                   uint8_t *out, size_t size) {
-    if (pairs == 1) filter_rows_by(1, rows, weights, out, size);
+    int pairs = (count + 1) / 2;
+    if (count == 2) blend_rows(rows[0], rows[1], weights[1], out, size);
     else if (pairs == 2) filter_rows_by(2, rows, weights, out, size);
     else filter_rows_by(pairs, rows, weights, out, size);
 }
@@ -56,7 +67,7 @@ SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, flo
 
 void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out, size_t size) {
 #ifdef SIMD
-    if (use_simd && size >= 32) return filter_rows_simd(rows, weights, (count + 1) / 2, out, size);
+    if (use_simd && size >= 32) return filter_rows_simd(rows, weights, count, out, size);
 #endif
     enum { STRIP = 256 }; /* in strips, which compilers vectorise */
     for (size_t at = 0; at < size; at += STRIP) {
