@@ -36,7 +36,7 @@ def test_the_best_set_that_is_right_is_used(monkeypatch, first_wrong):
     def crc32(data):
         return kernel.crc32(data) ^ (built.level >= first_wrong)
 
-    built = SimpleNamespace(set_simd=set_simd, crc32=crc32, Queue=kernel.Queue)
+    built = SimpleNamespace(**vars(kernel) | {"set_simd": set_simd, "crc32": crc32})
     monkeypatch.setitem(sys.modules, "shardkit.imaging._kernel", built)
     used, concern = native._load()
     assert (used is built and built.level == first_wrong - 1) if first_wrong else used is None
