@@ -11,6 +11,7 @@ memory is due to the dataset's size and not to a fuller buffer. Linux only.
 
 import contextlib
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
@@ -28,16 +29,16 @@ from shardkit import RandomResizedCrop, Reader, pack
 RANKS, EPOCHS, BUFFER_BYTES = 8, 3, 16 << 20
 
 
-def drive(source: Path, dest: Path) -> float:
-    pack(source, dest, size=32)
+def drive(source: Path, dest: Path, workers: int) -> float:
+    pack(source, dest, size=32, workers=workers)
     return megabytes("VmHWM")
 
 
-def pack_apart(source: Path, dest: Path) -> tuple[float, str]:
+def pack_apart(source: Path, dest: Path, workers: int) -> tuple[float, str]:
     """The peak of a fresh driver in megabytes, and a line about its pack."""
     started, everything = time.perf_counter(), 0.0
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        driver = pool.apply_async(drive, (source, dest))
+        driver = pool.apply_async(drive, (source, dest, workers))
         while not driver.ready():
             with contextlib.suppress(psutil.Error):  # one may just have ended
                 family = psutil.Process().children(recursive=True)
@@ -83,7 +84,9 @@ def read(dataset: Path, files: int) -> str:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--files", type=int, nargs="+", default=[128_000, 1_280_000])
-    counts = sorted(set(parser.parse_args().files))
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    counts = sorted(set(args.files))
     peaks: dict[str, list[float]] = {"folder": [], "list": []}
     for files in counts:
         with tempfile.TemporaryDirectory() as scratch:
@@ -97,7 +100,7 @@ def main() -> None:
             write_list(folder, table)
             for kind, source in ("folder", folder), ("list", table):
                 shutil.rmtree(dest, ignore_errors=True)
-                peak, line = pack_apart(source, dest)
+                peak, line = pack_apart(source, dest, args.workers)
                 peaks[kind].append(peak)
                 print(f"{files:,} files, pack of a {kind}: {line}", flush=True)
             print(f"{files:,} files, read: {read(dest, files)}", flush=True)
