@@ -6,7 +6,6 @@ The tars are scanned in parallel. The manifest is published last, after the inde
 import collections
 import contextlib
 import fnmatch
-import json
 import os
 import tempfile
 import time
@@ -32,6 +31,7 @@ from shardkit.format.record import RECORD
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
 from shardkit.packing.index_scan import Scanned, ScanOptions, ScanTask
+from shardkit.packing.limits import allowed_errors, examples, write_skips
 from shardkit.progress import Progress
 from shardkit.sources.base import Skip
 from shardkit.sources.class_lists import read_classes
@@ -138,10 +138,7 @@ class _Indexing:
         with output.writing(INDEX_NAME) as file:
             summary = write_index(file, shards, map(self._part, shards))
         if skips:
-            with output.writing(SKIPPED_NAME) as file:
-                for skip in skips:
-                    line = {"name": skip.name, "reason": skip.reason, "error": skip.error}
-                    file.write(json.dumps(line).encode() + b"\n")
+            write_skips(output, skips)
         columns = {name: getattr(self._options, name) for name in ("image_column", "label_column")}
         fields, shuffled = sorted(self._fields), self._looks_shuffled()
         manifest = Manifest(
@@ -181,10 +178,9 @@ class _Indexing:
 
     def _check_errors(self, share_done: float) -> None:
         """The default limit is a share of all samples, judged by those met so far."""
-        errors, limit = sum(map(len, self._skips.values())), self._options.max_errors
-        if limit is None:
-            met = errors + sum(shard.samples for shard in self._shards.values())
-            limit = max(100, int(met / share_done) // 100)
+        errors = sum(map(len, self._skips.values()))
+        met = errors + sum(shard.samples for shard in self._shards.values())
+        limit = allowed_errors(self._options.max_errors, int(met / share_done))
         if errors > limit:
             raise ShardkitError(
                 lines(
@@ -205,7 +201,7 @@ class _Indexing:
             yield from self._skips.get(name, ())
 
     def _examples(self) -> list[str]:
-        return [f"  {skip.name}: {skip.reason}" for skip in list(self._in_order())[:3]]
+        return examples(self._in_order())
 
 
 def _check_output(output: Folder, overwrite: bool) -> None:

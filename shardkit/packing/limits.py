@@ -1,7 +1,9 @@
 """When a pack gives up or warns: too many bad files, which it lists, and too little room."""
 
+import itertools
 import json
 import shutil
+from collections.abc import Iterable
 
 from tqdm import tqdm
 
@@ -14,6 +16,7 @@ from shardkit.packing.resize import expected_entries
 from shardkit.packing.runs import Resized
 from shardkit.packing.workspace import SplitWork
 from shardkit.sources.base import Skip, Source, warn
+from shardkit.storage import Folder
 from shardkit.text import lines
 
 
@@ -87,11 +90,20 @@ def list_skips(skips: list[Skip], work: SplitWork) -> list[str]:
     """Write skipped.jsonl if there are any. Returns the names of the files written."""
     if not skips:
         return []
-    with work.folder.writing(SKIPPED_NAME) as file:
-        for skip in _in_order(skips):
+    write_skips(work.folder, _in_order(skips))
+    return [SKIPPED_NAME]
+
+
+def write_skips(folder: Folder, skips: Iterable[Skip]) -> None:
+    with folder.writing(SKIPPED_NAME) as file:
+        for skip in skips:
             line = json.dumps({"name": skip.name, "reason": skip.reason, "error": skip.error})
             file.write(line.encode() + b"\n")
-    return [SKIPPED_NAME]
+
+
+def examples(skips: Iterable[Skip]) -> list[str]:
+    """Lines about the first few, for a message."""
+    return [f"  {skip.name}: {skip.reason}" for skip in itertools.islice(skips, 3)]
 
 
 def _in_order(skips: list[Skip]) -> list[Skip]:
@@ -99,4 +111,4 @@ def _in_order(skips: list[Skip]) -> list[Skip]:
 
 
 def _examples(resized: Resized) -> list[str]:
-    return [f"  {skip.name}: {skip.reason}" for skip in _in_order(resized.notes.skips)[:3]]
+    return examples(_in_order(resized.notes.skips))

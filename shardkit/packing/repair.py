@@ -37,6 +37,15 @@ def repair_split(source: Source, manifest: Manifest, stages: Stages) -> PackedDa
     return report(stages.dest, manifest, "repaired" if names else "sound", repaired=names)
 
 
+def rebuild_columns(dest: Destination, work: SplitWork, manifest: Manifest) -> str:
+    """From the shards, which must be sound. Returns the file's name."""
+    name, index = manifest.file(COLUMNS_NAME), Index(dest.folder.child(work.split), manifest)
+    with work.folder.writing(name) as file:
+        write_columns(file, manifest.index.sha256, scan_columns(index, lambda _: None))
+    dest.publish(work, [name])
+    return name
+
+
 class _Repair:
     """Making one checks the dataset."""
 
@@ -113,14 +122,10 @@ class _Repair:
         return [SIZES_NAME]
 
     def replace_columns(self) -> list[str]:
-        """From the shards, once `replace` has made them sound."""
+        """Once `replace` has made the shards sound."""
         if not self._columns_damaged:
             return []
-        with self._work.folder.writing(COLUMNS_NAME) as file:
-            columns = scan_columns(Index(self._store, self._manifest), lambda _: None)
-            write_columns(file, self._manifest.index.sha256, columns)
-        self._dest.publish(self._work, [COLUMNS_NAME])
-        return [COLUMNS_NAME]
+        return [rebuild_columns(self._dest, self._work, self._manifest)]
 
     def _first_keys(self) -> list[int]:
         shards = self._manifest.shards

@@ -57,7 +57,6 @@ class Workspace:
                 "another destination."
             ) from None
         try:
-            self._adopt_older_work()
             self._remove_work(keep=self.job())
             self.scratch.make()
             yield
@@ -113,15 +112,6 @@ class Workspace:
     def work_on(self, split: str, *, resumable: bool = True) -> "SplitWork":
         above = self.folder.child(_folder_name(self.job())) if resumable else self.scratch
         return SplitWork(self, split, above.child(f"split-{split}"))
-
-    def _adopt_older_work(self) -> None:
-        """An older shardkit kept a disk's splits right here. Its runs are still good."""
-        for name in self.folder.entries():
-            if name.startswith("split-"):
-                target = self.folder.child(_folder_name(self.job()))
-                target.make()
-                if name not in target.entries():
-                    self.folder.transfer(name, target, name)
 
     def _remove_work(self, keep: Job | None) -> None:
         self.check_lock()

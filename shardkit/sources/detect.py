@@ -22,7 +22,6 @@ from shardkit.storage.urls import is_url, without_secrets
 
 _LAYOUTS = ("classes", "flat")  # these apply to a folder or an archive
 _LARGEST_POINTER = 1024
-_FEW_PICTURES = 8  # a repository of shards may have this many, for its README
 
 
 def open_source(
@@ -126,8 +125,8 @@ def _refuse_pointer(file: Member) -> None:
 
 def _kind_of_folder(tree: Tree) -> str:
     pictures = (member for member in tree.members if names.is_image(member.name))
-    images = list(itertools.islice(pictures, _FEW_PICTURES + 1))
-    if len(images) > _FEW_PICTURES or len({m.name.rpartition("/")[0] for m in images}) > 1:
+    images = list(itertools.islice(pictures, names.FEW_PICTURES + 1))
+    if len(images) > names.FEW_PICTURES or len({m.name.rpartition("/")[0] for m in images}) > 1:
         return "folder"
     sizes: Counter[str] = Counter()
     for member in tree.members:

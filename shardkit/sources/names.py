@@ -12,6 +12,7 @@ SIDECAR_EXTENSIONS = ("txt", "json", "caption", "xml", "yaml", "yml")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+FEW_PICTURES = 8  # a README may have this many, which make no dataset
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -132,12 +132,12 @@ def test_unfinished_work_is_not_mixed_with_other_options_or_edited_files(unfinis
     assert contents(dest) == expected
 
 
-def test_runs_are_found_where_an_older_shardkit_kept_them(unfinished):
+def test_the_work_of_an_older_shardkit_is_cleared_away(unfinished):
     source, dest, expected = unfinished
     (split,) = dest.glob(".packing/work-*/split-")
     split.rename(dest / ".packing/split-")
     split.parent.rename(dest / ".packing/scratch-0123abcd")
-    assert pack(source, dest, **OPTIONS).datasets[0].resumed == 30
+    assert pack(source, dest, **OPTIONS).datasets[0].resumed == 0
     assert contents(dest) == expected
 
 

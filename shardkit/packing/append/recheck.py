@@ -14,11 +14,11 @@ from shardkit.format.shard import ShardWriter, StoredImage
 from shardkit.packing.gather import Members
 from shardkit.packing.resize import ResizeTask
 from shardkit.packing.runs import Notes, Row, decode_sample
+from shardkit.packing.transcode import EXTENSIONS
 from shardkit.sources.base import Item, Skip
 from shardkit.sources.labels import Labelling
 
 CHANGED = "the dataset has this key with other content"
-_IMAGE_EXTENSIONS = ("jpg", "png", "webp")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def split_fields(fields: list[str], origin: Mapping[str, Any]) -> tuple[list[str
     if "cls" in fields:
         count = fields.index("cls")
     elif origin["options"].get("kind") == "python":  # only joined datasets bring several formats
-        count = sum(1 for _ in itertools.takewhile(_IMAGE_EXTENSIONS.__contains__, fields))
+        count = sum(
+            1 for _ in itertools.takewhile(lambda name: name in EXTENSIONS.values(), fields)
+        )
     return fields[:count], [name for name in fields[count:] if name != "cls"]
 
 

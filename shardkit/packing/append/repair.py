@@ -13,7 +13,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format.checking import check_dataset, raise_if_unavailable
-from shardkit.format.columns import COLUMNS_NAME, scan_columns, write_columns
+from shardkit.format.columns import COLUMNS_NAME
 from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.original_sizes import SIZES_NAME
@@ -23,6 +23,7 @@ from shardkit.packing.append.recheck import MembersByNumber, Recheck, Stored
 from shardkit.packing.append.sifting import sifted
 from shardkit.packing.fingerprints import fingerprint
 from shardkit.packing.gather import ShardPlan
+from shardkit.packing.repair import rebuild_columns
 from shardkit.packing.resize import expected_entries
 from shardkit.packing.result import PackedDataset, report
 from shardkit.packing.stages import Stages
@@ -53,13 +54,9 @@ class _Repair:
             damaged = self._damaged()  # only a sound index tells which shards are
         if shards := [n for n, name in enumerate(manifest.table.names) if name in damaged]:
             done += self._rebuild(shards)
-        if (name := manifest.file(COLUMNS_NAME)) in damaged:
+        if manifest.file(COLUMNS_NAME) in damaged:
             with self._work() as work:
-                with work.folder.writing(name) as file:
-                    columns = scan_columns(Index(self._store, manifest), lambda _: None)
-                    write_columns(file, manifest.index.sha256, columns)
-                self._stages.dest.publish(work, [name])
-            done.append(name)
+                done.append(rebuild_columns(self._stages.dest, work, manifest))
         return done
 
     def _damaged(self) -> set[str]:

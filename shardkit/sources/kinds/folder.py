@@ -44,7 +44,6 @@ from shardkit.sources.volumes.nested import mount
 from shardkit.sources.volumes.tar import TarVolume
 
 _PICKLED_CIFAR = re.compile(r"(.*/)?(data_batch_\d+|test_batch|cifar-100-python/(train|test))")
-_FEW_PICTURES = 8  # a README may have this many
 _COMPARED = 16  # the pairs of files that are read to see if two splits overlap
 
 
@@ -157,7 +156,7 @@ class _Folders:
             else:
                 skips.append(left_out(name))
                 self._unused.add(name)
-        if len(images) > _FEW_PICTURES:
+        if len(images) > names.FEW_PICTURES:
             warn(
                 f"{len(images):,} images of {self.location}, such as {min(images)!r}, lie outside "
                 "its splits and are left out. Pack their folder by itself, or pass --kind classes "
