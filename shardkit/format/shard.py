@@ -118,7 +118,7 @@ def write_index(
     spacing = min(_WIDEST_SPACING, sum(shard.size for shard in shards) // _WANTED_MARKS + 1)
     marks, sizes = [], _ImageSizes()
     first = position = 0
-    with tempfile.SpooledTemporaryFile(64 << 20) as names:
+    with tempfile.SpooledTemporaryFile(4 << 20) as names:
         for shard, part in zip(shards, parts, strict=True):
             records = part.records.copy()
             records["name_offset"] += names.tell()
