@@ -180,6 +180,20 @@ def test_the_own_decoder_takes_a_damaged_file_only_as_libjpeg_does(queue, jpeg, 
         np.testing.assert_array_equal(ours, turbo.decode(bytes(mutated)))
 
 
+def test_a_crop_that_ends_at_damage_has_libjpegs_pixels(queue):
+    data, rng = encode(picture(256, 256)[..., 0], quality=98), np.random.default_rng(1)
+    sound = np.asarray(whole(data))
+    for at in rng.integers(1000, len(data) - 1000, 400):
+        damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+        if 0xFF in (damaged[at], *data[at - 1 : at + 1]):
+            continue
+        expected = np.asarray(whole(damaged))
+        first = (expected != sound).reshape(32, 8, 32, -1).any((1, 3)).argmax()
+        down, across = (8 * each + 8 for each in divmod(first, 32))
+        ours = run(queue, damaged, task_for(damaged, 256, 256, cut_view(0, 0, across, down)))
+        np.testing.assert_array_equal(ours, expected[:down, :across])
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -9,11 +9,15 @@
 enum {
     MAX_PIECES = 64,
     ROUND_PLACES = MAX_PLACES / 4, /* about what is decoded at a time, so that it stays in the cache */
+    LONGEST_SHORT = ROUND_PLACES / 2,
     FIRST_PLACE = 2 * MAX_MCU_SIZE, /* before it is room for a single MCU */
 #ifndef PIECE_BITS /* the fuzzer makes them small, so that small files are cut too */
     PIECE_BITS = 8192, /* the least that repays falling into step */
 #endif
 };
+
+/* A round of short segments ends only with a piece for every lane. */
+_Static_assert(ROUND_PLACES + LANES * (LONGEST_SHORT + 2 * MAX_MCU_SIZE) <= MAX_PLACES, "a round must fit");
 
 typedef struct {
     size_t start_bit, end_bit;
@@ -24,7 +28,7 @@ struct Entropy {
     Grid grid;
     const uint8_t *input, *input_end;
     int interval, segments_read, marker; /* MCUs in a segment, segments so far, and the marker after them */
-    bool are_long;
+    bool are_long, has_spare_bytes;
     Scratch data; /* of `segments`, without stuffed zeros */
     Segment segments[MAX_PIECES];
     int segment, segment_count;
@@ -100,14 +104,14 @@ static void guess_pieces(Entropy *self, const Segment *segment) {
     huffman_run(&self->huffman, self->data.data, self->stops, self->piece_count);
 }
 
-/* Takes the MCUs from `place` to where a lane stopped as the next, unless they are irregular. */
-static bool accept(Entropy *self, size_t place, const Lane *stop) {
+/* Takes the MCUs from `place` to where a lane stopped as the next, unless they are irregular.
+ * That goes for those past the crop too, as a fault in one block may show only in the next. */
+static bool take_run(Entropy *self, size_t place, const Lane *stop) {
     const Segment *segment = &self->segments[self->segment];
     const Grid *grid = &self->grid;
     int end = self->mcu + (stop->place - place) / grid->size;
-    if (stop->place % grid->size || stop->bit > segment->end_bit || end > segment->end ||
-        (end == segment->end && segment->end_bit - stop->bit >= 8))
-        return false;
+    if (stop->place % grid->size || stop->bit > segment->end_bit || end > segment->end) return false;
+    self->has_spare_bytes |= end == segment->end && segment->end_bit - stop->bit >= 8;
     self->run = self->huffman.coefficients + place + grid->gap;
     self->run_first = self->mcu, self->mcu = MIN(end, segment->needed_end), self->bit = stop->bit;
     unsigned untagged = 0, most = 1 << MAX_VALUE_BITS;
@@ -115,7 +119,7 @@ static bool accept(Entropy *self, size_t place, const Lane *stop) {
         int component = grid->components[block];
         for (end_block = block; end_block < grid->blocks && grid->components[end_block] == component;) end_block++;
         uint16_t dc = self->dc[component];
-        for (int16_t *mcu = self->run, *last = mcu + (self->mcu - self->run_first) * grid->size; mcu < last; mcu += grid->size)
+        for (int16_t *mcu = self->run, *last = mcu + (end - self->run_first) * grid->size; mcu < last; mcu += grid->size)
             for (int i = block * BLOCK_SIZE; i < end_block * BLOCK_SIZE; i += BLOCK_SIZE) {
                 int difference = mcu[i] - DC_TAG;
                 untagged |= difference + most;
@@ -143,11 +147,14 @@ static bool next_run(Entropy *self) {
         Lane *again = &self->retraced[self->piece], *stop = &self->stops[self->piece];
         while (again->place < stop->place && again->bit < self->bit) decode_one_mcu(self, again);
         if (again->place >= stop->place) continue;
-        if (again->bit == self->bit && again->place % self->grid.size == 0) return self->piece++, accept(self, again->place, stop);
+        if (again->bit == self->bit && again->place % self->grid.size == 0) {
+            self->piece++;
+            return take_run(self, again->place, stop);
+        }
         Lane single = {self->bit}; /* not in step yet */
         memset(self->huffman.coefficients, 0, self->grid.size * sizeof(int16_t));
         decode_one_mcu(self, &single);
-        return accept(self, 0, &single);
+        return take_run(self, 0, &single);
     }
 }
 
@@ -157,8 +164,9 @@ bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_
     self->grid = *grid;
     self->input = header->src->next_input_byte, self->input_end = self->input + header->src->bytes_in_buffer;
     self->interval = MIN(header->restart_interval ? (int)header->restart_interval : INT32_MAX, grid->across * grid->down);
-    self->are_long = self->interval > ROUND_PLACES / grid->size / 2 ||
+    self->are_long = self->interval > LONGEST_SHORT / grid->size ||
                      (self->interval == grid->across * grid->down && header->src->bytes_in_buffer > 2 * PIECE_BITS / 8);
+    self->has_spare_bytes = false;
     self->segments_read = self->segment = self->segment_count = self->mcu = 0;
     return true;
 }
@@ -172,8 +180,9 @@ const int16_t *entropy_mcus(Entropy *self, int mcu, int *count) {
     return self->run + (mcu - self->run_first) * self->grid.size;
 }
 
-/* For a crop of the whole picture: whether all of it is regular, and the file's end follows. */
+/* For a crop of the whole picture: whether all of it is regular, and nothing but the file's end follows. */
 bool entropy_ends_well(Entropy *self) {
     int count;
-    return entropy_mcus(self, self->grid.across * self->grid.down - 1, &count) && self->marker == JPEG_EOI;
+    return entropy_mcus(self, self->grid.across * self->grid.down - 1, &count) && !self->has_spare_bytes &&
+           self->marker == JPEG_EOI;
 }

@@ -6,7 +6,6 @@
 #include "scan.h"
 
 enum {
-    LOADED_BITS = 57,
     STEPS_PER_LOAD = 3,
 #ifndef LEAST_PAIRED /* the fuzzer's files are small */
     LEAST_PAIRED = 4096, /* bytes of a scan that repay building a table of pairs */
@@ -29,6 +28,15 @@ static Step step_for(const Table *table, int length, int code, bool positive) {
     return step;
 }
 
+/* Two symbols as one step. `prefix` is all the bits of the first. */
+static Step led_by(Step step, const Step *lead, int prefix) {
+    step.lead = prefix + lead->bias;
+    step.bias -= prefix << step.bits; /* it now lies above the second's bits; all this is modulo 16 bits */
+    step.bits += lead->bits, step.shift -= lead->bits;
+    step.advance += !step.fill; /* a block's end is where it was */
+    return step;
+}
+
 /* Fills in the steps whose index starts with the `lead->bits` bits of `prefix`: those of a whole
  * symbol that goes first, or none. */
 static void fill_lookup(Table *table, const Step *lead, int prefix) {
@@ -39,8 +47,7 @@ static void fill_lookup(Table *table, const Step *lead, int prefix) {
             for (int positive = 0; positive < 2; positive++) {
                 Step step = step_for(table, length, code, positive), *end = next + (1 << (room - 1 - length));
                 bool fits = step.bits && step.bits + lead->bits <= LOADED_BITS / STEPS_PER_LOAD;
-                step.lead = (lead->bits > 0) * (prefix + lead->bias), step.bias -= prefix << step.bits;
-                step.bits += lead->bits, step.shift -= lead->bits, step.advance += lead->bits && !step.fill;
+                if (lead->bits) step = led_by(step, lead, prefix);
                 while (fits && next < end) *next++ = step;
                 next = end;
             }
@@ -181,7 +188,7 @@ SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, 
 }
 #endif
 
-/* A lane's coefficients must start as zeros. It notices `end_bit` up to LATE_BITS late, and then ends
+/* A lane's coefficients must start as zeros. It notices `end_bit` up to LOADED_BITS late, and then ends
  * its MCU. On irregular data it may write part of a block past `end_place`. */
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
 #ifdef SIMD

@@ -69,7 +69,7 @@ static boolean supply_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
     if (!blocks || row < grid->rows.first || row >= grid->rows.end || column < grid->columns.first || column >= grid->columns.end)
         return TRUE;
     const int16_t *coefficients = entropy_mcus(jpeg->entropy, row * grid->across + column, &count);
-    if (!coefficients) ERREXIT(info, JWRN_HUFF_BAD_CODE);
+    if (!coefficients) longjmp(jpeg->escape, 1); /* to a second attempt, by libjpeg alone */
     for (int i = 0; i < grid->blocks; i++) memcpy(blocks[i], coefficients + i * BLOCK_SIZE, sizeof(JBLOCK));
     return TRUE;
 }

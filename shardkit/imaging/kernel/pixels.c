@@ -94,7 +94,7 @@ SIMD static bool decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane 
                 magnitudes |= inverse_dct(in, &plane, out);
         }
     }
-    /* No encoder makes values past 15 bits, but damage can, and libjpeg-turbo overflows in its own way. */
+    /* No encoder makes magnitudes of 2^14 or more. Damage can, and libjpeg-turbo overflows in its own way. */
     return _mm256_testz_si256(magnitudes, _mm256_set1_epi16((int16_t)0xC000));
 }
 

@@ -84,11 +84,12 @@ int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t
 #ifdef SIMD
     if (use_simd) *in = approach_marker(*in, end, out, ahead);
 #endif
-    for (const uint8_t *mark; (mark = memchr(*in, 0xFF, end - *in)) && mark + 1 < end;) {
-        size_t size = mark - *in + !mark[1];
+    for (;;) {
+        const uint8_t *mark = memchr(*in, 0xFF, end - *in);
+        bool is_last = !mark || mark + 1 == end;
+        size_t size = (mark ? mark : end) - *in + (!is_last && !mark[1]);
         if (out) *out = (uint8_t *)memcpy(*out, *in, size) + size;
-        *in = mark + 2;
-        if (mark[1]) return mark[1];
+        *in = is_last ? end : mark + 2;
+        if (is_last || mark[1]) return is_last ? 0 : mark[1];
     }
-    return 0;
 }

@@ -5,7 +5,8 @@
  *   huffman.c  decodes several pieces at once
  *   pixels.c   makes rows of pixels, in AVX2. Without that, or for rare samplings, libjpeg does
  *
- * It takes only regular data, of which it makes libjpeg-turbo's very pixels. jpeg.c gives all else to libjpeg. */
+ * It makes libjpeg-turbo's very pixels of *regular* data: what an encoder could have written. If what
+ * a crop needs is not regular, jpeg.c gives the file to libjpeg. */
 #ifndef SHARDKIT_SCAN_H
 #define SHARDKIT_SCAN_H
 
@@ -44,10 +45,13 @@ typedef struct {
 enum {
     LANES = 4,
     LOOKUP_BITS = 11,
-    LATE_BITS = 64,
+    LOADED_BITS = 57,             /* the least that eight bytes hold, from any bit of the first */
+    LATE_BITS = LOADED_BITS + 7, /* by which a lane may pass `end_bit` unawares, and a segment's padding */
     MAX_VALUE_BITS = 11,
     MAX_MCU_BYTES = MAX_MCU_SIZE * (16 + MAX_VALUE_BITS) / 8 + 16,
-    DC_TAG = 0x4000, /* added to a DC difference; a block whose first value lacks it is irregular */
+    /* Added to a DC difference. A block lacks it if it holds nonsense, or if a run of zeros went past
+     * the end of the block before. No other check finds either, which keeps them out of the loop. */
+    DC_TAG = 0x4000,
     MAX_PLACES = 3 << 17,
 };
 
@@ -64,7 +68,7 @@ enum { PAIRED_AC = -2, SINGLE_AC = -1 };
 typedef struct {
     Step lookup[1 << LOOKUP_BITS];
     JHUFF_TBL source;            /* a dataset's files share their tables, so keep what was built */
-    int kind;                    /* one of the above, or a DC table's advance */
+    int kind;                    /* one of the above, a DC table's advance, or 0 for no codes */
     int32_t limit[17], base[17]; /* by length: the first 16 bits past its codes, and a code's place in `source` */
 } Table;
 
