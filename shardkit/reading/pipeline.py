@@ -189,6 +189,8 @@ class Stages:
         fetch = (self._carrier or self._fetcher).fetch
         self._fetcher.prepare()
         early = [self._options.batch_size, _EARLY_SAMPLES]
+        # While one slot is held back, the first batch has the cores to itself.
+        held_back = [self._take(self._free_slots)]
         windows = self.schedule.windows(position)
         for window in windows if self._carrier else self._fetcher.foreseeing(windows):
             while len(window.samples):
@@ -199,6 +201,8 @@ class Stages:
                 fetched = self._fetcher.fetch_early(window, early.pop(0), slot) if early else None
                 if not fetched:
                     fetched, early = fetch(window, slot), []
+                if held_back and not early:
+                    self._free_slots.put(held_back.pop())
                 window = window[len(fetched.records) :]
                 self._windows.put((slot, fetched))
                 del fetched  # or a waiting thread would keep it alive
