@@ -190,6 +190,7 @@ class Fetcher:
             read = functools.partial(store.read_cached, file.shard.name, pieces(len(samples)))
             if not all(self._run([(file, offset, read)])) or time.monotonic() >= deadline:
                 return None
+        self._meter.count_read(total)
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
 
