@@ -3,19 +3,24 @@
     python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python]
 
 IMAGES is any folder of images. They are repeated to `--samples`, packed, and read from memory.
-The loaders run in turn, each in a new process that times whole epochs after one to warm up.
+The loaders take turns, each in a process of its own that times whole epochs after one to warm up.
 Medians are compared. A peer that is not installed is left out, with a note. `--against` names
 a built checkout of another version of shardkit, to time as well.
 """
 
+from __future__ import annotations  # FFCV runs on older Pythons
+
 import argparse
+import contextlib
 import functools
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import peer_loaders
@@ -24,7 +29,7 @@ from peer_loaders import BATCH, SIDE, Epoch
 from repeat import repeat_images
 
 PEERS = ["dali", "ffcv", "webdataset", "decode_only"]
-OTHER = "other_"
+OTHER, RATE = "other_", "images/s: "
 NOT_INSTALLED = 3
 
 
@@ -57,14 +62,37 @@ LOADERS: dict[str, Any] = {
 }
 
 
-def time_loader(name: str, dataset: Path, cores: int, seconds: float) -> float:
+def serve(name: str, dataset: Path, cores: int, seconds: float) -> None:
+    """Answers each line of input with a round."""
     try:
         epoch = LOADERS[name](dataset, cores)
     except ImportError as error:
         print(f"Leaving out {name}: {error}", file=sys.stderr)
         sys.exit(NOT_INSTALLED)
-    epoch()
-    return images_per_second(epoch, seconds)
+    for _ in sys.stdin:
+        epoch()  # to warm up, and to use what the loader had made ahead
+        print(f"\n{RATE}{images_per_second(epoch, seconds)}", flush=True)
+
+
+def start(args: argparse.Namespace, name: str, dataset: Path) -> subprocess.Popen[str]:
+    python = args.ffcv_python if name == "ffcv" else sys.executable
+    command = [python, __file__, dataset, f"--run={name.removeprefix(OTHER)}"]
+    command += [f"--cores={args.cores}", f"--seconds={args.seconds}"]
+    path = {"PYTHONPATH": str(args.against)} if name.startswith(OTHER) else {}
+    return subprocess.Popen(command, env=os.environ | path, stdin=PIPE, stdout=PIPE, text=True)
+
+
+def time_round(name: str, process: subprocess.Popen[str]) -> float | None:
+    """None if the loader is not installed. Between its rounds it is suspended."""
+    process.send_signal(signal.SIGCONT)
+    print(file=process.stdin, flush=True)
+    for line in process.stdout:
+        if line.startswith(RATE):
+            process.send_signal(signal.SIGSTOP)
+            return float(line.removeprefix(RATE))
+    if process.wait() != NOT_INSTALLED:
+        sys.exit(f"{name} failed.")
+    return None
 
 
 def prepare(args: argparse.Namespace, scratch: Path) -> Path:
@@ -78,23 +106,19 @@ def prepare(args: argparse.Namespace, scratch: Path) -> Path:
 
 
 def compare(args: argparse.Namespace, dataset: Path) -> None:
-    rates: dict[str, list[float]] = {name: [] for name in ["shardkit", *args.loaders]}
+    names = ["shardkit", *args.loaders]
     if args.against:
-        rates |= {OTHER + name: [] for name in ("shardkit", "shardkit_avx2")}
-    for _ in range(args.rounds):
-        for name in list(rates):
-            python = args.ffcv_python if name == "ffcv" else sys.executable
-            command = [python, __file__, dataset, f"--run={name.removeprefix(OTHER)}"]
-            command += [f"--cores={args.cores}", f"--seconds={args.seconds}"]
-            path = {"PYTHONPATH": str(args.against)} if name.startswith(OTHER) else {}
-            done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
-            if done.returncode == NOT_INSTALLED:
-                print(done.stderr, end="", file=sys.stderr)
-                del rates[name]
-            elif done.returncode:
-                sys.exit(f"{name} failed:\n{done.stderr}")
-            else:
-                rates[name].append(float(done.stdout.split()[-1]))
+        names += [OTHER + name for name in ("shardkit", "shardkit_avx2")]
+    processes, rates = {}, {}
+    with contextlib.ExitStack() as stack:
+        for name in dict.fromkeys(names):
+            process = stack.enter_context(start(args, name, dataset))
+            stack.callback(process.kill)
+            if time_round(name, process):  # not counted: it is the first to touch its memory
+                processes[name], rates[name] = process, []
+        for _ in range(args.rounds):
+            for name, process in processes.items():
+                rates[name].append(time_round(name, process))
     base = statistics.median(rates["shardkit"])
     print(f"{args.samples} images at {args.size} px, {args.cores} cores, {args.rounds} rounds")
     print(f"{'loader':<22}{'img/s':>8}{'range':>16}{'shardkit / loader':>20}")
@@ -117,7 +141,7 @@ def main() -> None:
     parser.add_argument("--run", choices=LOADERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:
-        print(time_loader(args.run, args.images, args.cores, args.seconds))
+        serve(args.run, args.images, args.cores, args.seconds)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             compare(args, prepare(args, Path(scratch)))
