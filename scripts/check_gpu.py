@@ -1,82 +1,96 @@
-"""Check shardkit on a GPU: pixels, races, memory, kernels, recipes and speed. Offline, without Ray.
+"""Check shardkit on a GPU: pixels, kernels, speed, races and memory. Offline, without Ray.
 
     pip install -e '.[cuda13]' torchvision timm nvidia-ml-py    # and DALI, to compare with it
-    python scripts/check_gpu.py [--device N] [--only CHECK ...] [--json FILE]
+    python scripts/check_gpu.py [--device N] [--only PART ...] [--json FILE] [--time-limit SECONDS]
 
-It exits with 1 if a check fails. The aims for speed are reported as met or missed, and do not fail.
-`--rehearse` runs the same code briefly on a simulated GPU, and its figures mean nothing.
+For a machine that cannot install or compile anything, see scripts/bundle_gpu_check.py.
+
+The most important parts run first, and one that fails, crashes or hangs does not stop the others.
+It exits with 1 if a part fails or the time runs out. The aims for speed are reported as met or
+missed, and do not fail. `--rehearse` runs the same code briefly on a simulated GPU, and its figures
+mean nothing.
 """
 
 import argparse
-import json
+import contextlib
+import math
+import signal
 import sys
 import tempfile
-import time
-import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-from bench.gpu import memory, pixels, speed
-from bench.gpu.bench import Bench, Rehearsal, Result
+from bench.gpu.report import Report
+from bench.gpu.supervisor import CannotRun, Part, supervise
 
-CHECKS = {
-    "pixels": pixels.check_pixels,
-    "races": pixels.check_races,
-    "memory": memory.check_memory,
-    "kernels": speed.time_kernels,
-    "recipes": speed.time_recipes,
-    "speed": speed.check_speed,  # last, as a peer may leave the device in any state
-}
+if TYPE_CHECKING:
+    from bench.gpu.bench import Bench
 
-
-def run(bench: Bench, names: list[str]) -> list[dict[str, Any]]:
-    results = []
-
-    def report(check: str, result: Result) -> None:
-        figures = ", ".join(f"{name} {value}" for name, value in result.figures.items())
-        print(f"{result.verdict:7}{check}: {result.name}: {figures}", flush=True)
-        results.append({"check": check, **vars(result)})
-
-    for name in (name for name in CHECKS if name in names):
-        try:
-            for result in CHECKS[name](bench):
-                report(name, result)
-        except Exception as error:
-            traceback.print_exc()
-            report(name, Result("stopped", "FAIL", {"by": repr(error)}))
-    return results
+PARTS = [
+    Part("pixels", "bench.gpu.pixels:check_pixels"),
+    Part("kernels", "bench.gpu.kernels:time_kernels"),
+    Part("speed", "bench.gpu.speed:time_gpu_decoder"),
+    Part("races", "bench.gpu.pixels:check_races"),
+    Part("dali", "bench.gpu.speed:compare_with_dali", runs_peers=True),
+    Part("memory", "bench.gpu.memory:check_memory"),
+    Part("recipes", "bench.gpu.speed:time_recipes"),
+    Part("others", "bench.gpu.speed:time_other_loaders", runs_peers=True),
+]
 
 
-def main() -> int:
+def seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)
+
+
+def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--device", type=int, help="by default the last, to see that 0 is spared")
-    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--images", type=Path, help="a folder of your own, for made-up ones")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    parser.add_argument("--rehearse", action="store_true")
-    options = parser.parse_args()
-    count = 2 if options.rehearse else torch.cuda.device_count()
-    index = count - 1 if options.device is None else options.device
-    if not 0 <= index < count:
-        parser.error(f"PyTorch finds {count} CUDA devices. Without one, only --rehearse runs.")
+    add, names = parser.add_argument, [part.name for part in PARTS]
+    add("--device", type=int, help="by default the last, to see that 0 is spared")
+    add("--only", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    add("--images", type=Path, help="a folder of your own, for made-up ones")
+    add("--json", type=Path, help="also write the results to this file, as they come")
+    add("--time-limit", type=seconds, default=math.inf, help="stop after so many seconds")
+    add(
+        "--patience", type=seconds, default=120, help="a part has hung after so many silent seconds"
+    )
+    add("--rehearse", action="store_true")
+    return parser
 
-    started = time.monotonic()
-    kind = Rehearsal if options.rehearse else Bench
+
+def main() -> int:
+    parser = argument_parser()
+    options = parser.parse_args()
+    path = options.json
+    if path and path.exists() and not path.is_file():
+        parser.error(f"--json replaces its file again and again, and {path} is not a plain file.")
+    parts = [part for part in PARTS if part.name in options.only]
+    try:
+        report = Report([part.name for part in parts], path and path.resolve())
+    except OSError as error:
+        parser.error(f"Cannot write {path}: {error.strerror}.")
+
+    def open_bench() -> "Bench":
+        from bench.gpu.bench import Bench, Rehearsal
+
+        kind = Rehearsal if options.rehearse else Bench
+        # A folder for each worker: the one before may have died while it wrote a dataset.
+        return kind(Path(tempfile.mkdtemp(dir=scratch)), options.device, options.images)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        tempfile.TemporaryDirectory() as folder,
-        kind(Path(folder), index, options.images) as bench,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        contextlib.suppress(KeyboardInterrupt),
     ):
-        machine = bench.describe()
-        print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
-        results = run(bench, options.only)
-    failures = sum(result["verdict"] == "FAIL" for result in results)
-    print(f"{failures} of {len(results)} failed, in {time.monotonic() - started:.0f} s")
-    if options.json:
-        options.json.write_text(json.dumps({"machine": machine, "results": results}, indent=2))
-    return 1 if failures else 0
+        try:
+            supervise(parts, open_bench, report, options.time_limit, options.patience)
+        except CannotRun as error:
+            parser.error(str(error))
+    print(report.summary())
+    return 0 if report.verdict == "passed" else 1
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import io
 import os
+import platform
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -18,17 +18,7 @@ from bench.repeat import find_images
 from PIL import Image
 
 import shardkit
-
-
-@dataclass
-class Result:
-    name: str
-    verdict: str  # ok or FAIL for a check, met or missed for an aim, and - for a figure
-    figures: dict[str, Any]
-
-
-def checked(name: str, passed: bool, **figures: Any) -> Result:
-    return Result(name, "ok" if passed else "FAIL", figures)
+from shardkit.imaging import native
 
 
 class Bench(contextlib.ExitStack):
@@ -37,13 +27,19 @@ class Bench(contextlib.ExitStack):
     assorted_count, large = 192, (4000, 3000)
     small_budget = 16 << 20
     seconds = 10.0  # of one measurement
+    timed_batches = 20
     model = "resnet50"
 
-    def __init__(self, folder: Path, index: int, images: Path | None = None) -> None:
+    def __init__(self, folder: Path, index: int | None, images: Path | None = None) -> None:
+        """Without an `index` it takes the last device."""
         super().__init__()
-        self.folder, self.index = folder, index
+        _require_kernel()
+        count = self._device_count()
+        self.folder, self.index = folder, count - 1 if index is None else index
+        if not 0 <= self.index < count:
+            sys.exit(f"PyTorch finds {count} CUDA devices. Without one, only --rehearse runs.")
         self.images = find_images(images)[: 8 * self.batch] if images else []
-        self.device = torch.device("cuda", index)
+        self.device = torch.device("cuda", self.index)
 
     def __enter__(self) -> Self:
         torch.cuda.set_device(self.index)
@@ -54,8 +50,10 @@ class Bench(contextlib.ExitStack):
         return {
             "device": self._device_name(),
             "cores": len(os.sched_getaffinity(0)),
+            "Python": platform.python_version(),
             "torch": torch.__version__,
             "CUDA": torch.version.cuda,
+            "C kernel": native.kernel.__file__,
         }
 
     def reader(self, dataset: Path, batch: int, **options: Any) -> shardkit.Reader:
@@ -68,6 +66,14 @@ class Bench(contextlib.ExitStack):
         pictures = [path.read_bytes() for path in self.images]
         return synthetic.write_dataset(
             self.folder / "typical", 4, 8 * self.batch, self.stored, pictures=pictures
+        )
+
+    @functools.cached_property
+    def doubled(self) -> Path:
+        """The same, packed at twice the size."""
+        pictures = [path.read_bytes() for path in self.images[: self.batch]]
+        return synthetic.write_dataset(
+            self.folder / "doubled", 4, 2 * self.batch, 2 * self.stored, pictures=pictures
         )
 
     @functools.cached_property
@@ -137,6 +143,9 @@ class Bench(contextlib.ExitStack):
         free, total = torch.cuda.mem_get_info(self.index)
         return total - free, "CUDA, for the whole device"
 
+    def _device_count(self) -> int:
+        return torch.cuda.device_count()
+
     def _device_name(self) -> str:
         return torch.cuda.get_device_name(self.index)
 
@@ -147,13 +156,14 @@ class Rehearsal(Bench):
     assorted_count, large = 12, (400, 300)
     small_budget = 1 << 20
     seconds = 0.1
+    timed_batches = 5
     model = "shufflenet_v2_x0_5"
 
     def __enter__(self) -> Self:
         sys.path.append(str(Path(__file__).parents[3] / "tests"))
         from support.simulated_gpu import simulate
 
-        self._cuda = self.enter_context(simulate(count=2))
+        self._cuda = self.enter_context(simulate(self._device_count()))
         self.device = torch.device("cpu")
         return self
 
@@ -168,7 +178,7 @@ class Rehearsal(Bench):
 
     def timestamp(self) -> Any:
         now = time.perf_counter()
-        return SimpleNamespace(now=now, elapsed_time=lambda later: later.now - now)
+        return SimpleNamespace(now=now, elapsed_time=lambda later: 1000 * (later.now - now))
 
     def other_stream(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -179,5 +189,19 @@ class Rehearsal(Bench):
     def driver_bytes(self) -> tuple[int, str]:
         return sum(self._cuda.pinned.values()), "the simulation, for pinned memory"
 
+    def _device_count(self) -> int:
+        return 2
+
     def _device_name(self) -> str:
         return "simulated"
+
+
+def _require_kernel() -> None:
+    if not native.kernel:
+        native.warn_if_slow()  # with the loader's own complaint
+        built = ", ".join(path.name for path in Path(native.__file__).parent.glob("_kernel.*.so"))
+        sys.exit(
+            f"The GPU decoder needs shardkit's C kernel, and Python {platform.python_version()} "
+            f"cannot use it (built: {built or 'none'}). Install shardkit again, or make a folder "
+            "for this Python with scripts/bundle_gpu_check.py."
+        )

@@ -1,9 +1,10 @@
 """Loaders that do the same work: random resized crop, flip and normalisation, to float32."""
 
-import importlib.util
 import itertools
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
 
 import torch
 from bench.gpu.bench import Bench
@@ -14,24 +15,18 @@ from shardkit import IMAGENET, Dataset, RandomResizedCrop
 Batches = Generator[Tensor, None, None]  # without end
 
 
-def available() -> dict[str, Callable[[Bench, int], Batches]]:
-    loaders = {"shardkit": shardkit_gpu, "shardkit on the CPU": shardkit_cpu}
-    if importlib.util.find_spec("nvidia.dali"):
-        loaders["DALI"] = dali
-    return loaders | {"torchvision": torchvision_cuda}
-
-
-def shardkit_gpu(bench: Bench, batch: int, decoder: str = "gpu") -> Batches:
-    crop = RandomResizedCrop(bench.side, flip=True)
-    options = {"decoder": decoder, "drop_last": True, "crop": crop, "normalize": IMAGENET}
-    with bench.reader(bench.typical, batch, **options) as reader:
+def shardkit_gpu(bench: Bench, batch: int, dataset: Path | None = None, **options: Any) -> Batches:
+    if "views" not in options:
+        options |= {"crop": RandomResizedCrop(bench.side, flip=True), "normalize": IMAGENET}
+    options = {"decoder": "gpu", "drop_last": True} | options
+    with bench.reader(dataset or bench.typical, batch, **options) as reader:
         while True:
             for images, _ in reader:
                 yield images
 
 
 def shardkit_cpu(bench: Bench, batch: int) -> Batches:
-    return shardkit_gpu(bench, batch, "cpu")
+    return shardkit_gpu(bench, batch, decoder="cpu")
 
 
 def dali(bench: Bench, batch: int) -> Batches:

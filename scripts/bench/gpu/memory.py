@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 
 import torch
-from bench.gpu.bench import Bench, Result, checked
+from bench.gpu.bench import Bench
+from bench.gpu.report import Result, checked
 
 from shardkit import IMAGENET, RandomResizedCrop, Reader
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench.gpu.bench import Bench, Result, checked
+from bench.gpu.bench import Bench
+from bench.gpu.report import Result, checked
 from torchvision import transforms
 
 from shardkit import IMAGENET, Batch, Buckets, CenterCrop, RandomResizedCrop, Reader, bucket_shapes
@@ -20,6 +21,7 @@ _BATCHES = 12  # of the assorted pictures: enough to use each buffer again sever
 def check_pixels(bench: Bench) -> Iterator[Result]:
     side = bench.side
     train = RandomResizedCrop(side, flip=True)
+    yield _compare(bench, "as packed", bench.typical, decoder="gpu", crop=train, limit=_BATCHES)
     cases: dict[str, dict[str, Any]] = {
         name: {"crop": RandomResizedCrop(side, flip=True, interpolation=name)}
         for name in INTERPOLATIONS
@@ -32,7 +34,6 @@ def check_pixels(bench: Bench) -> Iterator[Result]:
     cases["small budget"] = {"crop": train, "gpu_bytes": bench.small_budget, "least_on_gpu": 0.5}
     for name, options in cases.items():
         yield _compare(bench, name, bench.assorted, decoder="gpu", **options)
-    yield _compare(bench, "as packed", bench.typical, decoder="gpu", crop=train, limit=_BATCHES)
     for name, views in STANDARD.items():
         yield _compare(bench, name, bench.typical, decoder="gpu", views=views(transforms), limit=2)
     yield _compare(bench, "PNG", bench.lossless, least_on_gpu=0, decoder="gpu", crop=train)
