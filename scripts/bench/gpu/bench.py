@@ -27,7 +27,6 @@ class Bench(contextlib.ExitStack):
     assorted_count, large = 192, (4000, 3000)
     small_budget = 16 << 20
     seconds = 10.0  # of one measurement
-    timed_batches = 20
     model = "resnet50"
 
     def __init__(self, folder: Path, index: int | None, images: Path | None = None) -> None:
@@ -156,7 +155,6 @@ class Rehearsal(Bench):
     assorted_count, large = 12, (400, 300)
     small_budget = 1 << 20
     seconds = 0.1
-    timed_batches = 5
     model = "shufflenet_v2_x0_5"
 
     def __enter__(self) -> Self:

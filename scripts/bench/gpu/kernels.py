@@ -1,9 +1,7 @@
 """Each kernel's time for a batch."""
 
-import collections
 import contextlib
 import itertools
-import statistics
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +16,8 @@ from shardkit.bench.recipes.standard import deit
 from shardkit.imaging.cuda import gpu
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.imaging.native import kernel
+
+_BATCHES = 10
 
 
 def time_kernels(bench: Bench) -> Iterator[Result]:
@@ -35,19 +35,20 @@ def time_kernels(bench: Bench) -> Iterator[Result]:
 
 
 def _milliseconds(bench: Bench, batches: loaders.Batches) -> dict[str, float]:
-    """Medians over batches, with one batch on the device at a time."""
+    """The mean for a batch, with one batch on the device at a time."""
     launch, decode, alone = gpu.Gpu.launch, RoundRunner.decode, threading.Lock()
-    decodes: list[tuple[int, list[tuple[str, Any, Any]]]] = []  # its images, and its launches
+    marks: list[tuple[str, Any, Any]] = []
+    counts: list[int] = []
 
     def timed_launch(device: gpu.Gpu, what: gpu.Launch, *memory: Any) -> None:
-        bench.sleep(0.005)  # lets the host get ahead, or its own time would be measured
+        bench.sleep(0.01)  # lets the host get ahead, or its own time would be measured
         before = bench.timestamp()
         launch(device, what, *memory)
-        decodes[-1][1].append((kernel.GPU_KERNELS[what[0]][0], before, bench.timestamp()))
+        marks.append((kernel.GPU_KERNELS[what[0]][0], before, bench.timestamp()))
 
     def decode_alone(runner: RoundRunner, encoded: Any, tasks: Any, *rest: Any) -> Any:
         with alone:
-            decodes.append((len(tasks), []))
+            counts.append(len(tasks))
             return decode(runner, encoded, tasks, *rest)
 
     with (
@@ -57,13 +58,12 @@ def _milliseconds(bench: Bench, batches: loaders.Batches) -> dict[str, float]:
     ):
         next(batches)
         with alone:
-            decodes.clear()
-        for _ in itertools.islice(batches, bench.timed_batches):
+            marks.clear()
+            counts.clear()
+        for _ in itertools.islice(batches, _BATCHES):
             pass
     bench.synchronize()
-    totals = [collections.defaultdict(float) for _ in decodes]
-    for total, (images, launches) in zip(totals, decodes, strict=True):
-        for name, before, after in launches:
-            total[name] += before.elapsed_time(after) * bench.batch / images
-    names = [name for name, _ in kernel.GPU_KERNELS]
-    return {name: statistics.median(total[name] for total in totals) for name in names}
+    times = {name: 0.0 for name, _ in kernel.GPU_KERNELS}
+    for name, before, after in marks:
+        times[name] += before.elapsed_time(after) * bench.batch / sum(counts)
+    return times
