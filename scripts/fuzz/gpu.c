@@ -6,16 +6,18 @@
 enum { ARENA = 1 << 20 };
 
 /* Let the sanitizer see an access that leaves its region, though it stays in the arena. */
-static void guard_regions(uint8_t *arena, size_t uploaded) {
+static void guard_regions(uint8_t *arena) {
     const Round *round = (const Round *)arena;
     const Picture *p = (const Picture *)(arena + round->pictures);
     const Rendering *r = (const Rendering *)(arena + round->renderings);
-    uint32_t regions[] = {round->storages, round->pictures, round->renderings, round->statuses, p->codes, p->quantisers,
-                          p->pieces, p->words, p->lookups, p->coefficients, p->planes, r->operations, r->taps,
-                          r->canvases[0], r->canvases[1], r->tallies, r->tables};
-    ASAN_POISON_MEMORY_REGION(arena + uploaded, p->planes - uploaded);
-    for (size_t i = 0; i < sizeof regions / sizeof *regions; i++)
-        if (regions[i]) ASAN_POISON_MEMORY_REGION(arena + regions[i] - REGION_GAP, REGION_GAP);
+    uint32_t uploaded[] = {round->storages, round->pictures, round->renderings, round->statuses, p->codes,
+                           p->quantisers,   p->pieces,       p->words,          r->operations};
+    uint32_t scratch[] = {p->lookups, p->coefficients, p->planes, r->taps, r->canvases[0], r->canvases[1], r->tallies, r->tables};
+    ASAN_POISON_MEMORY_REGION(arena + round->size, ARENA - round->size);
+    for (size_t i = 0; i < sizeof uploaded / sizeof *uploaded; i++)
+        if (uploaded[i]) ASAN_POISON_MEMORY_REGION(arena + uploaded[i] - REGION_GAP, REGION_GAP);
+    for (size_t i = 0; i < sizeof scratch / sizeof *scratch; i++)
+        if (scratch[i]) ASAN_POISON_MEMORY_REGION(arena + round->scratch + scratch[i] - REGION_GAP, REGION_GAP);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -32,11 +34,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     ASAN_UNPOISON_MEMORY_REGION(arena, ARENA);
     memset(arena, data[15], ARENA); /* what an earlier round left */
     memcpy(arena, upload, staging.uploaded);
-    guard_regions(arena, staging.uploaded);
+    guard_regions(arena);
 
     size_t length = output_size(&output);
     uint8_t *out = memset(malloc(length), 0x5A, length);
-    for (Launch launch = {.kernel = -1}; next_launch(&staging, &launch);) emulate_launch(launch, arena, out, task.checksum);
+    Launch launches[most_launches(&staging)];
+    for (size_t i = 0, count = list_launches(&staging, launches); i < count; i++)
+        emulate_launch(launches[i], arena, out, task.checksum);
     if (!arena[staging.statuses]) {
         Worker worker = {0};
         output.out = malloc(length);

@@ -55,12 +55,16 @@ def stage(
 
     Returns how many it took, the bytes to upload, where in them the pictures' statuses (uint32)
     lie, and the launches: each a kernel, the blocks in a row of its grid, the rows, and the step.
+    The upload starts with the size of the arena that the round needs (uint32).
     """
 
 def emulate(
     launch: tuple[int, int, int, int], arena: np.ndarray, out: np.ndarray, seed: int, /
-) -> None:
-    """Run one launch on the CPU; in shuffled order unless `seed` is 0. It trusts the arena."""
+) -> tuple[int, int, int]:
+    """Run one launch on the CPU; in shuffled order unless `seed` is 0. It trusts the arena.
+
+    Returns its items of work, the Huffman symbols that it read, and the most that one thread did.
+    """
 
 def crc32(data: bytes | bytearray | memoryview, /) -> int:
     """zlib's, many times faster. It keeps the GIL."""

@@ -111,14 +111,21 @@ static void spread_channels(int code, uint8_t *restrict pixels, size_t size) {
     uint8_t tables[3][256];
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++) counts[channel][pixels[at + channel]]++;
-    for (int channel = 0; channel < 3; channel++) spread_levels(code, counts[channel], tables[channel]);
+    for (int channel = 0; channel < 3; channel++) {
+        Spread spread = spread_of(counts[channel]);
+        for (unsigned level = 0, darker = 0; level < 256; darker += counts[channel][level++])
+            tables[channel][level] = spread_level(code, spread, level, darker);
+    }
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++) pixels[at + channel] = tables[channel][pixels[at + channel]];
 }
 
 INLINE void sharpen(const uint8_t *restrict in, uint8_t *restrict out, size_t stride, size_t size, float factor) {
     /* As one long row, whose border values are then put back. */
-    for (size_t at = stride + 3; at + stride + 3 < size; at++) out[at] = sharpened(in + at, 3, stride, factor);
+    for (size_t at = stride + 3; at + stride + 3 < size; at++) {
+        const uint8_t *here = in + at, *above = here - stride, *below = here + stride;
+        out[at] = sharpened(*here, above[-3] + *above + above[3] + here[-3] + here[3] + below[-3] + *below + below[3], factor);
+    }
     memcpy(out, in, stride);
     memcpy(out + size - stride, in + size - stride, stride);
     for (size_t at = stride; at < size; at += stride) memcpy(out + at - 3, in + at - 3, 6);

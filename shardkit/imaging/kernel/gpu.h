@@ -1,4 +1,5 @@
-/* The host's share of GPU decoding: stage.c prepares a round, and emulate.c runs one without a GPU. */
+/* The host's share of GPU decoding: stage.c prepares a round, launches.c lists its kernels,
+ * and emulate.c runs them without a GPU. */
 #include "kernel.h"
 
 #include "../cuda/kernels/kernels.h"
@@ -31,8 +32,14 @@ typedef struct {
 /* Take as many of the job's tasks as fit, and at least one. Their sizes must have been checked. */
 void stage_round(Staging *staging, const Job *job);
 
-/* Go on to the round's next launch, if it has one. The first follows a kernel of -1. */
-bool next_launch(const Staging *staging, Launch *launch);
+/* In order. The second returns how many there are. */
+size_t most_launches(const Staging *staging);
+size_t list_launches(const Staging *staging, Launch *launches);
+
+/* What a launch did, in units that do not depend on a device. */
+typedef struct {
+    int64_t items, symbols, slowest; /* the last is the most Huffman symbols that one thread read */
+} Effort;
 
 /* Its threads run in order if `seed` is 0, else in an order that the seed picks. */
-void emulate_launch(Launch launch, uint8_t *arena, uint8_t *out, uint32_t seed);
+Effort emulate_launch(Launch launch, uint8_t *arena, uint8_t *out, uint32_t seed);

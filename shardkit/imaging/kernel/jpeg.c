@@ -115,7 +115,7 @@ static const char *decode_by_libjpeg(Worker *worker) {
 static const char *decode_region(Worker *worker, bool try_own_entropy) {
     Jpeg *jpeg = worker->jpeg;
     Header *header = &jpeg->info;
-    jpeg->own_entropy = try_own_entropy && is_plain_scan(header);
+    jpeg->own_entropy = try_own_entropy && is_plain_scan(header, MAX_BLOCKS);
     if (!jpeg->own_entropy) return worker->strict ? IRREGULAR : decode_by_libjpeg(worker);
 
     const Resizer *resizer = &worker->resizer;

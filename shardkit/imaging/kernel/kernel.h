@@ -22,7 +22,7 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define SIMD __attribute__((target("avx2,bmi2,pclmul")))
+#define SIMD __attribute__((target("avx2,bmi,bmi2,pclmul")))
 #define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi")))
 #endif
 

@@ -274,14 +274,14 @@ static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *list_launches(const Staging *staging) {
-    PyObject *list = PyList_New(0);
-    for (Launch launch = {.kernel = -1}; list && next_launch(staging, &launch);) {
-        PyObject *item = Py_BuildValue("iiii", launch.kernel, launch.blocks, launch.rows, launch.step);
-        if (!item || PyList_Append(list, item)) Py_CLEAR(list);
-        Py_XDECREF(item);
+static PyObject *describe_round(const Staging *staging, const Launch *launches, size_t count) {
+    PyObject *list = launches ? PyList_New(count) : PyErr_NoMemory();
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *item = Py_BuildValue("iiii", launches[i].kernel, launches[i].blocks, launches[i].rows, launches[i].step);
+        if (item) PyList_SET_ITEM(list, i, item);
+        else Py_CLEAR(list);
     }
-    return list;
+    return list ? Py_BuildValue("nnnN", staging->pictures, staging->uploaded, staging->statuses, list) : NULL;
 }
 
 static PyObject *stage(PyObject *module, PyObject *args) {
@@ -297,15 +297,21 @@ static PyObject *stage(PyObject *module, PyObject *args) {
     bool ok = check_aligned(&upload, 16) &&
               ((size && MIN(upload.len, arena_size) >= least) || refuse("no tasks, or no room for them")) &&
               hold_tasks(&held, tasks, size) && hold_outputs(&held, outputs, true);
+    PyObject *round = NULL;
     if (ok) {
+        Launch *launches;
+        size_t count;
         Py_BEGIN_ALLOW_THREADS
         stage_round(&staging, &held.job);
+        launches = malloc(most_launches(&staging) * sizeof(Launch));
+        count = launches ? list_launches(&staging, launches) : 0;
         Py_END_ALLOW_THREADS
+        round = describe_round(&staging, launches, count);
+        free(launches);
     }
-    PyObject *launches = ok ? list_launches(&staging) : NULL;
     release(&held);
     PyBuffer_Release(&upload);
-    return launches ? Py_BuildValue("nnnN", staging.pictures, staging.uploaded, staging.statuses, launches) : NULL;
+    return round;
 }
 
 static PyObject *emulate(PyObject *module, PyObject *args) {
@@ -317,14 +323,15 @@ static PyObject *emulate(PyObject *module, PyObject *args) {
     bool ok = (((unsigned)launch.kernel < KERNELS && launch.blocks > 0 && launch.rows > 0 && launch.step >= 0) ||
                refuse("no such launch")) &&
               check_aligned(&arena, 16) && check_aligned(&out, 4);
+    Effort effort = {0};
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        emulate_launch(launch, arena.buf, out.buf, seed);
+        effort = emulate_launch(launch, arena.buf, out.buf, seed);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&arena);
     PyBuffer_Release(&out);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return ok ? Py_BuildValue("LLL", (long long)effort.items, (long long)effort.symbols, (long long)effort.slowest) : NULL;
 }
 
 static PyObject *crc32(PyObject *module, PyObject *data) {

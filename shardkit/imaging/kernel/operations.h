@@ -83,6 +83,11 @@ INLINE uint32_t pack_pixel(int r, int g, int b) { return r | g << 8 | b << 16; }
 INLINE int channel_of(uint32_t word, int channel) { return word >> 8 * channel & 255; }
 INLINE uint32_t pixel_at(const uint8_t *bytes) { return pack_pixel(bytes[0], bytes[1], bytes[2]); }
 
+/* Four-byte pixels are such words already, and take one load. */
+INLINE uint32_t pixel_in(const uint8_t *picture, int step, int64_t number) {
+    return step == 4 ? ((const uint32_t *)picture)[number] : pixel_at(picture + step * number);
+}
+
 INLINE int grey_of(uint32_t word) {
     return (19595 * channel_of(word, 0) + 38470 * channel_of(word, 1) + 7471 * channel_of(word, 2) + 32768) >> 16;
 }
@@ -117,30 +122,35 @@ INLINE uint32_t hue_turned(uint32_t word, int amount) {
     return pack_pixel(r, g, b);
 }
 
-/* One channel's new levels under autocontrast or equalize, from how often it has each level. */
-INLINE void spread_levels(int code, const uint32_t *counts, uint8_t *table) {
-    int low = 0, high = 255;
-    while (low < 255 && !counts[low]) low++;
-    while (high > low && !counts[high]) high--;
-    uint64_t below_high = 0;
-    for (int level = 0; level < high; level++) below_high += counts[level];
-    uint64_t step = below_high / 255, passed = step / 2;
-    double scale = 255.0 / MAX(high - low, 1), offset = -low * scale;
-    for (int level = 0; level < 256; passed += counts[level++]) {
-        if (code == OP_AUTOCONTRAST && high > low) table[level] = to_level((int)(level * scale + offset));
-        else if (code == OP_EQUALIZE && step) table[level] = passed < 255 * step ? passed / step : 255;
-        else table[level] = level;
+/* What autocontrast and equalize need to know of a channel. */
+typedef struct {
+    int low, high;       /* the levels that it has */
+    uint32_t below_high; /* pixels */
+} Spread;
+
+INLINE Spread spread_of(const uint32_t *counts) {
+    Spread spread = {255, 0, 0};
+    uint32_t passed = 0;
+    for (int level = 0; level < 256; passed += counts[level++])
+        if (counts[level]) spread.low = MIN(spread.low, level), spread.high = level, spread.below_high = passed;
+    return spread;
+}
+
+/* `darker` counts the channel's pixels below this level. */
+INLINE int spread_level(int code, Spread spread, int level, uint32_t darker) {
+    if (code == OP_EQUALIZE) {
+        uint32_t step = spread.below_high / 255;
+        return step ? (int)MIN((darker + step / 2) / step, 255) : level;
     }
+    double scale = 255.0 / MAX(spread.high - spread.low, 1), offset = -spread.low * scale;
+    return spread.high > spread.low ? to_level((int)(level * scale + offset)) : level;
 }
 
 /* Neighbourhoods */
 
-/* For a value that is not on the picture's border, which sharpness leaves alone. */
-INLINE int sharpened(const uint8_t *value, int step, int64_t stride, float factor) {
-    const uint8_t *above = value - stride, *below = value + stride;
-    uint16_t sum = above[-step] + above[0] + above[step] + value[-step] + 5 * value[0] + value[step] +
-                   below[-step] + below[0] + below[step] + 6;
-    return blend(sum / 13, value[0], factor);
+/* `around` is the sum of its eight neighbours. Sharpness leaves the picture's border alone. */
+INLINE int sharpened(int level, uint16_t around, float factor) {
+    return blend((uint16_t)(around + 5 * level + 6) / 13, level, factor);
 }
 
 /* Half of all the weight: that of the centre's half, and of the taps on one side. If `weights` is
@@ -196,16 +206,18 @@ INLINE void tap_weights(int taps, int phase, int *weights) {
 
 /* The colour at a position inside the picture. */
 INLINE uint32_t interpolated(int taps, const uint8_t *picture, int step, int width, int height, uint32_t x, uint32_t y) {
-    if (taps == 1) return pixel_at(picture + step * ((int64_t)(y >> 16) * width + (x >> 16)));
+    if (taps == 1) return pixel_in(picture, step, (int64_t)(y >> 16) * width + (x >> 16));
     int across[4], down[4], sums[3] = {0, 0, 0};
     tap_weights(taps, tap_phase(x), across);
     tap_weights(taps, tap_phase(y), down);
     UNROLLED for (int j = 0; j < taps; j++) {
         int64_t row = clamp(first_tap(y, taps) + j, 0, height - 1);
+        int line[3] = {0, 0, 0};
         UNROLLED for (int i = 0; i < taps; i++) {
-            const uint8_t *pixel = picture + step * (row * width + clamp(first_tap(x, taps) + i, 0, width - 1));
-            UNROLLED for (int channel = 0; channel < 3; channel++) sums[channel] += pixel[channel] * across[i] * down[j];
+            uint32_t pixel = pixel_in(picture, step, row * width + clamp(first_tap(x, taps) + i, 0, width - 1));
+            UNROLLED for (int channel = 0; channel < 3; channel++) line[channel] += channel_of(pixel, channel) * across[i];
         }
+        UNROLLED for (int channel = 0; channel < 3; channel++) sums[channel] += line[channel] * down[j];
     }
     int shift = 2 * TAP_BITS;
     return pack_pixel(to_level(sums[0] >> shift), to_level(sums[1] >> shift), to_level(sums[2] >> shift));
@@ -220,7 +232,7 @@ INLINE uint32_t padded(const Pad *pad, const uint8_t *picture, int step, int wid
     const Box *box = &pad->picture;
     if (pad->edge == EDGE_CONSTANT && !box_holds(box, x, y)) return pixel_at(pad->fill);
     int64_t row = box->top + source_of(y - box->top, box->bottom - box->top, pad->edge);
-    return pixel_at(picture + step * (row * width + box->left + source_of(x - box->left, box->right - box->left, pad->edge)));
+    return pixel_in(picture, step, row * width + box->left + source_of(x - box->left, box->right - box->left, pad->edge));
 }
 
 /* Erasing */

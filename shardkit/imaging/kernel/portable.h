@@ -12,11 +12,13 @@ typedef int int32_t;
 typedef long long int64_t;
 #define INLINE static __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #else
 #include <stdbool.h>
 #include <stdint.h>
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED
+#define ROLLED
 #endif
 
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))

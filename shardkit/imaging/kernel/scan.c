@@ -15,8 +15,9 @@ static bool is_sound(JHUFF_TBL *const tables[NUM_HUFF_TBLS], int number, bool is
     return true;
 }
 
-/* One sequential Huffman scan of 8-bit samples, with every component in order, and all its tables. */
-bool is_plain_scan(Header *header) {
+/* One sequential Huffman scan of 8-bit samples, with every component in order, and all its tables.
+ * An MCU has at most so many blocks. */
+bool is_plain_scan(Header *header, int most_blocks) {
     if (header->comps_in_scan != header->num_components || header->progressive_mode || header->arith_code ||
         header->data_precision != 8 || header->Ss || header->Se != BLOCK_SIZE - 1 || header->Ah || header->Al)
         return false;
@@ -29,7 +30,7 @@ bool is_plain_scan(Header *header) {
             return false;
         blocks += part->h_samp_factor * part->v_samp_factor;
     }
-    return blocks <= MAX_BLOCKS || header->num_components == 1;
+    return blocks <= most_blocks || header->num_components == 1;
 }
 
 /* Grey, or YCbCr as 4:4:4, 4:2:2 or 4:2:0. */
@@ -57,21 +58,39 @@ Grid grid_under(Header *header, Span columns, Span rows) {
     return grid;
 }
 
+/* The code of the marker that `mark` starts, perhaps with fill bytes, or 0 if it is none. */
+INLINE int read_marker(const uint8_t *mark, const uint8_t *end, const uint8_t **after) {
+    while (mark < end && *mark == 0xFF) mark++;
+    *after = mark + (mark < end);
+    return mark < end ? *mark : 0;
+}
+
 #ifdef SIMD
+SIMD INLINE uint64_t equal_bytes(__m256i low, __m256i high, char value) {
+    __m256i values = _mm256_set1_epi8(value);
+    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(low, values)) |
+           (uint64_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(high, values)) << 32;
+}
+
 /* Does most of `next_marker`'s work, and stops at a marker or near the end. Every 200th byte or so is
  * stuffed, and two library calls for each would take as long as all the rest of staging for a GPU.
  * Meanwhile it fetches the bytes `ahead`, such as the next sample's, whose checksum would wait for memory. */
 SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
     uint8_t *to = out ? *out : NULL;
-    while (end - in > 33) {
+    while (end - in > 65) {
         __builtin_prefetch((const void *)((uintptr_t)in + ahead), 0, 2);
-        __m256i bytes = _mm256_loadu_si256((const __m256i *)in), after = _mm256_loadu_si256((const __m256i *)(in + 1));
-        uint32_t marks = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-1)));
-        if (marks & ~_mm256_movemask_epi8(_mm256_cmpeq_epi8(after, _mm256_setzero_si256()))) break;
-        if (to) _mm256_storeu_si256((__m256i *)to, bytes);
-        int size = to && marks ? __builtin_ctz(marks) + 1 : 32;
-        in += size + (to && marks);
-        if (to) to += size;
+        const __m256i *here = (const __m256i *)in, *next = (const __m256i *)(in + 1);
+        __m256i low = _mm256_loadu_si256(here), high = _mm256_loadu_si256(here + 1);
+        uint64_t marks = equal_bytes(low, high, -1), zeros = equal_bytes(_mm256_loadu_si256(next), _mm256_loadu_si256(next + 1), 0);
+        if (to) {
+            _mm256_storeu_si256((__m256i *)to, low), _mm256_storeu_si256((__m256i *)to + 1, high);
+            size_t size = _tzcnt_u64(marks);
+            if (marks & -marks & ~zeros) return *out = to + size, in + size;
+            to += size + !!marks, in += size + 2 * !!marks;
+        } else {
+            if (marks & ~zeros) return in + _tzcnt_u64(marks & ~zeros);
+            in += 64;
+        }
     }
     if (out) *out = to;
     return in;
@@ -81,15 +100,16 @@ SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end
 /* Step past the next marker and return its code, or 0 if there is none. With `out`, copy the bytes
  * before it there, less their stuffed zeros. */
 int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
+    const uint8_t *at = *in;
 #ifdef SIMD
-    if (use_simd) *in = approach_marker(*in, end, out, ahead);
+    if (use_simd) at = approach_marker(at, end, out, ahead);
 #endif
-    for (;;) {
-        const uint8_t *mark = memchr(*in, 0xFF, end - *in);
-        bool is_last = !mark || mark + 1 == end;
-        size_t size = (mark ? mark : end) - *in + (!is_last && !mark[1]);
-        if (out) *out = (uint8_t *)memcpy(*out, *in, size) + size;
-        *in = is_last ? end : mark + 2;
-        if (is_last || mark[1]) return is_last ? 0 : mark[1];
+    while (at < end && (at[0] != 0xFF || (at + 1 < end && !at[1]))) {
+        const uint8_t *mark = memchr(at, 0xFF, end - at);
+        bool is_stuffed = mark && mark + 1 < end && !mark[1];
+        size_t size = (mark ? mark : end) - at + is_stuffed;
+        if (out) *out = (uint8_t *)memcpy(*out, at, size) + size;
+        at += size + is_stuffed;
     }
+    return read_marker(at, end, in);
 }

@@ -20,7 +20,7 @@ typedef const struct jpeg_decompress_struct Header;
 
 enum { MAX_BLOCKS = 8, MAX_MCU_SIZE = MAX_BLOCKS * BLOCK_SIZE };
 
-bool is_plain_scan(Header *header);
+bool is_plain_scan(Header *header, int most_blocks);
 bool has_usual_colours(Header *header);
 int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead);
 

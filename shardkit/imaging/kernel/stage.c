@@ -2,7 +2,6 @@
  * its views need. Whatever is not a plain baseline JPEG is declined, and the CPU decodes it. */
 #include "gpu.h"
 #include "scan.h"
-#include <limits.h>
 #include <setjmp.h>
 
 enum {
@@ -13,11 +12,10 @@ enum {
     MAX_OUTPUT = 1 << 28,   /* pixels */
     MAX_SCAN = 1 << 28,     /* bytes, as positions count bits */
     SHARED_CODES = 8,
-    USUAL_THREADS = 1 << 12,
 };
 
 typedef enum { STAGED, DECLINED, NO_ROOM } Outcome;
-typedef HuffmanCode Codes[2 * MAX_CHANNELS]; /* for each component, DC and then AC */
+typedef HuffmanCode Codes[2 * MAX_CHANNELS]; /* pairs of DC and AC */
 
 typedef struct {
     struct jpeg_decompress_struct info; /* first, so that the callback can find the rest */
@@ -26,7 +24,7 @@ typedef struct {
     Staging *staging;
     const Job *job;
     const uint8_t *next_sample;
-    int64_t front, back; /* what lies between them is free */
+    int64_t uploaded, scratch; /* bytes so far */
     const Picture *code_owners[SHARED_CODES]; /* a dataset's pictures mostly have the same codes */
 } Stager;
 
@@ -38,12 +36,13 @@ static void on_message(j_common_ptr info, int level) {
 
 static int64_t region_size(int64_t size) { return REGION_GAP + (size + 15) / 16 * 16; }
 
-static uint32_t take_front(Stager *self, int64_t size) {
-    self->front += region_size(size);
-    return self->front - region_size(size) + REGION_GAP;
+static uint32_t take(int64_t *used, int64_t size) {
+    *used += region_size(size);
+    return *used - region_size(size) + REGION_GAP;
 }
 
-static uint32_t take_back(Stager *self, int64_t size) { return (self->back -= region_size(size)) + REGION_GAP; }
+static uint32_t take_upload(Stager *self, int64_t size) { return take(&self->uploaded, size); }
+static uint32_t take_scratch(Stager *self, int64_t size) { return take(&self->scratch, size); }
 
 static void copy_code(HuffmanCode *code, const JHUFF_TBL *table) {
     int count = 0;
@@ -51,14 +50,43 @@ static void copy_code(HuffmanCode *code, const JHUFF_TBL *table) {
     memcpy(code->values, table->huffval, count);
 }
 
-static void read_format(Header *header, Picture *p, Codes codes) {
-    Grid grid = grid_under(header, p->columns, p->rows);
-    p->components = header->num_components, p->luma_across = grid.luma_across, p->luma_down = grid.luma_down;
-    p->mcus_across = grid.across, p->mcu_columns = grid.columns, p->mcu_rows = grid.rows;
-    for (int i = 0; i < p->components; i++) {
+static void read_codes(Header *header, Picture *p, Codes codes) {
+    for (int i = 0; i < p->component_count; i++) {
         copy_code(&codes[2 * i], header->dc_huff_tbl_ptrs[header->comp_info[i].dc_tbl_no]);
         copy_code(&codes[2 * i + 1], header->ac_huff_tbl_ptrs[header->comp_info[i].ac_tbl_no]);
+        if (!i || memcmp(&codes[2 * i], &codes[2 * i - 2], 2 * sizeof *codes)) p->code_pairs = i + 1;
     }
+}
+
+/* libjpeg smooths only what is stretched twofold, and across only if it is over two samples wide. */
+static int smoothing_of(const Component *part, int width) {
+    bool across = part->stretch_across == 2 && part->stretch_down <= 2 && width > 4;
+    bool down = part->stretch_down == 2 && (across || part->stretch_across == 1);
+    return across * SMOOTH_ACROSS | down * SMOOTH_DOWN;
+}
+
+/* False unless it is grey, YCbCr or RGB, in a sampling that libjpeg takes. `p` has its crop. */
+static bool read_layout(Header *header, Picture *p) {
+    bool grey = header->jpeg_color_space == JCS_GRAYSCALE;
+    p->is_rgb = header->jpeg_color_space == JCS_RGB;
+    if (!grey && !p->is_rgb && header->jpeg_color_space != JCS_YCbCr) return false;
+    int across = grey ? 1 : header->max_h_samp_factor, down = grey ? 1 : header->max_v_samp_factor;
+    p->component_count = header->num_components;
+    for (int i = 0; i < p->component_count; i++) {
+        Component *part = p->components + i;
+        part->across = grey ? 1 : header->comp_info[i].h_samp_factor;
+        part->down = grey ? 1 : header->comp_info[i].v_samp_factor;
+        if (across % part->across || down % part->down) return false;
+        part->stretch_across = across / part->across, part->stretch_down = down / part->down;
+        part->smoothing = smoothing_of(part, p->width), part->first_block = p->mcu_blocks;
+        for (int n = 0; n < part->across * part->down; n++) p->block_components |= i << 2 * p->mcu_blocks++;
+    }
+    p->mcus_across = divide_up(p->width, BLOCK_SIDE * across);
+    p->mcu_count = p->mcus_across * divide_up(p->height, BLOCK_SIDE * down);
+    p->segment_mcus = header->restart_interval ? (int)header->restart_interval : p->mcu_count;
+    p->mcu_columns = mcus_under(p->columns, p->width, across), p->mcu_rows = mcus_under(p->rows, p->height, down);
+    p->columns = (Span){p->columns.first & -BLOCK_SIDE, (p->columns.end + BLOCK_SIDE - 1) & -BLOCK_SIDE};
+    return true;
 }
 
 /* The pixels that a view needs along one axis. */
@@ -95,95 +123,99 @@ static bool plan_views(Stager *self, size_t index, Picture *p, Rendering *render
 static void place_codes(Stager *self, Picture *p, const Codes codes) {
     for (int i = 0; i < SHARED_CODES && self->code_owners[i]; i++) {
         const Picture *owner = self->code_owners[i];
-        if (!memcmp(self->staging->upload + owner->codes, codes, sizeof(Codes)) && owner->components == p->components) {
+        if (!memcmp(self->staging->upload + owner->codes, codes, sizeof(Codes)) && owner->code_pairs == p->code_pairs) {
             p->codes = owner->codes, p->lookups = owner->lookups;
             return;
         }
     }
     p->builds_lookups = true;
-    p->codes = take_front(self, sizeof(Codes));
-    p->lookups = take_back(self, lookups_items(p) * sizeof(uint16_t));
+    p->codes = take_upload(self, sizeof(Codes));
+    p->lookups = take_scratch(self, lookup_entries(p) * sizeof(uint16_t));
 }
 
 static int64_t operations_size(const Rendering *r) { return (r->steps + r->erasures) * sizeof(Operation); }
-static int64_t narrowed_size(const Rendering *r) { return 4 * (int64_t)length_of(r->rows) * r->view.x.size; }
+static int64_t narrowed_size(const Rendering *r) { return PIXEL_SIZE * (int64_t)narrowed_height(r) * narrowed_width(r); }
 
 static void place_view(Stager *self, Rendering *r, const Operation *operations) {
-    int tally_size = 0, prepares = 0;
+    int tallies = 0, prepares = 0;
     for (int step = 0; step < r->steps; step++) {
-        tally_size = MAX(tally_size, 4 * tally_words(operations[step].code));
+        tallies = MAX(tallies, tally_size(operations[step].code));
         prepares |= prepare_count(operations[step].code);
     }
-    r->taps = take_back(self, (int64_t)(r->view.x.size + r->view.y.size) * r->tap_stride * sizeof(int16_t));
-    for (int i = 0; i < MIN(r->steps, 2); i++) r->canvases[i] = take_back(self, (int64_t)PIXEL_SIZE * pixel_count(r));
-    if (tally_size) r->tallies = take_back(self, 3 * lane_count(r) * tally_size);
-    if (prepares) r->tables = take_back(self, sizeof(Tables));
-    if (operations_size(r)) r->operations = take_front(self, operations_size(r));
+    r->taps = take_scratch(self, (int64_t)(r->view.x.size + r->view.y.size) * r->tap_stride * sizeof(int16_t));
+    for (int i = 0; i < MIN(r->steps, 2); i++) r->canvases[i] = take_scratch(self, (int64_t)PIXEL_SIZE * pixel_count(r));
+    if (tallies) r->tallies = take_scratch(self, (int64_t)lane_count(r) * tallies);
+    if (prepares) r->tables = take_scratch(self, sizeof(Tables));
+    if (operations_size(r)) r->operations = take_upload(self, operations_size(r));
 }
 
 static void place_scratch(Stager *self, size_t index, Picture *p, Rendering *renderings) {
-    int64_t samples = (int64_t)kept_mcus(p) * mcu_blocks(p) * BLOCK_SIZE, rows = length_of(p->rows), narrowed = 0;
+    int64_t samples = (int64_t)kept_mcus(p) * p->mcu_blocks * BLOCK_SIZE, rows = length_of(p->rows), narrowed = 0;
     for (size_t view = 0; view < self->job->output_count; view++) {
         place_view(self, renderings + view, program_at(self->job->outputs + view, index)->operations);
         narrowed += narrowed_size(renderings + view);
     }
-    p->coefficients = p->pixels = take_back(self, MAX(2 * samples, 4 * rows * length_of(p->columns)));
-    p->planes = take_back(self, MAX(samples, narrowed));
+    int64_t routes = (int64_t)scout_items(p) * WAYPOINTS * sizeof(Waypoint);
+    p->coefficients = p->pixels = take_scratch(self, MAX(2 * samples, PIXEL_SIZE * rows * length_of(p->columns)));
+    p->routes = p->planes = take_scratch(self, MAX(routes, MAX(samples, narrowed)));
     for (size_t view = 0, at = p->planes; view < self->job->output_count; at += narrowed_size(renderings + view++))
         renderings[view].narrowed = at;
 }
 
-static void add_pieces(Picture *p, Piece *pieces, Piece segment) {
-    uint32_t bits = segment.segment_end - segment.segment_start;
-    segment.siblings = bits > LONGEST_UNSPLIT_BITS ? (bits - 1) / PIECE_BITS + 1 : 1;
-    p->is_split |= segment.siblings > 1;
-    for (; segment.number < segment.siblings; segment.number++) pieces[p->piece_count++] = segment;
+static void add_pieces(Picture *p, Piece *pieces, uint32_t start, uint32_t end, int mcu) {
+    int siblings = end - start > LONGEST_UNSPLIT_BITS ? divide_up(end - start, PIECE_BITS) : 1;
+    p->is_split |= siblings > 1;
+    for (int number = 0; number < siblings; number++) pieces[p->piece_count++] = (Piece){start, end, mcu, number, siblings};
 }
 
 /* Every marker must be in order, even past the crop: libjpeg has ways of its own with the rest. */
-static bool copy_segments(Stager *self, Picture *p, int interval, int mcus) {
+static bool copy_segments(Stager *self, Picture *p) {
     const uint8_t *in = self->info.src->next_input_byte, *end = in + self->info.src->bytes_in_buffer;
     uintptr_t ahead = (uintptr_t)self->next_sample - (uintptr_t)in;
     uint8_t *data = self->staging->upload + p->words, *out = data;
-    for (int first = 0, number = 0; first < mcus; first += interval, number++) {
-        int count = MIN(interval, mcus - first), marker = first + count < mcus ? JPEG_RST0 + number % 8 : JPEG_EOI;
-        bool needed = end_of_kept(p, first, first + count) > first;
+    int row = p->mcu_rows.first * p->mcus_across, end_row = p->mcu_rows.end * p->mcus_across; /* by their first MCUs */
+    for (int first = 0, number = 0; first < p->mcu_count; first += p->segment_mcus, number++) {
+        while (row + p->mcu_columns.end <= first) row += p->mcus_across;
+        bool needed = row < end_row && row + p->mcu_columns.first < first + p->segment_mcus;
         uint32_t start = 8 * (out - data);
-        if (next_marker(&in, end, needed ? &out : NULL, ahead) != marker) return false;
-        if (needed)
-            add_pieces(p, (Piece *)(self->staging->upload + p->pieces),
-                       (Piece){.segment_start = start, .segment_end = 8 * (out - data), .segment_mcus = count,
-                               .start = start, .first_mcu = first, .mcus = count});
+        int marker = next_marker(&in, end, needed ? &out : NULL, ahead);
+        if (first + p->segment_mcus < p->mcu_count ? marker != JPEG_RST0 + number % 8 : !marker) return false;
+        if (needed) add_pieces(p, (Piece *)(self->staging->upload + p->pieces), start, 8 * (out - data), first);
     }
     memset(out, 0, 4);
     p->word_count = (out - data) / 4 + 1;
     return true;
 }
 
+static bool fits(const Stager *self) {
+    return self->uploaded <= (int64_t)self->staging->upload_room &&
+           self->uploaded + self->scratch <= (int64_t)MIN(self->staging->arena_size, MAX_ARENA);
+}
+
 static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     Header *info = &self->info;
     Codes codes = {0};
     int64_t scan_size = info->src->bytes_in_buffer;
-    if ((int)info->image_width != p->width || (int)info->image_height != p->height || !is_plain_scan(info) ||
-        !has_usual_colours(info) || !plan_views(self, index, p, renderings) || scan_size > MAX_SCAN)
+    if ((int)info->image_width != p->width || (int)info->image_height != p->height || scan_size > MAX_SCAN ||
+        !is_plain_scan(info, D_MAX_BLOCKS_IN_MCU) || !plan_views(self, index, p, renderings) || !read_layout(info, p))
         return DECLINED;
-    read_format(info, p, codes);
+    read_codes(info, p, codes);
 
-    int mcus = p->mcus_across * divide_up(p->height, BLOCK_SIDE * p->luma_down);
-    int interval = info->restart_interval ? (int)info->restart_interval : mcus;
-    int64_t most_pieces = length_of(p->mcu_rows) * p->mcus_across / interval + 2 + 8 * scan_size / PIECE_BITS;
+    int64_t most_pieces = length_of(p->mcu_rows) * p->mcus_across / p->segment_mcus + 2 + 8 * scan_size / PIECE_BITS;
     place_codes(self, p, codes);
+    p->quantisers = take_upload(self, p->component_count * BLOCK_SIZE * sizeof(uint16_t));
+    p->pieces = take_upload(self, most_pieces * sizeof(Piece));
+    int64_t before_words = self->uploaded;
+    p->words = take_upload(self, scan_size + 4);
+    if (!fits(self)) return NO_ROOM;
+    if (!copy_segments(self, p)) return DECLINED;
+    self->uploaded = before_words + region_size(4 * p->word_count); /* often far less than the whole scan */
     place_scratch(self, index, p, renderings);
-    p->quantisers = take_front(self, p->components * BLOCK_SIZE * sizeof(uint16_t));
-    p->pieces = take_front(self, most_pieces * sizeof(Piece));
-    if (self->front + region_size(scan_size + 4) > MIN(self->back, (int64_t)self->staging->upload_room)) return NO_ROOM;
+    if (!fits(self)) return NO_ROOM;
 
-    p->words = self->front + REGION_GAP;
-    if (!copy_segments(self, p, interval, mcus)) return DECLINED;
-    take_front(self, 4 * p->word_count);
     uint8_t *upload = self->staging->upload;
     if (p->builds_lookups) memcpy(upload + p->codes, codes, sizeof codes);
-    for (int i = 0; i < p->components; i++)
+    for (int i = 0; i < p->component_count; i++)
         memcpy((uint16_t *)(upload + p->quantisers) + i * BLOCK_SIZE,
                info->quant_tbl_ptrs[info->comp_info[i].quant_tbl_no]->quantval, BLOCK_SIZE * sizeof(uint16_t));
     for (size_t view = 0; view < self->job->output_count; view++) {
@@ -226,7 +258,7 @@ static void describe_storage(const Output *output, Storage *storage) {
 }
 
 void stage_round(Staging *staging, const Job *job) {
-    Stager self = {.staging = staging, .job = job, .front = sizeof(Round), .back = MIN(staging->arena_size, MAX_ARENA) / 16 * 16};
+    Stager self = {.staging = staging, .job = job, .uploaded = sizeof(Round)};
     self.info.err = jpeg_std_error(&self.errors);
     self.errors.error_exit = give_up;
     self.errors.emit_message = on_message;
@@ -234,14 +266,14 @@ void stage_round(Staging *staging, const Job *job) {
     size_t views = job->output_count, records = sizeof(Picture) + views * sizeof(Rendering);
     Round *round = (Round *)staging->upload;
     round->views = views;
-    round->storages = take_front(&self, views * sizeof(Storage));
+    round->storages = take_upload(&self, views * sizeof(Storage));
     for (size_t view = 0; view < views; view++)
         describe_storage(job->outputs + view, (Storage *)(staging->upload + round->storages) + view);
-    size_t room = MIN(staging->upload_room, staging->arena_size) - self.front;
+    size_t room = MIN(staging->upload_room, staging->arena_size) - self.uploaded;
     size_t count = MIN(MIN(job->count, room / (4 * records)), MIN(MAX_PICTURES, MAX_GRID_ROWS / views));
-    round->pictures = take_front(&self, count * sizeof(Picture));
-    round->renderings = take_front(&self, count * views * sizeof(Rendering));
-    round->statuses = take_front(&self, count * sizeof(uint32_t));
+    round->pictures = take_upload(&self, count * sizeof(Picture));
+    round->renderings = take_upload(&self, count * views * sizeof(Rendering));
+    round->statuses = take_upload(&self, count * sizeof(uint32_t));
     uint32_t *statuses = (uint32_t *)(staging->upload + round->statuses);
 
     size_t taken = 0;
@@ -250,7 +282,7 @@ void stage_round(Staging *staging, const Job *job) {
         Rendering *renderings = (Rendering *)(staging->upload + round->renderings) + taken * views;
         *p = (Picture){.width = job->tasks[taken].width, .height = job->tasks[taken].height};
         self.next_sample = job->bytes + job->tasks[MIN(taken + 1, count - 1)].start;
-        int64_t front = self.front, back = self.back;
+        int64_t uploaded = self.uploaded, scratch = self.scratch;
         Outcome outcome = stage_sample(&self, taken, p, renderings);
         statuses[taken] = outcome != STAGED;
         if (outcome == STAGED) {
@@ -258,32 +290,11 @@ void stage_round(Staging *staging, const Job *job) {
             if (p->builds_lookups) share_codes(&self, p);
             continue;
         }
-        *p = (Picture){0}, self.front = front, self.back = back;
+        *p = (Picture){0}, self.uploaded = uploaded, self.scratch = scratch;
         memset(renderings, 0, views * sizeof(Rendering));
         if (outcome == NO_ROOM && !empty) break; /* if it does not fit alone, it is the CPU's */
     }
     jpeg_destroy_decompress(&self.info);
-    staging->pictures = taken, staging->uploaded = self.front, staging->statuses = round->statuses;
-}
-
-#define COUNT_ITEMS(name, block) \
-    case KERNEL_##name: items = name##_thread(upload, NULL, row, launch->step, INT_MAX, 0); break;
-
-/* Every row gets the same threads. One that has far more to do than the rest takes several turns. */
-static int count_blocks(uint8_t *upload, const Launch *launch) {
-    int64_t total = 0, most = 0;
-    for (int row = 0, items = 0; row < launch->rows; row++) {
-        switch (launch->kernel) { EACH_KERNEL(COUNT_ITEMS) }
-        total += items, most = MAX(most, items);
-    }
-    return divide_up(MIN(most, MAX(4 * total / launch->rows, USUAL_THREADS)), block_threads(launch->kernel));
-}
-
-bool next_launch(const Staging *staging, Launch *launch) {
-    do {
-        if (++launch->kernel == KERNELS) launch->kernel = KERNEL_tally, launch->step++;
-        if (launch->kernel >= KERNEL_tally && launch->step >= staging->steps) return false;
-        launch->rows = staging->pictures * (launch->kernel < KERNEL_taps ? 1 : ((const Round *)staging->upload)->views);
-    } while (!(launch->blocks = count_blocks(staging->upload, launch)));
-    return true;
+    round->scratch = self.uploaded, round->size = self.uploaded + self.scratch;
+    staging->pictures = taken, staging->uploaded = self.uploaded, staging->statuses = round->statuses;
 }

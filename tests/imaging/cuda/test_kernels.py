@@ -1,5 +1,6 @@
 """The GPU's kernels, built for the host, against the CPU decoder. The sanitizers run these too."""
 
+import collections
 import dataclasses
 import io
 import random
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support.augmenting import EVERY_OPERATION, draw_programs
+from support.jpeg_writer import write_jpeg
 from support.pictures import encode, picture
 
 from shardkit import IMAGENET, RandomCrop, RandomResizedCrop, augment
@@ -24,7 +26,6 @@ from shardkit.imaging.tasks import TASK
 from shardkit.reading.decode.interface import BadSample, Encoded
 from shardkit.reading.decode.pool import DecodePool
 
-NAMES = [name for name, _ in kernel.GPU_KERNELS]
 KINDS = ["4:2:0", "4:2:2", "4:4:4", "grey"]
 RESTARTS = [
     {},
@@ -85,18 +86,24 @@ def on_device(outputs):
     return tuple((each.values.nbytes, *each.for_kernel()[1:]) for each in outputs)
 
 
-def on_gpu(part, interpolation=None, levels=BYTES, arena=1 << 22, seed=1, grids=None):
-    """Each sample's values, or None if it is left to the CPU. `grids` collects each round's."""
+Effort = collections.namedtuple("Effort", "threads items symbols slowest")
+
+
+def on_gpu(part, interpolation=None, levels=BYTES, arena=1 << 22, seed=1, rounds=None):
+    """Each sample's values, or None if it is left to the CPU. `rounds` collects their efforts."""
     outputs = outputs_for(part, interpolation, levels)
     memory, statuses = np.full(arena, 0xA5, np.uint8), []
     while (first := len(statuses)) < len(part):
         rest = part.tasks[first:].tobytes(), on_device([each[first:] for each in outputs])
         count, _, at, launches = kernel.stage(part.buffer, *rest, memory, arena)
+        efforts = {}
         for number, launch in enumerate(launches):
-            kernel.emulate(launch, memory, outputs[0].values, seed and seed + number)
+            name, block = kernel.GPU_KERNELS[launch[0]]
+            counted = kernel.emulate(launch, memory, outputs[0].values, seed and seed + number)
+            efforts[name] = Effort(launch[1] * block, *counted)
         statuses += memory[at : at + 4 * count].view(np.uint32).tolist()
-        if grids is not None:
-            grids.append({NAMES[number]: blocks for number, blocks, *_ in launches})
+        if rounds is not None:
+            rounds.append(efforts)
     found = zip(statuses, by_sample(outputs), strict=True)
     return [None if status else values for status, values in found]
 
@@ -122,7 +129,7 @@ def axes(draw, side):
 
 @st.composite
 def cases(draw):
-    size = draw(st.integers(5, 110)), draw(st.integers(1, 110))
+    size = draw(st.integers(1, 110)), draw(st.integers(1, 110))
     pixels = draw(st.sampled_from([picture, noise]))(*size, draw(st.integers(0, 99)))
     options = {"quality": draw(st.integers(1, 100)), **draw(st.sampled_from(RESTARTS))}
     options["optimize"] = options["quality"] < 90 and draw(st.booleans())  # or Pillow lacks room
@@ -139,10 +146,26 @@ def cases(draw):
 )
 def test_every_view_is_the_cpus(cases, interpolation, dtype, seed):
     part, levels = samples(*cases), Levels.choose(None if dtype == "uint8" else IMAGENET, dtype)
-    found = on_gpu(part, interpolation, levels, seed=seed)
-    for case, ours, theirs in zip(cases, found, on_cpu(part, interpolation, levels), strict=True):
-        # Noise at the highest qualities has no ends of blocks, so scouts may never fall into step.
-        assert ours == theirs or (ours is None and len(case[0]) > 10_000)
+    expected = on_cpu(part, interpolation, levels)
+    assert on_gpu(part, interpolation, levels, seed=seed) == expected
+
+
+@st.composite
+def samplings(draw):
+    """Any that libjpeg takes: the fullest component need not be the first."""
+    most = draw(st.tuples(st.integers(1, 4), st.integers(1, 4)).filter(lambda m: m[0] * m[1] <= 8))
+    parts = st.tuples(*[st.sampled_from([n for n in range(1, 5) if m % n == 0]) for m in most])
+    others = st.tuples(parts, parts).filter(lambda two: sum(h * v for h, v in [most, *two]) <= 10)
+    return draw(st.permutations([most, *draw(others)]))
+
+
+@settings(max_examples=150)
+@given(st.data(), samplings(), st.sampled_from([0, 0, 1, 3]), st.sampled_from([0, 0, 2]))
+def test_every_sampling_is_the_cpus(data, sampling, interval, fill):
+    size = data.draw(st.integers(1, 100)), data.draw(st.integers(1, 100))
+    file = write_jpeg(*size, sampling, data.draw(st.integers(0, 99)), interval, fill)
+    part = samples((file, size), (file, size, *(data.draw(axes(side)) for side in size)))
+    assert on_gpu(part) == on_cpu(part)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32", "float16", "bfloat16"])
@@ -162,33 +185,60 @@ def test_every_operation_in_every_view_is_the_cpus(size, dtype):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("view", [(), ((301, 80, 50, 0, 50), (250, 70, 50, 0, 50))])
 def test_a_file_without_restart_markers_is_shared_among_threads(kind, view):
-    file, grids = jpeg(picture(500, 375), kind, quality=93, optimize=True), []
+    file, rounds = jpeg(picture(500, 375), kind, quality=93, optimize=True), []
     part = samples((file, (500, 375), *view))
-    assert on_gpu(part, grids=grids) == on_cpu(part)
-    assert grids[0]["entropy"] == -(-len(file) // (32 * 1024)) > 1  # a thread for each kilobyte
+    assert on_gpu(part, rounds=rounds) == on_cpu(part)
+    assert rounds[0]["entropy"].items > len(file) // 300
+    assert rounds[0]["entropy"].slowest < 900
+
+
+def stripes(width, height):
+    return np.tile(noise(16, 16), (height // 16, width // 16, 1))
+
+
+# In each, most scouts guess wrong: blocks have no end, look alike, or repeat with the mistake.
+HARD_TO_SPLIT = {
+    "noise": lambda: jpeg(noise(160, 160), quality=100),
+    "noise in 4:4:4": lambda: jpeg(noise(160, 160), "4:4:4", quality=100),
+    "white": lambda: jpeg(np.full((1600, 1600, 3), 255, np.uint8)),
+    "white, in short codes": lambda: jpeg(np.full((1600, 1600, 3), 255, np.uint8), optimize=True),
+    "a pattern": lambda: jpeg(stripes(320, 320), quality=90),
+    "stored as RGB": lambda: encode(picture(300, 300), keep_rgb=True),
+    "one pair of codes": lambda: write_jpeg(300, 300, [(2, 2), (1, 1), (1, 1)]),
+}
+
+
+@pytest.mark.parametrize("name", HARD_TO_SPLIT)
+def test_a_file_that_is_hard_to_split_is_not_left_to_the_cpu(name):
+    file, rounds = HARD_TO_SPLIT[name](), []
+    size = Image.open(io.BytesIO(file)).size
+    part = samples((file, size, *[(side - 99, 99, 99, 0, 99) for side in size]))
+    assert on_gpu(part, rounds=rounds) == on_cpu(part)
+    assert rounds[0]["rescout"].items > 10
 
 
 def test_only_what_the_crop_needs_is_decoded():
-    file, grids = jpeg(picture(512, 512), restart_marker_rows=1), []
-    on_gpu(samples((file, (512, 512), (0, 512, 512, 200, 40), (100, 40, 40, 0, 40))), grids=grids)
-    assert grids[0]["idct"] == 1  # 4 x 3 MCUs of the 1,024
-    assert grids[0]["colour"] == -(-40 * 40 // 256)
+    file, rounds = jpeg(picture(512, 512), restart_marker_blocks=4), []
+    on_gpu(samples((file, (512, 512), (0, 512, 512, 200, 40), (100, 40, 40, 0, 40))), rounds=rounds)
+    assert rounds[0]["idct"].items == 4 * 3 * 6  # of 32 x 32 MCUs
+    assert rounds[0]["entropy"].items == 3  # one segment of the eight in each row
+    assert rounds[0]["colour"].items == 40 * 40 // 8
 
 
 def test_a_small_arena_costs_rounds_and_what_cannot_fit_is_left():
     sizes = [(64, 64)] * 10 + [(300, 300)] + [(64, 64)] * 10
     part = samples(*[(jpeg(picture(*size, seed)), size) for seed, size in enumerate(sizes)])
-    expected, grids = on_cpu(part), []
+    expected, rounds = on_cpu(part), []
     expected[10] = None
-    assert on_gpu(part, arena=1 << 18, grids=grids) == expected
-    assert 3 <= len(grids) <= 5
+    assert on_gpu(part, arena=1 << 18, rounds=rounds) == expected
+    assert 3 <= len(rounds) <= 5
 
 
 def test_one_large_picture_among_many_small_takes_several_turns():
-    sizes = [(9, 9)] * 30 + [(260, 260)]
+    sizes = [(9, 9)] * 300 + [(260, 260)]
     part = samples(*[(jpeg(picture(*size), optimize=True), size) for size in sizes])
-    assert on_gpu(part, grids=(grids := [])) == on_cpu(part)
-    assert grids[0]["rows"] * 256 < 260 * 260 / 5
+    assert on_gpu(part, arena=1 << 24, rounds=(rounds := [])) == on_cpu(part)
+    assert rounds[0]["rows"].threads < 260 * 260 / 4 / 4
 
 
 def test_more_sets_of_codes_than_are_shared():
@@ -205,10 +255,8 @@ def cmyk():
 PLAIN = jpeg(picture(40, 40), restart_marker_rows=1)
 UNUSUAL = {
     "progressive": (jpeg(picture(40, 40), progressive=True), (40, 40)),
-    "stored as RGB": (encode(picture(40, 40), keep_rgb=True), (40, 40)),
     "CMYK": (cmyk(), (40, 40)),
-    "4:4:0": (jpeg(picture(40, 40), "4:2:2").replace(b"\x03\x01\x21", b"\x03\x01\x12"), (40, 40)),
-    "too narrow for the triangle filter": (jpeg(picture(4, 40)), (4, 40)),
+    "a sampling that libjpeg refuses": (write_jpeg(40, 40, [(3, 1), (2, 1), (1, 1)]), (40, 40)),
     "of another size": (PLAIN, (40, 39)),
     "cut short": (PLAIN[:-2], (40, 40)),
     "markers out of order": (PLAIN.replace(b"\xff\xd1", b"\xff\xd3"), (40, 40)),
@@ -227,8 +275,8 @@ def test_an_unusual_file_is_left_and_its_neighbours_are_not(name):
 def test_a_wrong_checksum_is_left_before_any_kernel_runs():
     part = samples((PLAIN, (40, 40)))
     part.tasks["checksum"] ^= 1
-    assert on_gpu(part, grids=(grids := [])) == [None]
-    assert not grids[0]
+    assert on_gpu(part, rounds=(rounds := [])) == [None]
+    assert not rounds[0]
 
 
 @pytest.mark.parametrize("factor", [12, 40, 255])
@@ -237,8 +285,8 @@ def test_coefficients_that_overflow_libjpegs_arithmetic_are_left(factor):
     file = bytearray(jpeg(noise(16, 16), "grey", quality=100))
     table = file.index(b"\xff\xdb") + 5
     file[table : table + 64] = bytes([factor]) * 64
-    assert on_gpu(samples((bytes(file), (16, 16))), grids=(grids := [])) == [None]
-    assert grids[0]["idct"]
+    assert on_gpu(samples((bytes(file), (16, 16))), rounds=(rounds := [])) == [None]
+    assert rounds[0]["idct"]
 
 
 @pytest.mark.fuzz

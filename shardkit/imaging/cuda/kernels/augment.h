@@ -1,95 +1,97 @@
 /* A view's operations, one step of all programs at a time, by the definitions in kernel/operations.h.
  *
- * `tally`, `total` and `prepare` work out what a step needs of the whole picture, and `perform` has a
- * thread for each pixel. Whichever kernel makes a view's last levels also stores and erases them. */
-#include "round.h"
+ * `tally`, `total` and `prepare` work out what a step needs of the whole picture, and `perform` has a thread
+ * for every four pixels. Whichever kernel makes a view's last levels also stores and erases them. */
+#include "store.h"
 
-enum { PIXEL_SIZE = 4, PIXELS_PER_LANE = 1024, MAX_LANES = 64 };
-
-INLINE int pixel_count(const Rendering *r) { return r->view.x.size * r->view.y.size; }
-INLINE const Operation *operation_of(const Work *work) { return OF_VIEW(const Operation, operations) + work->step; }
+INLINE const Operation *operation_of(const Work *work) { return UPLOADED(Operation, rendering->operations) + work->step; }
 INLINE int code_of(const Work *work) { return work->step < work->rendering->steps ? operation_of(work)->code : OP_END; }
-INLINE const uint32_t *canvas_of(const Work *work) { return OF_VIEW(const uint32_t, canvases[work->step % 2]); }
+INLINE const uint32_t *canvas_of(const Work *work) { return SCRATCH(const uint32_t, rendering->canvases[work->step % 2]); }
+INLINE Tables *tables_of(const Work *work) { return SCRATCH(Tables, rendering->tables); }
 INLINE bool needs_counts(int code) { return code == OP_AUTOCONTRAST || code == OP_EQUALIZE; }
 
-/* Hand a pixel to step `next`, or to the batch if there is no such step. */
-INLINE void pass_on(const Work *work, int next, int item, uint32_t pixel) {
-    const Rendering *r = work->rendering;
-    if (next < r->steps) {
-        OF_VIEW(uint32_t, canvases[next % 2])[item] = pixel;
-        return;
-    }
-    const Erase *erase = 0;
-    for (int i = 0; i < r->erasures; i++) {
-        const Erase *each = &OF_VIEW(const Operation, operations)[r->steps + i].erase;
-        if (box_holds(&each->box, item % r->view.x.size, item / r->view.x.size)) erase = each;
-    }
-    const Storage *storage = work->storage;
-    int64_t place = r->place + 3 * (int64_t)item;
-    UNROLLED for (int channel = 0; channel < 3; channel++) {
-        uint32_t value = erase ? erased(erase, storage->format, 3 * item + channel, channel)
-                               : storage->levels[channel][channel_of(pixel, channel)];
-        if (storage->item_size == 4) ((uint32_t *)work->out)[place + channel] = value;
-        else if (storage->item_size == 2) ((uint16_t *)work->out)[place + channel] = (uint16_t)value;
-        else work->out[place + channel] = (uint8_t)value;
-    }
+/* Without atomics, each *lane* of pixels has a tally of its own: a byte for each channel and level, or a
+ * sum of greys. Four lanes share the words of their bytes, so that a warp's counts lie close together. */
+enum { PIXELS_PER_LANE = 255, PIXELS_AT_ONCE = 5, COUNTS = 3 * 256 };
+
+INLINE int lane_count(const Rendering *r) { return QUAD * divide_up(pixel_count(r), QUAD * PIXELS_PER_LANE); }
+INLINE int tally_size(int code) { return needs_counts(code) ? COUNTS : code == OP_CONTRAST ? 4 : 0; }
+
+INLINE int tally_items(const Work *work) {
+    return (needs_counts(code_of(work)) ? 3 : code_of(work) == OP_CONTRAST) * lane_count(work->rendering);
 }
 
-/* Without atomics each thread keeps a tally of its own: a channel's histogram, or a sum of greys. */
-INLINE int lane_count(const Rendering *r) { return clamp(pixel_count(r) / PIXELS_PER_LANE, 1, MAX_LANES); }
-INLINE int tally_words(int code) { return needs_counts(code) ? 256 : code == OP_CONTRAST; }
-
-INLINE int tally_items(const Work *work) { return tally_words(code_of(work)) ? 3 * lane_count(work->rendering) : 0; }
 INLINE void tally(const Work *work, int item) {
     const uint32_t *pixels = canvas_of(work);
-    int count = pixel_count(work->rendering), lanes = lane_count(work->rendering);
+    int count = pixel_count(work->rendering), lanes = lane_count(work->rendering), lane = item % lanes, channel = item / lanes;
     if (code_of(work) == OP_CONTRAST) {
         uint32_t sum = 0;
-        for (int i = item; i < count; i += 3 * lanes) sum += grey_of(pixels[i]);
-        OF_VIEW(uint32_t, tallies)[item] = sum;
+        for (int first = lane; first < count; first += PIXELS_AT_ONCE * lanes)
+            UNROLLED for (int i = 0; i < PIXELS_AT_ONCE; i++) sum += first + i * lanes < count ? grey_of(pixels[first + i * lanes]) : 0;
+        SCRATCH(uint32_t, rendering->tallies)[lane] = sum;
         return;
     }
-    uint32_t *counts = OF_VIEW(uint32_t, tallies) + 256 * item;
-    for (int level = 0; level < 256; level++) counts[level] = 0;
-    for (int i = item / 3; i < count; i += lanes) counts[channel_of(pixels[i], item % 3)]++;
+    uint8_t *counts = SCRATCH(uint8_t, rendering->tallies) + 256 * channel * lanes + lane;
+    for (int level = 0; level < 256; level++) counts[level * lanes] = 0;
+    for (int first = lane; first < count; first += PIXELS_AT_ONCE * lanes) {
+        uint32_t loaded[PIXELS_AT_ONCE]; /* or each would wait for memory in turn */
+        UNROLLED for (int i = 0; i < PIXELS_AT_ONCE; i++) loaded[i] = pixels[MIN(first + i * lanes, count - 1)];
+        UNROLLED for (int i = 0; i < PIXELS_AT_ONCE; i++) counts[channel_of(loaded[i], channel) * lanes] += first + i * lanes < count;
+    }
 }
 
-INLINE int total_items(const Work *work) { return needs_counts(code_of(work)) ? 3 * 256 : 0; }
+INLINE int total_items(const Work *work) { return needs_counts(code_of(work)) ? COUNTS : 0; }
 INLINE void total(const Work *work, int item) {
-    uint32_t sum = 0;
-    for (int lane = 0; lane < lane_count(work->rendering); lane++) sum += OF_VIEW(const uint32_t, tallies)[3 * 256 * lane + item];
-    OF_VIEW(Tables, tables)->counts[item / 256][item % 256] = sum;
+    uint32_t sum = 0, words = lane_count(work->rendering) / QUAD;
+    const uint32_t *counts = SCRATCH(const uint32_t, rendering->tallies) + item * words;
+    for (uint32_t i = 0; i < words; i++)
+        UNROLLED for (int lane = 0; lane < QUAD; lane++) sum += channel_of(counts[i], lane);
+    tables_of(work)->counts[item / 256][item % 256] = sum;
 }
 
-INLINE int prepare_count(int code) { return needs_counts(code) ? 3 : code == OP_CONTRAST || code == OP_BLUR; }
+INLINE int prepare_count(int code) { return needs_counts(code) ? COUNTS : code == OP_CONTRAST || code == OP_BLUR; }
 
 INLINE int prepare_items(const Work *work) { return prepare_count(code_of(work)); }
 INLINE void prepare(const Work *work, int item) {
-    Tables *tables = OF_VIEW(Tables, tables);
+    Tables *tables = tables_of(work);
     int code = code_of(work);
     if (code == OP_BLUR) {
         tables->radius = blur_weights(&operation_of(work)->blur, tables->weights);
     } else if (code == OP_CONTRAST) {
         uint64_t sum = 0;
-        for (int i = 0; i < tally_items(work); i++) sum += OF_VIEW(const uint32_t, tallies)[i];
+        for (int i = 0; i < lane_count(work->rendering); i++) sum += SCRATCH(const uint32_t, rendering->tallies)[i];
         tables->mean = mean_grey(sum, pixel_count(work->rendering));
     } else {
-        spread_levels(code, tables->counts[item], tables->levels[item]);
+        int channel = item / 256, level = item % 256;
+        uint32_t darker = 0;
+        for (int i = 0; i < level; i++) darker += tables->counts[channel][i];
+        tables->levels[channel][level] = (uint8_t)spread_level(code, spread_of(tables->counts[channel]), level, darker);
     }
+}
+
+/* A weighted sum of pixels. */
+typedef struct {
+    int32_t channels[3];
+} Sum;
+
+INLINE void add_pixel(Sum *sum, uint32_t pixel, int weight) {
+    UNROLLED for (int channel = 0; channel < 3; channel++) sum->channels[channel] += channel_of(pixel, channel) * weight;
+}
+
+INLINE uint32_t rounded(Sum sum) {
+    return pack_pixel(to_byte(sum.channels[0] + HALF), to_byte(sum.channels[1] + HALF), to_byte(sum.channels[2] + HALF));
 }
 
 INLINE uint32_t blurred(const Work *work, int x, int y) {
     const Blur *blur = &operation_of(work)->blur;
-    const Tables *tables = OF_VIEW(const Tables, tables);
+    const Tables *tables = tables_of(work);
     int width = work->rendering->view.x.size, height = work->rendering->view.y.size;
-    int32_t sums[3] = {HALF, HALF, HALF};
+    Sum sum = {{0}};
     for (int d = -tables->radius; d <= tables->radius; d++) {
         int at = blur->vertical ? source_of(y + d, height, blur->edge) * width + x : y * width + source_of(x + d, width, blur->edge);
-        uint32_t pixel = canvas_of(work)[at];
-        UNROLLED for (int channel = 0; channel < 3; channel++)
-            sums[channel] += channel_of(pixel, channel) * tables->weights[distance_between(d, 0)];
+        add_pixel(&sum, canvas_of(work)[at], tables->weights[distance_between(d, 0)]);
     }
-    return pack_pixel(to_byte(sums[0]), to_byte(sums[1]), to_byte(sums[2]));
+    return rounded(sum);
 }
 
 INLINE uint32_t warped(const Warp *warp, const uint8_t *picture, int width, int height, int x, int y) {
@@ -100,38 +102,74 @@ INLINE uint32_t warped(const Warp *warp, const uint8_t *picture, int width, int 
     return interpolated(4, picture, PIXEL_SIZE, width, height, from_x, from_y);
 }
 
-/* For the operations that treat each channel by itself. */
-INLINE int new_level(const Work *work, const uint8_t *pixel, int channel, bool on_border) {
-    const Operation *operation = operation_of(work);
-    int level = pixel[channel], stride = PIXEL_SIZE * work->rendering->view.x.size;
+INLINE uint32_t sharpened_pixel(const uint32_t *pixel, int width, float factor) {
+    Sum around = {{0}};
+    UNROLLED for (int i = 0; i < 9; i++) add_pixel(&around, pixel[(i / 3 - 1) * width + i % 3 - 1], i != 4);
+    uint32_t made = 0;
+    UNROLLED for (int channel = 0; channel < 3; channel++)
+        made |= sharpened(channel_of(*pixel, channel), (uint16_t)around.channels[channel], factor) << 8 * channel;
+    return made;
+}
+
+/* For the operations that read other pixels. */
+INLINE uint32_t gathered(const Work *work, const Operation *operation, int x, int y) {
+    const uint8_t *picture = (const uint8_t *)canvas_of(work);
+    int width = work->rendering->view.x.size, height = work->rendering->view.y.size;
+    if (operation->code == OP_WARP) return warped(&operation->warp, picture, width, height, x, y);
+    if (operation->code == OP_BLUR) return blurred(work, x, y);
+    if (operation->code == OP_PAD) return padded(&operation->pad, picture, PIXEL_SIZE, width, x, y);
+    const uint32_t *pixel = canvas_of(work) + y * width + x;
+    return !x || !y || x == width - 1 || y == height - 1 ? *pixel : sharpened_pixel(pixel, width, operation->factor);
+}
+
+#define EACH_PIXEL(result)                      \
+    UNROLLED for (int i = 0; i < QUAD; i++) {   \
+        uint32_t pixel = pixels.words[i];       \
+        pixels.words[i] = result;               \
+    }                                           \
+    return pixels
+
+#define EACH_LEVEL(result)                                                     \
+    UNROLLED for (int i = 0; i < QUAD; i++) {                                  \
+        uint32_t pixel = 0;                                                    \
+        UNROLLED for (int channel = 0; channel < 3; channel++) {               \
+            int level = channel_of(pixels.words[i], channel);                  \
+            pixel |= (result) << 8 * channel;                                  \
+        }                                                                      \
+        pixels.words[i] = pixel;                                               \
+    }                                                                          \
+    return pixels
+
+/* For the operations that treat each pixel by itself. */
+INLINE Quad recoloured(const Work *work, const Operation *operation, Quad pixels) {
     switch (operation->code) {
-    case OP_BRIGHTNESS: return blend(0, level, operation->factor);
-    case OP_CONTRAST: return blend(OF_VIEW(const Tables, tables)->mean, level, operation->factor);
-    case OP_SHARPNESS: return on_border ? level : sharpened(pixel + channel, PIXEL_SIZE, stride, operation->factor);
-    case OP_POSTERIZE: return posterized(level, operation->amount);
-    case OP_SOLARIZE: return solarized(level, operation->amount);
-    case OP_LIGHTEN: return lightened(level, operation->amount);
-    default: return OF_VIEW(const Tables, tables)->levels[channel][level];
+    case OP_SATURATION: EACH_PIXEL(saturated(pixel, operation->factor));
+    case OP_HUE: EACH_PIXEL(hue_turned(pixel, operation->amount));
+    case OP_BRIGHTNESS: EACH_LEVEL(blend(0, level, operation->factor));
+    case OP_CONTRAST: EACH_LEVEL(blend(tables_of(work)->mean, level, operation->factor));
+    case OP_POSTERIZE: EACH_LEVEL(posterized(level, operation->amount));
+    case OP_SOLARIZE: EACH_LEVEL(solarized(level, operation->amount));
+    case OP_LIGHTEN: EACH_LEVEL(lightened(level, operation->amount));
+    default: EACH_LEVEL(tables_of(work)->levels[channel][level]);
     }
 }
 
-INLINE int perform_items(const Work *work) { return code_of(work) == OP_END ? 0 : pixel_count(work->rendering); }
+INLINE bool gathers(int code) { return code == OP_WARP || code == OP_BLUR || code == OP_PAD || code == OP_SHARPNESS; }
+
+INLINE int perform_items(const Work *work) { return code_of(work) == OP_END ? 0 : quad_count(work->rendering); }
 INLINE void perform(const Work *work, int item) {
     const Operation *operation = operation_of(work);
-    const uint8_t *picture = (const uint8_t *)canvas_of(work);
-    int width = work->rendering->view.x.size, height = work->rendering->view.y.size, x = item % width, y = item / width;
-    uint32_t pixel = 0;
-    switch (operation->code) {
-    case OP_SATURATION: pixel = saturated(canvas_of(work)[item], operation->factor); break;
-    case OP_HUE: pixel = hue_turned(canvas_of(work)[item], operation->amount); break;
-    case OP_WARP: pixel = warped(&operation->warp, picture, width, height, x, y); break;
-    case OP_BLUR: pixel = blurred(work, x, y); break;
-    case OP_PAD: pixel = padded(&operation->pad, picture, PIXEL_SIZE, width, x, y); break;
-    default:
-        UNROLLED for (int channel = 0; channel < 3; channel++) {
-            bool on_border = !x || !y || x == width - 1 || y == height - 1;
-            pixel |= new_level(work, picture + PIXEL_SIZE * item, channel, on_border) << 8 * channel;
+    uint32_t across = quads_across(work->rendering);
+    int width = work->rendering->view.x.size, x = item % across * QUAD, y = item / across;
+    Quad pixels = {{0}};
+    if (gathers(operation->code)) {
+        ROLLED for (int i = 0; i < QUAD; i++) { /* by shifting, as registers have no index */
+            Quad shifted = {{pixels.words[1], pixels.words[2], pixels.words[3], gathered(work, operation, MIN(x + i, width - 1), y)}};
+            pixels = shifted;
         }
+    } else {
+        UNROLLED for (int i = 0; i < QUAD; i++) pixels.words[i] = canvas_of(work)[y * width + MIN(x + i, width - 1)];
+        pixels = recoloured(work, operation, pixels);
     }
-    pass_on(work, work->step + 1, item, pixel);
+    pass_on(work, work->step + 1, x, y, pixels);
 }

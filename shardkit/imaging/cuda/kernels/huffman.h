@@ -1,22 +1,13 @@
-/* Huffman decoding: from a picture's bits to the coefficients of its kept blocks.
- *
- * Only a segment's start is known to be the start of a code. A long segment is still shared among
- * threads, because a decoder that starts at a wrong place soon falls into step with the right one:
- *
- *   scout    starts well before its piece, and notes where it sees the piece's MCUs start and stop
- *   rescout  goes over a piece again whose start is not where the one before it stopped
- *   chain    follows the pieces from the segment's start, which proves them, and mends the rest
- */
+/* Reads MCUs from any place in a picture's bits. A batch waits for the thread that reads the most symbols,
+ * so what counts here is the time from one symbol to the next. */
 #include "round.h"
 
-#ifndef PIECE_BITS /* the fuzzer makes them small, so that small files are split too */
-#define PIECE_BITS 8192
+#ifndef COUNT_SYMBOL /* kernel/emulate.c counts them */
+#define COUNT_SYMBOL()
 #endif
-/* On ImageNet's files, a run-up of a kilobyte misses one piece in 400, and `rescout` one in 5,000. */
-enum { RUN_UP_BITS = PIECE_BITS, LONGEST_UNSPLIT_BITS = 2 * PIECE_BITS };
 
 /* A symbol is packed as: the bits of its code and value | its value's bits << 5 | advance << 9. */
-enum { NO_SYMBOL = 0, END_OF_BLOCK = 64, LONG_CODES = 0xFC00, SHORT_BITS = 10 };
+enum { END_OF_BLOCK = BLOCK_SIZE + 1, NOT_FOUND = END_OF_BLOCK << 9 };
 
 /* The symbol that these 16 bits start with, if its code has at most `longest` of them. */
 INLINE uint32_t find_symbol(const HuffmanCode *code, bool is_ac, uint32_t bits, int longest) {
@@ -28,165 +19,130 @@ INLINE uint32_t find_symbol(const HuffmanCode *code, bool is_ac, uint32_t bits, 
         }
         index += count, first = 2 * (first + count);
     }
-    return NO_SYMBOL;
+    return NOT_FOUND;
 }
 
-/* Half of a lookup is by the first ten bits. Long codes nearly always start with six ones, and the
- * other half is by the ten bits after those. */
+/* A lookup starts with an entry for the first ten bits. Long codes nearly always start with six ones, and
+ * from about there it has an entry for all sixteen. Each pair of codes has two lookups: DC, then AC. */
+enum { LOOKUP_SIZE = 2048, SHORT_BITS = 10, LONG_OFFSET = 65536 - LOOKUP_SIZE, FIRST_LONG = 1008 };
+
 INLINE uint32_t lookup_index(uint32_t bits) {
-    return bits < LONG_CODES ? bits >> (16 - SHORT_BITS) : bits - LONG_CODES + LOOKUP_SIZE / 2;
+    return MAX((int)(bits >> (32 - SHORT_BITS)), (int)(bits >> 16) - LONG_OFFSET);
 }
 
-INLINE int lookups_items(const Picture *p) { return p->builds_lookups * 2 * p->components * LOOKUP_SIZE; }
+INLINE int lookup_entries(const Picture *p) { return 2 * p->code_pairs * LOOKUP_SIZE; }
+
+INLINE int lookups_items(const Picture *p) { return p->builds_lookups * lookup_entries(p); }
 INLINE void lookups(const Work *work, int item) {
     int table = item / LOOKUP_SIZE, index = item % LOOKUP_SIZE;
-    bool is_short = index < LOOKUP_SIZE / 2;
-    uint32_t bits = is_short ? index << (16 - SHORT_BITS) : index - LOOKUP_SIZE / 2 + LONG_CODES;
-    const HuffmanCode *code = IN_ARENA(const HuffmanCode, codes) + table;
-    IN_ARENA(uint16_t, lookups)[item] = (uint16_t)find_symbol(code, table % 2, bits, is_short ? SHORT_BITS : 16);
-}
-
-INLINE int clear_items(const Picture *p) { return kept_blocks(p) * BLOCK_SIDE; }
-INLINE void clear(const Work *work, int item) {
-    BlockRow zeros = {{0}};
-    IN_ARENA(BlockRow, coefficients)[item] = zeros;
+    bool is_short = index < FIRST_LONG;
+    uint32_t bits = is_short ? index << (16 - SHORT_BITS) : index + LONG_OFFSET;
+    const HuffmanCode *code = UPLOADED(HuffmanCode, picture->codes) + table;
+    SCRATCH(uint16_t, picture->lookups)[item] = (uint16_t)find_symbol(code, table % 2, bits, is_short ? SHORT_BITS : 16);
 }
 
 /* A place between two MCUs. */
 typedef struct {
     uint32_t position;
     int mcu;
-    uint32_t luma_dc, blue_dc, red_dc;
+    uint32_t dc, second_dc, third_dc;
     bool irregular;
 } Cursor;
 
-INLINE Cursor cursor_at(uint32_t position) {
-    Cursor cursor = {position, 0, 0, 0, 0, false};
-    return cursor;
-}
+/* Each is one instruction on a device, whose compiler does not find it in plain C. `bits_from` gives the
+ * 32 bits that start `count % 32` bits into its 64. */
+#ifdef __CUDACC_RTC__
+INLINE uint32_t byte_swapped(uint32_t word) { return __byte_perm(word, 0, 0x0123); }
+INLINE uint32_t bits_from(uint32_t high, uint32_t low, uint32_t count) { return __funnelshift_l(low, high, count); }
+#else
+INLINE uint32_t byte_swapped(uint32_t word) { return __builtin_bswap32(word); }
+INLINE uint32_t bits_from(uint32_t high, uint32_t low, uint32_t count) { return ((uint64_t)high << 32 | low) << count % 32 >> 32; }
+#endif
 
 /* Past the data's end its last word repeats. Whoever gets there is found out by its position. */
-INLINE uint32_t word_at(const uint32_t *words, uint32_t index, uint32_t last) {
-    uint32_t word = words[MIN(index, last)];
-    return word << 24 | (word & 0xFF00) << 8 | (word >> 8 & 0xFF00) | word >> 24;
+INLINE uint32_t word_at(const uint32_t *words, uint32_t index, uint32_t last) { return words[MIN(index, last)]; }
+
+/* A warp stalls whenever one of its threads misses the cache, which would be at nearly every symbol. So each
+ * loads its data at the start, all at once. This is 0, but a compiler cannot tell, and keeps the loads. */
+enum { SECTOR_WORDS = 8, SECTORS_AT_ONCE = 12 };
+
+INLINE uint32_t warm_cache(const Work *work, uint32_t position, uint32_t end_position) {
+    uint32_t loaded = 0, last = MIN(end_position / 32, (uint32_t)work->picture->word_count - 1);
+    for (uint32_t index = position / 32; index <= last; index += SECTORS_AT_ONCE * SECTOR_WORDS)
+        UNROLLED for (int i = 0; i < SECTORS_AT_ONCE; i++)
+            loaded |= word_at(UPLOADED(uint32_t, picture->words), index + i * SECTOR_WORDS, last);
+    return loaded & work->picture->word_count >> 31;
 }
 
-/* Where an MCU's coefficients go, or NULL if it is not kept. */
-INLINE int16_t *coefficients_of(const Work *work, int mcu) {
-    const Picture *p = work->picture;
-    int row = mcu / p->mcus_across - p->mcu_rows.first, column = mcu % p->mcus_across - p->mcu_columns.first;
-    int across = length_of(p->mcu_columns);
-    if (row < 0 || row >= length_of(p->mcu_rows) || column < 0 || column >= across) return 0;
-    return IN_ARENA(int16_t, coefficients) + (row * across + column) * mcu_blocks(p) * BLOCK_SIZE;
+/* Where the coefficients of an MCU go, or NULL if it is not kept. It is counted from the first that is. */
+INLINE int16_t *coefficients_of(int16_t *first, uint32_t column, uint32_t row, uint32_t across, uint32_t down, int blocks) {
+    return column < across && row < down ? first + (row * across + column) * blocks * BLOCK_SIZE : 0;
 }
 
-/* Read whole MCUs until either limit is reached. It is one flat loop, a symbol a turn, so that a
- * warp's threads stay together. Every turn takes a bit and a coefficient, so it always ends. */
+/* Read whole MCUs until either limit is reached. It is one flat loop, a symbol a turn, so that a warp's threads
+ * stay together. A turn first looks up the next symbol, and deals with its own while that loads. */
 INLINE Cursor read_mcus(const Work *work, Cursor at, uint32_t end_position, int end_mcu, bool keep) {
-    const uint32_t *words = IN_ARENA(const uint32_t, words);
-    const uint16_t *tables = IN_ARENA(const uint16_t, lookups);
-    const int lumas = luma_blocks(work->picture), blocks = mcu_blocks(work->picture);
-    uint32_t last = work->picture->word_count - 1, index = at.position / 32 + 2;
-    uint64_t bits = ((uint64_t)word_at(words, index - 2, last) << 32 | word_at(words, index - 1, last)) << at.position % 32;
-    uint32_t next_word = word_at(words, index, last); /* loaded early, to hide the wait */
-    int bit_count = 64 - at.position % 32, block = 0, component = 0, k = 0;
-    int16_t *out = keep ? coefficients_of(work, at.mcu) : 0;
+    const Picture *p = work->picture;
+    const uint32_t *words = UPLOADED(uint32_t, picture->words);
+    const uint16_t *lookups = SCRATCH(const uint16_t, picture->lookups);
+    const uint32_t last_word = p->word_count - 1, last_pair = p->code_pairs - 1, block_components = p->block_components;
+    const int blocks = p->mcu_blocks;
+
+    const uint32_t kept_across = length_of(p->mcu_columns), kept_down = length_of(p->mcu_rows);
+    const int first_column = -p->mcu_columns.first, end_column = first_column + p->mcus_across;
+    int column = first_column + at.mcu % p->mcus_across, row = at.mcu / p->mcus_across - p->mcu_rows.first;
+    int16_t *first_kept = SCRATCH(int16_t, picture->coefficients);
+    int16_t *out = keep ? coefficients_of(first_kept, column, row, kept_across, kept_down, blocks) : 0;
+
+    uint32_t index = at.position / 32;
+    uint32_t second = byte_swapped(word_at(words, index + 1, last_word));
+    uint32_t third = byte_swapped(word_at(words, index + 2, last_word)), fourth = word_at(words, index + 3, last_word);
+    uint32_t ahead = bits_from(byte_swapped(word_at(words, index, last_word)), second, at.position);
+    uint32_t next_symbol = lookups[lookup_index(ahead)];
+
+    uint32_t block = 0, k = 0, component = 0, next_component = block_components >> 2 & 3;
+    uint32_t ac_lookup = LOOKUP_SIZE, next_dc_lookup = 2 * LOOKUP_SIZE * MIN(next_component, last_pair);
 
     for (bool more = at.position < end_position && at.mcu < end_mcu; more;) {
-        uint32_t top = (uint32_t)(bits >> 32), table = 2 * component + (k > 0);
-        uint32_t symbol = tables[table * LOOKUP_SIZE + lookup_index(top >> 16)];
-        if (symbol == NO_SYMBOL) {
-            symbol = find_symbol(IN_ARENA(const HuffmanCode, codes) + table, k > 0, top >> 16, 16);
-            if (symbol == NO_SYMBOL) symbol = 1 | END_OF_BLOCK << 9, at.irregular = true;
-        }
-        int used = symbol & 31, mask = (1 << (symbol >> 5 & 15)) - 1, value = top >> (32 - used) & mask;
-        if (value <= mask >> 1) value -= mask; /* a leading 0 means a negative number */
-        bits <<= used, bit_count -= used, at.position += used;
-        if (bit_count <= 32) {
-            bits |= (uint64_t)next_word << (32 - bit_count), bit_count += 32;
-            next_word = word_at(words, ++index, last);
-        }
-
-        if (k == 0) {
-            if (component == 0) value = (int)(at.luma_dc += value);
-            else if (component == 1) value = (int)(at.blue_dc += value);
-            else value = (int)(at.red_dc += value);
-        }
+        COUNT_SYMBOL();
+        uint32_t symbol = next_symbol, bits = ahead, before = at.position;
+        bool is_dc = !k;
+        ahead = bits_from(bits, bits_from(second, third, before), symbol);
         k += symbol >> 9;
-        if (k > BLOCK_SIZE) at.irregular |= mask != 0;
-        else if (out && value) out[block * BLOCK_SIZE + k - 1] = (int16_t)value;
+        next_symbol = lookups[(k < BLOCK_SIZE ? ac_lookup : next_dc_lookup) + lookup_index(ahead)];
+
+        at.position += symbol & 31;
+        if ((at.position ^ before) & 32) {
+            second = third, third = byte_swapped(fourth);
+            fourth = word_at(words, at.position / 32 + 3, last_word);
+        }
+        uint32_t mask = (1 << (symbol >> 5 & 15)) - 1, value = bits_from(0, bits, symbol) & mask;
+        if (value <= mask >> 1) value -= mask; /* a leading 0 means a negative number */
+        if (is_dc) value = at.dc += value;
+        if (out && k <= BLOCK_SIZE) out[k - 1] = (int16_t)value;
         if (k < BLOCK_SIZE) continue;
 
+        if (symbol == NOT_FOUND) { /* it took no bits, so the next turn does it again */
+            k -= END_OF_BLOCK;
+            const HuffmanCode *code = UPLOADED(HuffmanCode, picture->codes) + ac_lookup / LOOKUP_SIZE - is_dc;
+            next_symbol = find_symbol(code, !is_dc, ahead >> 16, 16);
+            if (next_symbol == NOT_FOUND) next_symbol = 1 | END_OF_BLOCK << 9, at.irregular = true;
+            continue;
+        }
+        at.irregular |= k > BLOCK_SIZE && mask;
+        if (next_component != component) { /* `dc` is the present component's */
+            uint32_t done = at.dc;
+            at.dc = at.second_dc, at.second_dc = at.third_dc, at.third_dc = done;
+        }
+        if (out) out += BLOCK_SIZE;
         if (++block == blocks) {
             block = 0, at.mcu++;
             more = at.position < end_position && at.mcu < end_mcu;
-            if (keep) out = coefficients_of(work, at.mcu);
+            if (++column == end_column) column = first_column, row++;
+            if (keep) out = coefficients_of(first_kept, column, row, kept_across, kept_down, blocks);
         }
-        k = 0, component = MAX(block - lumas + 1, 0);
+        k = 0, component = next_component, next_component = block_components >> (2 * block + 2) & 3;
+        ac_lookup = next_dc_lookup + LOOKUP_SIZE, next_dc_lookup = 2 * LOOKUP_SIZE * MIN(next_component, last_pair);
     }
     return at;
-}
-
-enum { ANY_MCU = 0x7FFFFFFF };
-
-/* A piece has the MCUs that start from its border up to the next piece's. */
-INLINE uint32_t border_of(const Piece *piece) { return piece->segment_start + piece->number * PIECE_BITS; }
-INLINE bool is_last(const Piece *piece) { return piece->number == piece->siblings - 1; }
-
-INLINE void measure_piece(const Work *work, Piece *piece, uint32_t start) {
-    Cursor end = read_mcus(work, cursor_at(start), border_of(piece) + PIECE_BITS, ANY_MCU, false);
-    piece->start = start, piece->stop = end.position, piece->mcus = end.mcu;
-    piece->irregular = end.irregular;
-    piece->dc[0] = end.luma_dc, piece->dc[1] = end.blue_dc, piece->dc[2] = end.red_dc;
-}
-
-INLINE int scout_items(const Picture *p) { return p->is_split * p->piece_count; }
-INLINE void scout(const Work *work, int item) {
-    Piece *piece = IN_ARENA(Piece, pieces) + item;
-    if (is_last(piece)) return; /* it takes whatever the others leave */
-    uint32_t border = border_of(piece), run_up = MIN(border - piece->segment_start, RUN_UP_BITS);
-    measure_piece(work, piece, read_mcus(work, cursor_at(border - run_up), border, ANY_MCU, false).position);
-    piece->scouted_stop = piece->stop;
-}
-
-INLINE int rescout_items(const Picture *p) { return scout_items(p); }
-INLINE void rescout(const Work *work, int item) {
-    Piece *piece = IN_ARENA(Piece, pieces) + item;
-    if (piece->number > 0 && !is_last(piece) && piece->start != piece[-1].scouted_stop)
-        measure_piece(work, piece, piece[-1].scouted_stop);
-}
-
-INLINE int chain_items(const Picture *p) { return scout_items(p); }
-INLINE void chain(const Work *work, int item) {
-    Piece *piece = IN_ARENA(Piece, pieces) + item;
-    if (piece->number > 0) return;
-    int end_mcu = piece->first_mcu + piece->segment_mcus;
-    int repairs_left = 8 + piece->siblings / 64; /* they run one after another, and the batch waits */
-    Cursor at = cursor_at(piece->segment_start);
-    for (at.mcu = piece->first_mcu;; piece++) {
-        bool needed = end_of_kept(work->picture, at.mcu, end_mcu) > at.mcu;
-        if (needed && !is_last(piece) && piece->start != at.position) {
-            if (repairs_left-- > 0) measure_piece(work, piece, at.position);
-            else leave_to_cpu(work);
-        }
-        /* A piece above the crop is not read again, yet the DC values below depend on it. */
-        if (needed && !is_last(piece) && piece->irregular) leave_to_cpu(work);
-        Piece measured = *piece;
-        piece->start = at.position, piece->first_mcu = at.mcu;
-        piece->mcus = is_last(piece) ? end_mcu - at.mcu : MIN(measured.mcus, end_mcu - at.mcu);
-        piece->dc[0] = at.luma_dc, piece->dc[1] = at.blue_dc, piece->dc[2] = at.red_dc;
-        if (is_last(piece)) return;
-        at.position = measured.stop, at.mcu += piece->mcus;
-        at.luma_dc += measured.dc[0], at.blue_dc += measured.dc[1], at.red_dc += measured.dc[2];
-    }
-}
-
-INLINE int entropy_items(const Picture *p) { return p->piece_count; }
-INLINE void entropy(const Work *work, int item) {
-    const Piece *piece = IN_ARENA(const Piece, pieces) + item;
-    Cursor at = {piece->start, piece->first_mcu, piece->dc[0], piece->dc[1], piece->dc[2], false};
-    int end_mcu = end_of_kept(work->picture, at.mcu, at.mcu + piece->mcus);
-    if (end_mcu == at.mcu) return;
-    at = read_mcus(work, at, piece->segment_end, end_mcu, true);
-    if (at.irregular || at.mcu < end_mcu || at.position > piece->segment_end) leave_to_cpu(work);
 }

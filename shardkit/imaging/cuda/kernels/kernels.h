@@ -2,18 +2,17 @@
  *
  * A kernel NAME does `NAME_items` independent items of work for each picture, or for each view of one.
  * There are no barriers, shared memory or atomics, so the items may run in any order. */
-#include "huffman.h"
+#include "pieces.h"
 #include "resize.h"
 
-/* In the order of their launches, each with its threads in a block. Huffman decoding has few
- * threads that run for long, and small blocks spread those over the device. */
+/* In the order of their launches, each with its threads in a block. */
 #define EACH_PICTURE_KERNEL(KERNEL) \
     KERNEL(lookups, 256)            \
     KERNEL(clear, 256)              \
-    KERNEL(scout, 32)               \
-    KERNEL(rescout, 32)             \
-    KERNEL(chain, 32)               \
-    KERNEL(entropy, 32)             \
+    KERNEL(scout, 64)               \
+    KERNEL(rescout, 64)             \
+    KERNEL(chain, 64)               \
+    KERNEL(entropy, 64)             \
     KERNEL(idct, 128)               \
     KERNEL(colour, 256)
 
@@ -24,14 +23,14 @@
     KERNEL(rows, 256)            \
     KERNEL(tally, 32)            \
     KERNEL(total, 256)           \
-    KERNEL(prepare, 32)          \
+    KERNEL(prepare, 256)         \
     KERNEL(perform, 256)
 
 #define EACH_KERNEL(KERNEL) EACH_PICTURE_KERNEL(KERNEL) EACH_VIEW_KERNEL(KERNEL)
 
 INLINE Work work_on_picture(uint8_t *arena, uint8_t *out, int picture) {
     const Round *round = (const Round *)arena;
-    Work work = {arena, out, round, (const Picture *)(arena + round->pictures) + picture,
+    Work work = {arena, arena + round->scratch, out, round, (const Picture *)(arena + round->pictures) + picture,
                  (uint32_t *)(arena + round->statuses) + picture, 0, 0, 0};
     return work;
 }

@@ -28,18 +28,15 @@ INLINE uint32_t exceeds(const uint32_t *block, int bits) {
     return all >> bits;
 }
 
-INLINE int plane_width(const Picture *p, int component) {
-    return BLOCK_SIDE * length_of(p->mcu_columns) * (component ? 1 : p->luma_across);
+INLINE int plane_width(const Picture *p, const Component *part) { return BLOCK_SIDE * length_of(p->mcu_columns) * part->across; }
+
+INLINE uint8_t *plane_of(const Work *work, const Component *part) {
+    return SCRATCH(uint8_t, picture->planes) + part->first_block * kept_mcus(work->picture) * BLOCK_SIZE;
 }
 
-INLINE uint8_t *plane_of(const Work *work, int component) {
-    int blocks_before = component ? luma_blocks(work->picture) + component - 1 : 0;
-    return IN_ARENA(uint8_t, planes) + blocks_before * kept_mcus(work->picture) * BLOCK_SIZE;
-}
-
-typedef struct ALIGNED(8) {
-    uint32_t halves[2];
-} PlaneRow;
+typedef struct ALIGNED(16) {
+    int16_t values[BLOCK_SIDE];
+} BlockRow;
 
 INLINE int idct_items(const Picture *p) { return kept_blocks(p); }
 INLINE void idct(const Work *work, int item) {
@@ -48,14 +45,14 @@ INLINE void idct(const Work *work, int item) {
         41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
         30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
     const Picture *p = work->picture;
-    int mcu = item / mcu_blocks(p), number = item % mcu_blocks(p), component = MAX(number - luma_blocks(p) + 1, 0);
+    int mcu = item / p->mcu_blocks, number = item % p->mcu_blocks, component = component_of(p, number);
     uint32_t block[BLOCK_SIZE];
     UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) {
-        BlockRow row = IN_ARENA(const BlockRow, coefficients)[item * BLOCK_SIDE + i];
+        BlockRow row = SCRATCH(const BlockRow, picture->coefficients)[item * BLOCK_SIDE + i];
         UNROLLED for (int j = 0; j < BLOCK_SIDE; j++) block[unzigzag[BLOCK_SIDE * i + j]] = row.values[j];
     }
     UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) {
-        BlockRow row = IN_ARENA(const BlockRow, quantisers)[component * BLOCK_SIDE + i];
+        BlockRow row = UPLOADED(BlockRow, picture->quantisers)[component * BLOCK_SIDE + i];
         UNROLLED for (int j = 0; j < BLOCK_SIDE; j++) block[BLOCK_SIDE * i + j] *= (uint16_t)row.values[j];
     }
 
@@ -67,43 +64,77 @@ INLINE void idct(const Work *work, int item) {
     UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) transform(block + BLOCK_SIDE * i, 1, 18);
     if (too_large | exceeds(block, 10)) leave_to_cpu(work);
 
-    int row = mcu / length_of(p->mcu_columns), column = mcu % length_of(p->mcu_columns);
-    if (!component) {
-        row = row * p->luma_down + number / p->luma_across;
-        column = column * p->luma_across + number % p->luma_across;
-    }
-    int width = plane_width(p, component);
-    uint8_t *out = plane_of(work, component) + BLOCK_SIDE * (row * width + column);
+    const Component *part = p->components + component;
+    number -= part->first_block;
+    int row = mcu / length_of(p->mcu_columns) * part->down + number / part->across;
+    int column = mcu % length_of(p->mcu_columns) * part->across + number % part->across, width = plane_width(p, part);
+    uint8_t *out = plane_of(work, part) + BLOCK_SIDE * (row * width + column);
     UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) {
-        PlaneRow packed = {{0, 0}};
+        Pair packed = {{0, 0}};
         UNROLLED for (int j = 0; j < BLOCK_SIDE; j++)
-            packed.halves[j / 4] |= (uint32_t)clamp((int32_t)block[BLOCK_SIDE * i + j] + 128, 0, 255) << 8 * (j % 4);
-        *(PlaneRow *)(out + i * width) = packed;
+            packed.words[j / 4] |= (uint32_t)to_level((int32_t)block[BLOCK_SIDE * i + j] + 128) << 8 * (j % 4);
+        *(Pair *)(out + i * width) = packed;
     }
 }
 
-/* Along a halved axis: the chroma sample that is second nearest to a pixel. */
-INLINE int second_nearest(int pixel, int side) { return clamp(pixel / 2 + (pixel % 2 ? 1 : -1), 0, (side - 1) / 2); }
+/* The sample that covers a pixel, when each covers `stretch` of them: from 1 to 4. */
+INLINE int sample_under(int pixel, int stretch) { return stretch == 3 ? pixel / 3 : pixel >> (stretch >> 1); }
 
-INLINE int chroma_at(const Work *work, int component, int x, int y) {
+/* One component of the eight pixels from (x, y) on. Smoothing mixes three parts of the nearest sample with
+ * one of the second nearest. */
+INLINE void upsample(const Work *work, const Component *part, int x, int y, int values[BLOCK_SIDE]) {
     const Picture *p = work->picture;
-    int width = plane_width(p, component), left = BLOCK_SIDE * p->mcu_columns.first, top = BLOCK_SIDE * p->mcu_rows.first;
-    const uint8_t *plane = plane_of(work, component), *row = plane + ((y >> (p->luma_down - 1)) - top) * width;
-    if (p->luma_across == 1) return row[x - left];
-    int nearest = x / 2 - left, second = second_nearest(x, p->width) - left, sum = 3 * row[nearest] + row[second];
-    if (p->luma_down == 1) return (sum + 1 + x % 2) >> 2;
-    row = plane + (second_nearest(y, p->height) - top) * width;
-    return (3 * sum + 3 * row[nearest] + row[second] + 8 - x % 2) >> 4;
+    int width = plane_width(p, part), near_row = sample_under(y, part->stretch_down);
+    int left = BLOCK_SIDE * part->across * p->mcu_columns.first, top = BLOCK_SIDE * part->down * p->mcu_rows.first;
+    int far_row = part->smoothing & SMOOTH_DOWN ? clamp(near_row + (y % 2 ? 1 : -1), 0, (p->height - 1) / 2) : near_row;
+    const uint8_t *near = plane_of(work, part) + (near_row - top) * width, *far = near + (far_row - near_row) * width;
+
+    if (part->smoothing & SMOOTH_ACROSS) {
+        int sums[BLOCK_SIDE / 2 + 2], last = MIN((p->width - 1) / 2 - left, width - 1);
+        UNROLLED for (int i = 0; i < BLOCK_SIDE / 2 + 2; i++) {
+            uint32_t column = clamp(x / 2 - left + i - 1, 0, last);
+            sums[i] = 3 * near[column] + far[column];
+        }
+        int even_half = part->smoothing & SMOOTH_DOWN ? 8 : 4, odd_half = part->smoothing & SMOOTH_DOWN ? 7 : 8;
+        UNROLLED for (int i = 0; i < BLOCK_SIDE; i++)
+            values[i] = (3 * sums[i / 2 + 1] + (i % 2 ? sums[i / 2 + 2] + odd_half : sums[i / 2] + even_half)) >> 4;
+    } else if (part->stretch_across == 1 && !part->smoothing) {
+        Pair samples = *(const Pair *)(near + (x - left));
+        UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) values[i] = channel_of(samples.words[i / 4], i % 4);
+    } else {
+        UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) {
+            int column = sample_under(x + i, part->stretch_across) - left;
+            values[i] = (3 * near[column] + far[column] + 1 + y % 2) >> 2;
+        }
+    }
 }
 
-INLINE int colour_items(const Picture *p) { return length_of(p->columns) * length_of(p->rows); }
+INLINE uint32_t from_ycbcr(int luma, int blue, int red) {
+    blue -= 128, red -= 128;
+    return pack_pixel(to_level(luma + ((91881 * red + 32768) >> 16)),
+                      to_level(luma + ((32768 - 22554 * blue - 46802 * red) >> 16)),
+                      to_level(luma + ((116130 * blue + 32768) >> 16)));
+}
+
+INLINE int colour_items(const Picture *p) { return length_of(p->columns) / BLOCK_SIDE * length_of(p->rows); }
 INLINE void colour(const Work *work, int item) {
     const Picture *p = work->picture;
-    int x = p->columns.first + item % length_of(p->columns), y = p->rows.first + item / length_of(p->columns);
-    int left = BLOCK_SIDE * p->luma_across * p->mcu_columns.first, top = BLOCK_SIDE * p->luma_down * p->mcu_rows.first;
-    int luma = plane_of(work, 0)[(y - top) * plane_width(p, 0) + x - left], blue = 0, red = 0;
-    if (p->components > 1) blue = chroma_at(work, 1, x, y) - 128, red = chroma_at(work, 2, x, y) - 128;
-    IN_ARENA(uint32_t, pixels)[item] = pack_pixel(clamp(luma + ((91881 * red + 32768) >> 16), 0, 255),
-                                                  clamp(luma + ((32768 - 22554 * blue - 46802 * red) >> 16), 0, 255),
-                                                  clamp(luma + ((116130 * blue + 32768) >> 16), 0, 255));
+    uint32_t across = length_of(p->columns) / BLOCK_SIDE, pixels[BLOCK_SIDE];
+    int x = p->columns.first + item % across * BLOCK_SIDE, y = p->rows.first + item / across;
+    int values[MAX_CHANNELS][BLOCK_SIDE];
+    upsample(work, p->components, x, y, values[0]);
+    if (p->component_count == 1) {
+        UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) pixels[i] = pack_pixel(values[0][i], values[0][i], values[0][i]);
+    } else {
+        UNROLLED for (int i = 1; i < MAX_CHANNELS; i++) upsample(work, p->components + i, x, y, values[i]);
+        if (p->is_rgb) {
+            UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) pixels[i] = pack_pixel(values[0][i], values[1][i], values[2][i]);
+        } else {
+            UNROLLED for (int i = 0; i < BLOCK_SIDE; i++) pixels[i] = from_ycbcr(values[0][i], values[1][i], values[2][i]);
+        }
+    }
+    UNROLLED for (int i = 0; i < BLOCK_SIDE; i += QUAD) {
+        Quad quad = {{pixels[i], pixels[i + 1], pixels[i + 2], pixels[i + 3]}};
+        SCRATCH(Quad, picture->pixels)[2 * item + i / QUAD] = quad;
+    }
 }

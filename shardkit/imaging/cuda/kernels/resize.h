@@ -12,7 +12,7 @@ INLINE void taps(const Work *work, int item) {
     const Axis *axis = is_column ? &r->view.x : &r->view.y;
     Span inputs = is_column ? r->columns : r->rows;
     int output = axis->shift + (!is_column ? item - r->view.x.size : r->view.flip ? axis->size - 1 - item : item);
-    int16_t *out = OF_VIEW(int16_t, taps) + item * r->tap_stride;
+    int16_t *out = SCRATCH(int16_t, rendering->taps) + item * r->tap_stride;
     out[TAP_START] = out[TAP_COUNT] = 0; /* black */
     if (output < 0 || output >= axis->scaled) return;
 
@@ -29,30 +29,44 @@ INLINE void taps(const Work *work, int item) {
     else out[TAP_START] = (int16_t)(start - inputs.first), out[TAP_COUNT] = (int16_t)count;
 }
 
-/* One output of a line of pixels that lie `step` apart. */
-INLINE uint32_t filter_line(const Work *work, int tap_number, const uint32_t *line, int step) {
-    const int16_t *tap = OF_VIEW(const int16_t, taps) + tap_number * work->rendering->tap_stride;
-    int32_t sums[3] = {HALF, HALF, HALF};
-    line += (uint16_t)tap[TAP_START] * step;
-    for (int i = 0, count = tap[TAP_COUNT]; i < count; i++) {
-        uint32_t pixel = line[i * step];
-        UNROLLED for (int channel = 0; channel < 3; channel++)
-            sums[channel] += channel_of(pixel, channel) * tap[TAP_WEIGHTS + i];
-    }
-    return pack_pixel(to_byte(sums[0]), to_byte(sums[1]), to_byte(sums[2]));
+INLINE const int16_t *tap_of(const Work *work, int number) {
+    return SCRATCH(const int16_t, rendering->taps) + number * work->rendering->tap_stride;
 }
 
-INLINE int columns_items(const Work *work) { return work->rendering->view.x.size * length_of(work->rendering->rows); }
+/* A thread makes one column in several rows, which have the same weights. */
+enum { ROWS_AT_ONCE = 8 };
+
+INLINE int narrowed_width(const Rendering *r) { return QUAD * quads_across(r); }
+INLINE int narrowed_height(const Rendering *r) { return ROWS_AT_ONCE * divide_up(length_of(r->rows), ROWS_AT_ONCE); }
+
+INLINE int columns_items(const Work *work) { return work->rendering->view.x.size * (narrowed_height(work->rendering) / ROWS_AT_ONCE); }
 INLINE void columns(const Work *work, int item) {
     const Picture *p = work->picture;
     const Rendering *r = work->rendering;
-    int width = r->view.x.size, y = r->rows.first - p->rows.first + item / width;
-    const uint32_t *row = IN_ARENA(const uint32_t, pixels) + y * length_of(p->columns) + (r->columns.first - p->columns.first);
-    OF_VIEW(uint32_t, narrowed)[item] = filter_line(work, item % width, row, 1);
+    uint32_t width = r->view.x.size, x = item % width, top = item / width * ROWS_AT_ONCE;
+    const int16_t *tap = tap_of(work, x);
+    const uint32_t *pixels = SCRATCH(const uint32_t, picture->pixels) + (r->columns.first - p->columns.first) + (uint16_t)tap[TAP_START];
+    const uint32_t *lines[ROWS_AT_ONCE];
+    Sum sums[ROWS_AT_ONCE] = {{{0}}};
+    UNROLLED for (int j = 0; j < ROWS_AT_ONCE; j++)
+        lines[j] = pixels + (MIN(r->rows.first + (int)top + j, r->rows.end - 1) - p->rows.first) * length_of(p->columns);
+    ROLLED for (int i = 0, count = tap[TAP_COUNT]; i < count; i++)
+        UNROLLED for (int j = 0; j < ROWS_AT_ONCE; j++) add_pixel(sums + j, lines[j][i], tap[TAP_WEIGHTS + i]);
+    uint32_t *out = SCRATCH(uint32_t, rendering->narrowed) + x, step = narrowed_width(r);
+    UNROLLED for (int j = 0; j < ROWS_AT_ONCE; j++) out[(top + j) * step] = rounded(sums[j]);
 }
 
-INLINE int rows_items(const Work *work) { return pixel_count(work->rendering); }
+INLINE int rows_items(const Work *work) { return quad_count(work->rendering); }
 INLINE void rows(const Work *work, int item) {
-    int width = work->rendering->view.x.size;
-    pass_on(work, 0, item, filter_line(work, width + item / width, OF_VIEW(const uint32_t, narrowed) + item % width, width));
+    uint32_t across = quads_across(work->rendering), x = item % across, y = item / across;
+    const int16_t *tap = tap_of(work, work->rendering->view.x.size + y);
+    const Quad *column = SCRATCH(const Quad, rendering->narrowed) + (uint16_t)tap[TAP_START] * across + x;
+    Sum sums[QUAD] = {{{0}}};
+    ROLLED for (int i = 0, count = tap[TAP_COUNT]; i < count; i++) {
+        Quad pixels = column[i * across];
+        UNROLLED for (int j = 0; j < QUAD; j++) add_pixel(sums + j, pixels.words[j], tap[TAP_WEIGHTS + i]);
+    }
+    Quad made;
+    UNROLLED for (int j = 0; j < QUAD; j++) made.words[j] = rounded(sums[j]);
+    pass_on(work, 0, QUAD * x, y, made);
 }

@@ -1,19 +1,18 @@
 /* A round is as many pictures as fit in one block of device memory, the arena:
  *
- *   | Round | Storage... | Picture... | Rendering... | statuses | each sample's data ->   <- its scratch |
+ *   | Round | Storage... | Picture... | Rendering... | statuses | each sample's data | each one's scratch |
  *
- * The host writes the left part (kernel/stage.c) and uploads it in one copy. Every offset counts
- * bytes from the arena's start. Nothing here is a pointer or a `long`, so both sides agree. */
+ * The host writes all but the scratch (kernel/stage.c) and uploads it in one copy. An offset counts bytes
+ * from the arena's start, or from the scratch's. Nothing here is a pointer or a `long`, so both sides agree. */
 #ifndef SHARDKIT_ROUND_H
 #define SHARDKIT_ROUND_H
 #include "../../kernel/mcus.h"
 #include "../../kernel/operations.h"
 
-enum { LOOKUP_SIZE = 2048 };
-
 typedef struct ALIGNED(16) {
-    int32_t views;                                     /* of each picture */
-    uint32_t storages, pictures, renderings, statuses; /* offsets. A status is 0 if its picture came out right */
+    uint32_t size; /* of the arena that it needs. It is first, and rounds.py reads it */
+    int32_t views; /* of each picture */
+    uint32_t storages, pictures, renderings, statuses, scratch; /* a status is 0 if its picture came out right */
 } Round;
 
 /* How one view's batch holds its values. */
@@ -31,24 +30,34 @@ typedef struct {
  * one *piece*: a short segment, or part of a long one. Positions count bits of the picture's data. */
 typedef struct {
     uint32_t segment_start, segment_end;
-    int32_t segment_mcus, number, siblings; /* it is piece `number` of `siblings` in its segment */
-    uint32_t start, stop, scouted_stop;
-    int32_t first_mcu, mcus, irregular;
-    uint32_t dc[MAX_CHANNELS]; /* at its start; between `scout` and `chain`, their change in it */
+    int32_t segment_mcu;      /* its segment's first */
+    int32_t number, siblings; /* it is piece `number` of `siblings` in its segment */
 } Piece;
+
+/* How a component with fewer samples than pixels is stretched. */
+enum { SMOOTH_ACROSS = 1, SMOOTH_DOWN = 2 };
+
+typedef struct {
+    int32_t across, down, first_block; /* its blocks in an MCU */
+    int32_t stretch_across, stretch_down, smoothing;
+} Component;
 
 /* All zeros for a picture that the host declined, which gives each kernel nothing to do. */
 typedef struct {
-    int32_t width, height;
-    int32_t components, luma_across, luma_down; /* the last two count blocks in an MCU */
-    int32_t mcus_across;
-    Span columns, rows;         /* the pixels that any view needs */
+    int32_t width, height, component_count, is_rgb;
+    Component components[MAX_CHANNELS];
+    int32_t mcu_blocks;
+    uint32_t block_components; /* two bits for each block of an MCU */
+    int32_t mcus_across, mcu_count, segment_mcus;
+    Span columns, rows;         /* the pixels that any view needs; the columns in whole blocks */
     Span mcu_columns, mcu_rows; /* the MCUs that those need: the *kept* ones */
+    int32_t code_pairs;         /* the last pair serves all later components */
     int32_t piece_count, is_split, builds_lookups, word_count;
 
     uint32_t codes, quantisers, pieces, words; /* uploaded */
-    uint32_t lookups, planes;                  /* scratch */
-    uint32_t coefficients, pixels;             /* share memory, as one is dead when the other is made */
+    uint32_t lookups;                          /* scratch, in which each line shares memory: */
+    uint32_t coefficients, pixels;             /* the first is dead when the second is made */
+    uint32_t routes, planes;
 } Picture;
 
 /* One view of a picture. All zeros if the picture was declined. */
@@ -66,20 +75,26 @@ typedef struct {
 } Rendering;
 
 /* What an operation works out once for the whole picture. */
-typedef struct {
+typedef struct ALIGNED(16) {
     uint32_t counts[3][256];
     uint8_t levels[3][256];
     int16_t weights[MAX_RADIUS + 1];
     int32_t radius, mean;
 } Tables;
 
+/* The widest load or store. */
+enum { QUAD = 4 };
 typedef struct ALIGNED(16) {
-    int16_t values[BLOCK_SIDE];
-} BlockRow;
+    uint32_t words[QUAD];
+} Quad;
+
+typedef struct ALIGNED(8) {
+    uint32_t words[2];
+} Pair;
 
 /* What a thread is given. */
 typedef struct {
-    uint8_t *arena, *out;
+    uint8_t *arena, *scratch, *out;
     const Round *round;
     const Picture *picture;
     uint32_t *status;
@@ -88,20 +103,15 @@ typedef struct {
     int step;
 } Work;
 
-#define IN_ARENA(type, field) ((type *)(work->arena + work->picture->field))
-#define OF_VIEW(type, field) ((type *)(work->arena + work->rendering->field))
+#define UPLOADED(type, field) ((const type *)(work->arena + work->field))
+#define SCRATCH(type, field) ((type *)(work->scratch + work->field))
 
 /* Whatever is not plainly regular is decoded again on the CPU, so the two can never disagree.
  * Several threads may store this at once. */
 INLINE void leave_to_cpu(const Work *work) { *work->status = 1; }
 
-INLINE int luma_blocks(const Picture *p) { return p->luma_across * p->luma_down; }
-INLINE int mcu_blocks(const Picture *p) { return luma_blocks(p) + p->components - 1; }
 INLINE int kept_mcus(const Picture *p) { return length_of(p->mcu_columns) * length_of(p->mcu_rows); }
-INLINE int kept_blocks(const Picture *p) { return kept_mcus(p) * mcu_blocks(p); }
-
-INLINE int end_of_kept(const Picture *p, int first, int end) {
-    return end_within(p->mcu_columns, p->mcu_rows, p->mcus_across, first, end);
-}
+INLINE int kept_blocks(const Picture *p) { return kept_mcus(p) * p->mcu_blocks; }
+INLINE int component_of(const Picture *p, int block) { return p->block_components >> 2 * block & 3; }
 
 #endif
