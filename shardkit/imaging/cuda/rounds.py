@@ -1,6 +1,8 @@
 """Samples through the kernels, in fixed memory: a round takes as many as fit in the arena."""
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -10,7 +12,8 @@ from shardkit.imaging import native
 from shardkit.imaging.augment.programs import Output
 from shardkit.imaging.cuda.gpu import Gpu
 
-_SMALLEST_ARENA, _LARGEST_ARENA = 1 << 18, 1 << 30
+_SMALLEST_ARENA = 1 << 18
+_ALIGNMENT = 256
 _ARENA_PER_VIEW = 1 << 12
 
 
@@ -28,14 +31,51 @@ def arena_size(
         each += 4 * images.max_height * width + 32 * (height + width)
         each += operates * (11 * height * width + (8 << 10))
     smallest = _SMALLEST_ARENA + (len(views) - 1) * _ARENA_PER_VIEW
-    return max(min(budget, count * each, _LARGEST_ARENA), smallest)
+    return max(min(budget, count * each), smallest)
+
+
+class Arena:
+    """Working memory that threads share. Rounds run side by side, or in turn if they are large."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._lent: set[tuple[int, int]] = set()
+        self._queue, self._returned = threading.Lock(), threading.Condition()
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    @contextlib.contextmanager
+    def borrow(self, size: int) -> Iterator[Tensor]:
+        """The device must be done with it when the block ends."""
+        with (
+            self._queue,
+            self._returned,
+        ):  # the first, so that small rounds cannot starve a large one
+            while (start := self._find_gap(size)) is None:
+                self._returned.wait()
+            self._lent.add((start, size))
+        try:
+            yield self._memory[start : start + size]
+        finally:
+            with self._returned:
+                self._lent.remove((start, size))
+                self._returned.notify()
+
+    def _find_gap(self, size: int) -> int | None:
+        free = 0
+        for start, length in [*sorted(self._lent), (len(self), 0)]:
+            if start - free >= size:
+                return free
+            free = -(-(start + length) // _ALIGNMENT) * _ALIGNMENT
+        return None
 
 
 class RoundRunner:
     """Use it on its Gpu's thread. `pinned` is free again whenever `decode` returns."""
 
-    def __init__(self, gpu: Gpu, size: int, pinned: Tensor) -> None:
-        self._gpu, self._arena, self._pinned = gpu, gpu.reserve(size), pinned
+    def __init__(self, gpu: Gpu, arena: Arena, pinned: Tensor) -> None:
+        self._gpu, self._arena, self._pinned = gpu, arena, pinned
 
     def decode(
         self, encoded: np.ndarray, tasks: np.ndarray, outputs: Sequence[Output], out: Tensor
@@ -54,18 +94,19 @@ class RoundRunner:
     def _round(
         self, encoded: np.ndarray, tasks: np.ndarray, outputs: Sequence[Output], out: Tensor
     ) -> np.ndarray:
-        gpu, arena, pinned = self._gpu, self._arena, self._pinned
+        gpu, pinned, upload = self._gpu, self._pinned, self._pinned.numpy()
         parts = tuple(output.for_kernel() for output in outputs)
         count, size, at, launches = native.kernel.stage(
-            encoded, tasks.tobytes(), parts, pinned.numpy(), len(arena)
+            encoded, tasks.tobytes(), parts, upload, len(self._arena)
         )
         statuses = slice(at, at + 4 * count)
         if launches:
-            gpu.copy(arena[:size], pinned[:size])
-            try:
-                for launch in launches:
-                    gpu.launch(launch, arena, out)
-                gpu.copy(pinned[statuses], arena[statuses])
-            finally:
-                gpu.block_until(gpu.mark())
-        return pinned[statuses].numpy().view(np.uint32)
+            with self._arena.borrow(int(upload[:4].view(np.uint32)[0])) as arena:
+                try:
+                    gpu.copy(arena[:size], pinned[:size])
+                    for launch in launches:
+                        gpu.launch(launch, arena, out)
+                    gpu.copy(pinned[statuses], arena[statuses])
+                finally:
+                    gpu.block_until(gpu.mark())
+        return upload[statuses].view(np.uint32)

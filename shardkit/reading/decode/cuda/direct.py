@@ -9,7 +9,7 @@ import torch
 
 from shardkit.imaging.augment.programs import Output, value_counts
 from shardkit.imaging.cuda.gpu import Gpu
-from shardkit.imaging.cuda.rounds import RoundRunner, arena_size
+from shardkit.imaging.cuda.rounds import Arena, RoundRunner, arena_size
 from shardkit.imaging.levels import Levels
 from shardkit.reading.decode.cuda.self_check import SELF_CHECK_BYTES, self_check
 from shardkit.reading.decode.cuda.slots import (
@@ -52,14 +52,14 @@ class DirectDecoder(Decoder):
             sample += min(largest, room) + _VALUE_ALIGNMENT
         stored = images.max_height, images.max_width
         sides = [(*(shape or stored), augmentation.operates) for shape, augmentation in views]
-        arena = arena_size(budget, count, images, sides) if on_gpu else 0
+        arena = arena_size(options.gpu_bytes, BATCHES_AHEAD * count, images, sides) if on_gpu else 0
         batch = sum(map(aligned, self._rooms))
-        pinned = max(min(max(batch, arena), PINNED_BYTES), sample)
+        pinned = max(min(max(batch, arena // BATCHES_AHEAD), PINNED_BYTES), sample)
         size = aligned(8 * count) + max(batch, SELF_CHECK_BYTES)
         self.slots, self._pool = DeviceSlots(open_gpu, size, pinned), DecodePool(self.threads)
         try:
             if on_gpu:
-                self.slots.on_each(lambda slot: self._prepare_rounds(slot, arena))
+                self._prepare_rounds(arena)
         except BaseException:
             self.close()
             raise
@@ -83,9 +83,15 @@ class DirectDecoder(Decoder):
         self.slots.close()
         self._pool.close()
 
-    def _prepare_rounds(self, slot: DeviceSlot, arena: int) -> None:
-        slot.rounds = RoundRunner(slot.gpu, arena, slot.pinned)
-        self_check(slot, self._pool, self._options.augmentations[0])
+    def _prepare_rounds(self, size: int) -> None:
+        owner = next(iter(self.slots))
+        arena = Arena(owner.submit(owner.gpu.reserve, size).result())
+
+        def prepare(slot: DeviceSlot) -> None:
+            slot.rounds = RoundRunner(slot.gpu, arena, slot.pinned)
+            self_check(slot, self._pool, self._options.augmentations[0])
+
+        self.slots.on_each(prepare)
 
 
 class _Region:
