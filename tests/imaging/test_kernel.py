@@ -284,8 +284,8 @@ def test_floats_equal_the_levels_table(queue, dtype, width):
 
 
 def test_the_checksum_is_zlibs_at_every_length(queue):
-    noise = np.random.default_rng(0).bytes(300)
-    for length in range(1, 300):
+    noise = np.random.default_rng(0).bytes(900)
+    for length in range(1, 900):
         task = task_for(noise[:length], 1, 1, codec=Codec.PNG)
         assert run(queue, noise[:length], task) == "it is not a PNG"
         task["checksum"] ^= 1 << length % 32

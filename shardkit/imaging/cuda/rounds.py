@@ -48,10 +48,7 @@ class Arena:
     @contextlib.contextmanager
     def borrow(self, size: int) -> Iterator[Tensor]:
         """The device must be done with it when the block ends."""
-        with (
-            self._queue,
-            self._returned,
-        ):  # the first, so that small rounds cannot starve a large one
+        with self._queue, self._returned:  # in order, or small rounds could starve a large one
             while (start := self._find_gap(size)) is None:
                 self._returned.wait()
             self._lent.add((start, size))

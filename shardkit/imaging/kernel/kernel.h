@@ -22,8 +22,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define SIMD __attribute__((target("avx2,bmi,bmi2,pclmul")))
-#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi")))
+#define SIMD __attribute__((target("avx2,bmi2,pclmul")))
+#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,vpclmulqdq")))
 #endif
 
 #define NO_MEMORY "out of memory"
@@ -37,7 +37,8 @@ extern int use_simd;
 static inline int best_simd(void) {
 #ifdef SIMD
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul"))
-        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") ? AVX512 : AVX2;
+        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
+               __builtin_cpu_supports("vpclmulqdq") ? AVX512 : AVX2;
 #endif
     return PORTABLE;
 }

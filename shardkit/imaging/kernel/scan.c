@@ -66,10 +66,12 @@ INLINE int read_marker(const uint8_t *mark, const uint8_t *end, const uint8_t **
 }
 
 #ifdef SIMD
-SIMD INLINE uint64_t equal_bytes(__m256i low, __m256i high, char value) {
+/* A bit for each of 64 bytes. */
+SIMD INLINE uint64_t equal_bytes(const uint8_t *bytes, char value) {
     __m256i values = _mm256_set1_epi8(value);
-    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(low, values)) |
-           (uint64_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(high, values)) << 32;
+    uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)bytes), values));
+    uint32_t high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)bytes + 1), values));
+    return low | (uint64_t)high << 32;
 }
 
 /* Does most of `next_marker`'s work, and stops at a marker or near the end. Every 200th byte or so is
@@ -79,18 +81,16 @@ SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end
     uint8_t *to = out ? *out : NULL;
     while (end - in > 65) {
         __builtin_prefetch((const void *)((uintptr_t)in + ahead), 0, 2);
-        const __m256i *here = (const __m256i *)in, *next = (const __m256i *)(in + 1);
-        __m256i low = _mm256_loadu_si256(here), high = _mm256_loadu_si256(here + 1);
-        uint64_t marks = equal_bytes(low, high, -1), zeros = equal_bytes(_mm256_loadu_si256(next), _mm256_loadu_si256(next + 1), 0);
-        if (to) {
-            _mm256_storeu_si256((__m256i *)to, low), _mm256_storeu_si256((__m256i *)to + 1, high);
-            size_t size = _tzcnt_u64(marks);
-            if (marks & -marks & ~zeros) return *out = to + size, in + size;
-            to += size + !!marks, in += size + 2 * !!marks;
-        } else {
-            if (marks & ~zeros) return in + _tzcnt_u64(marks & ~zeros);
-            in += 64;
+        uint64_t marks = equal_bytes(in, -1), zeros = equal_bytes(in + 1, 0);
+        for (int i = 0; to && i < 2; i++) _mm256_storeu_si256((__m256i *)to + i, _mm256_loadu_si256((const __m256i *)in + i));
+        if (!to) marks &= ~zeros;
+        if (__builtin_expect(!marks, 1)) { /* a branch, so that the next load need not wait for this one */
+            in += 64, to = to ? to + 64 : NULL;
+            continue;
         }
+        int size = __builtin_ctzll(marks), is_stuffed = zeros >> size & 1;
+        in += size + 2 * is_stuffed, to = to ? to + size + is_stuffed : NULL;
+        if (!is_stuffed) break;
     }
     if (out) *out = to;
     return in;
