@@ -11,14 +11,18 @@ from shardkit.imaging import turbo
 
 LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
 
-# A restart marker after each row of blocks costs 0.2% in size, and lets the kernel skip to a crop.
-RESTART_ROWS = 1
+# MCUs between restart markers. Decoders skip to a crop by them, and a GPU has a thread for each.
+RESTART_MCUS = 4
+_MCU_SIDE = 16  # pixels, in 4:2:0
 
 
-def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
-    """`pixels` is H,W,3 uint8, and `format` a key of `LONGEST_SIDE`."""
+def encode(pixels: np.ndarray, format: str, quality: int, restart_mcus: int | None) -> bytes:
+    """`pixels` is H,W,3 uint8, and `format` a key of `LONGEST_SIDE`.
+
+    A JPEG has a restart marker every `restart_mcus` MCUs, or with None, after each row of them.
+    """
     if format == "jpeg":
-        return _encode_jpeg(pixels, quality)
+        return _encode_jpeg(pixels, quality, restart_mcus or -(-pixels.shape[1] // _MCU_SIDE))
     if format == "webp":
         if not features.check("webp"):
             raise ShardkitError(
@@ -28,18 +32,18 @@ def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
     return _save(pixels, "PNG")
 
 
-def _encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+def _encode_jpeg(pixels: np.ndarray, quality: int, restart_mcus: int) -> bytes:
     """Baseline, 4:2:0, standard Huffman tables. Both encoders give the same bytes."""
     if turbojpeg := turbo.library():
         return turbojpeg.compress(
             np.ascontiguousarray(pixels),
             quality,
             turbojpeg.SAMP.Y420,
-            restartrows=RESTART_ROWS,
+            restartblocks=restart_mcus,
             pixelformat=turbojpeg.PF.RGB,
         )
     return _save(
-        pixels, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_rows=RESTART_ROWS
+        pixels, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=restart_mcus
     )
 
 

@@ -12,7 +12,7 @@ from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.append import Target, grow, rehearse
 from shardkit.packing.destination import Destination
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions
+from shardkit.packing.options import PackOptions, with_markers_of
 from shardkit.packing.preview import AdditionPreview, PackPreview, preview, summary
 from shardkit.packing.repair import repair_split
 from shardkit.packing.result import PackedDataset, PackResult, report
@@ -75,11 +75,13 @@ def _pack_all(opened: OpenSource, stages: Stages) -> list[PackedDataset]:
         if len(finished) == len(job):  # DEST may well be read-only by now
             return [_as_it_is(dest, manifest) for manifest in finished.values()]
     with dest.claimed(), contextlib.closing(stages.pool):
+        job = _as_begun(job, dest.workspace.job() or {})
         finished = dest.begin(job, options.overwrite)
         datasets, classes = [], None
         for split, source in opened.splits.items():
             if not (manifest := finished.get(split)):
-                manifest, dataset = pack_split(split, opened, stages, classes)
+                origin = with_markers_of(job[split], opened.origins[split])
+                manifest, dataset = pack_split(origin, opened, stages, classes)
             elif options.repair:
                 dataset = repair_split(source, manifest, stages)
             else:
@@ -92,13 +94,19 @@ def _pack_all(opened: OpenSource, stages: Stages) -> list[PackedDataset]:
     return datasets
 
 
+def _as_begun(job: Job, unfinished: Job) -> Job:
+    """Work that differs only in its restart markers is finished as it was begun."""
+    alike = {split: with_markers_of(unfinished.get(split, {}), job[split]) for split in job}
+    return unfinished if alike == unfinished else job
+
+
 def _pack_once(job: Job, opened: OpenSource, stages: Stages) -> PackedDataset:
     """Nothing is kept to carry on from, and an old dataset stays until the new one is ready."""
     dest = stages.dest
     with dest.claimed(), contextlib.closing(stages.pool):
         old = dest.begin_once(job, stages.options.overwrite)
         try:
-            _, dataset = pack_split("", opened, stages, replacing=old)
+            _, dataset = pack_split(opened.origins[""], opened, stages, replacing=old)
         finally:
             dest.workspace.end()
     opened.doubt_packed()

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardkit.errors import UsageError
+from shardkit.errors import DataError, UsageError
 from shardkit.format.record import MAX_SIDE
+from shardkit.imaging.encode import RESTART_MCUS
 from shardkit.imaging.resize import INTERPOLATIONS
 from shardkit.sources.base import Source, digest
 
@@ -71,6 +72,7 @@ _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
 _NOTED_IF_GIVEN = ("drawn_on",)
+_RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 
 
 def make_options(values: Mapping[str, Any]) -> PackOptions:
@@ -100,10 +102,25 @@ def origin_of(split: str, source: Source, kind: str, options: PackOptions) -> di
     chosen |= {name: value for name in _NOTED_IF_GIVEN if (value := getattr(options, name))}
     return {
         "options": {"format": options.format or source.default_format, **chosen, "kind": kind},
+        _RESTART: RESTART_MCUS,
         "split": split,
         "source": source.fingerprint,
         "class_list": digest(source.classes or ()),
     } | ({"box_class_list": digest(source.box_classes)} if source.box_classes else {})
+
+
+def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
+    """None, for a marker after each row, where the origin does not say."""
+    mcus = origin.get(_RESTART)
+    if mcus is not None and not (type(mcus) is int and 0 < mcus < 2**16):
+        raise DataError(f"The dataset's {_RESTART!r} is impossible. Pack again with --overwrite.")
+    return mcus
+
+
+def with_markers_of(earlier: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
+    """`origin`, for going on with what `earlier` began."""
+    merged = {**origin, _RESTART: earlier.get(_RESTART)}
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:

@@ -29,7 +29,7 @@ def repair_split(source: Source, manifest: Manifest, stages: Stages) -> PackedDa
     repair = _Repair(stages.dest, work, manifest, stages.progress)
     shards = []
     if repair.wanted:
-        resized = stages.resize(source, work, only=repair.key_ranges())
+        resized = stages.resize(source, manifest.origin, work, only=repair.key_ranges())
         shards = stages.gather(resized, repair.plan(source, resized.notes), repair.wanted, work)
     sizes = repair.replace_sizes(shards)  # first, as `replace` moves the shards away
     names = (*repair.replace(shards), *sizes, *repair.replace_columns())

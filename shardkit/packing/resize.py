@@ -14,6 +14,7 @@ from shardkit.format import tar
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
+from shardkit.imaging.encode import RESTART_MCUS
 from shardkit.packing.annotate import annotate
 from shardkit.packing.batches import Span, batches, join_covers, single_entries
 from shardkit.packing.fingerprints import fingerprint
@@ -57,6 +58,7 @@ class ResizeSettings:
     folder: Folder  # for the runs
     landmark: Path  # of the source: every worker must be able to see it
     only: tuple[int, ...] = (0,)  # the edges of the ranges of keys to pack: start, stop, start...
+    restart_mcus: int | None = RESTART_MCUS
 
 
 def resize(
@@ -160,6 +162,7 @@ class ResizeTask:
                 format=self.settings.format,
                 quality=options.quality,
                 interpolation=options.interpolation,
+                restart_mcus=self.settings.restart_mcus,
             )
         except MemoryError:
             raise ShardkitError(

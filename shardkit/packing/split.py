@@ -1,6 +1,7 @@
 """One split, from its source to a published dataset."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from shardkit.format.columns import COLUMNS_NAME, FIELD, write_columns
 from shardkit.format.index import INDEX_NAME
@@ -18,13 +19,14 @@ from shardkit.sources.base import warn
 
 
 def pack_split(
-    split: str,
+    origin: dict[str, Any],
     opened: OpenSource,
     stages: Stages,
     classes: list[str] | None = None,
     replacing: Sequence[str] = (),
 ) -> tuple[Manifest, PackedDataset]:
     """`classes` are an earlier split's. The splits `replacing` go once this one is ready."""
+    split = origin["split"]
     dest, options, source = stages.dest, stages.options, opened.splits[split]
     work = dest.workspace.work_on(split, resumable=source.repeatable)
     if source.repeatable:
@@ -32,7 +34,7 @@ def pack_split(
 
     limits = ResizeLimits(dest, work, source, options.max_errors)
     with opened.at_rest(dest.workspace):
-        resized = stages.resize(source, work, watch=limits.watch)
+        resized = stages.resize(source, origin, work, watch=limits.watch)
     title = opened.title + (split and f"/{split}")
     limits.check_result(resized, title if source.repeatable else "The samples")
 
@@ -52,7 +54,7 @@ def pack_split(
         with work.folder.writing(COLUMNS_NAME) as file:
             write_columns(file, index.sha256, (part.columns for part in work.index_parts(shards)))
         names.append(COLUMNS_NAME)
-    origin = opened.origins[split] | {
+    origin = origin | {
         "left_out": len(notes.skips) - resized.errors,
         # For --repair. In hexadecimal, as many JSON readers round large numbers.
         "first_keys": [f"{key:x}" for key in plan.first_keys],

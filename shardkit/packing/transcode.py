@@ -11,7 +11,7 @@ from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import turbo
 from shardkit.imaging.convert import BadImage, check_size, decode_reduced
-from shardkit.imaging.encode import LONGEST_SIDE, encode
+from shardkit.imaging.encode import LONGEST_SIDE, RESTART_MCUS, encode
 from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header
 from shardkit.imaging.resize import resize, resize_jpeg
 
@@ -23,7 +23,13 @@ _SCALING_MARGIN = 2
 
 
 def transcode(
-    data: bytes, *, size: int, format: str, quality: int, interpolation: str
+    data: bytes,
+    *,
+    size: int,
+    format: str,
+    quality: int,
+    interpolation: str,
+    restart_mcus: int | None = RESTART_MCUS,
 ) -> StoredImage:
     """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
     header, pixels, flaw = jpeg_header(data), None, ""
@@ -55,7 +61,7 @@ def transcode(
         raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
-    encoded = encode(pixels, format, quality)
+    encoded = encode(pixels, format, quality, restart_mcus)
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
 
 

@@ -37,18 +37,22 @@ from shardkit.text import lines
 
 
 class Addition:
-    """`old` is the dataset, or None for a split that DEST does not have yet."""
+    """`old` is the dataset, or None for a split that DEST does not have yet.
+
+    `origin` is the dataset's own, or the new split's.
+    """
 
     def __init__(
         self,
         source: Source,
+        origin: dict[str, Any],
         old: Manifest | None,
         classes: ClassLists,
         work: SplitWork,
         stages: Stages,
     ) -> None:
         self._source, self._old, self._work, self._stages = source, old, work, stages
-        self._store = stages.dest.folder.child(work.split)
+        self._origin, self._store = origin, stages.dest.folder.child(work.split)
         self._appends = len(old.earlier) + 1 if old else 0
         self._labels = Renumbering(source, classes, self._store.location)
         self._index = Index(self._store, old) if old else None
@@ -65,7 +69,7 @@ class Addition:
         stages, total = self._stages, expected_entries(self._source)
         with stages.progress.bar(self._work.label("Comparing"), total, " files") as bar:
             source = sifted(self._source, self._sift, bar.update)
-            self.resized = stages.resize(source, self._work)
+            self.resized = stages.resize(source, self._origin, self._work)
 
     @property
     def changed(self) -> list[str]:
@@ -82,8 +86,8 @@ class Addition:
         if bad and not self.resized.samples:
             warn(lines(f"{self._store.location}: no new file could be packed.", *bad[:3]))
 
-    def write_shards(self, origin: dict[str, Any]) -> Manifest:
-        """With the index and the original sizes. `origin` is for a new split."""
+    def write_shards(self) -> Manifest:
+        """With the index and the original sizes."""
         old, work, notes = self._old, self._work, self.resized.notes
         plan = self._plan()
         before = list(old.shards) if old else []
@@ -109,7 +113,7 @@ class Addition:
             [*images, *["cls"] * members.labelled, *members.fields],
             self._stages.options.shuffle,
             0,
-            (old.origin if old else origin) | {GROWN: True},
+            self._origin | {GROWN: True},
             sizes,
             sorted(notes.annotations),
             members.box_labelling.classes,

@@ -14,7 +14,7 @@ from shardkit.packing.append.recheck import RecheckingTask
 from shardkit.packing.append.repair import repair
 from shardkit.packing.append.target import GROWN, Target
 from shardkit.packing.opening import OpenSource
-from shardkit.packing.options import origin_of
+from shardkit.packing.options import origin_of, with_markers_of
 from shardkit.packing.result import PackedDataset, report
 from shardkit.packing.stages import Stages
 from shardkit.packing.workspace import APPENDED_TO, SplitWork
@@ -60,6 +60,8 @@ class _Appender:
         for split, source in sources.items():
             check_labels(source, self._manifests.get(split), options.label_column)
         origins = {s: origin_of(s, each, self._kind, options) for s, each in sources.items()}
+        for split in origins.keys() & self._manifests.keys():
+            origins[split] = with_markers_of(self._manifests[split].origin, origins[split])
         # What is new, and how it is labelled, depends on every dataset here.
         onto = [[m.index.sha256, len(m.classes)] for m in self._manifests.values()]
         job = {
@@ -89,7 +91,8 @@ class _Appender:
         if not old:
             dest.clear(split)  # an attempt may have died while publishing
         classes = ClassLists.of(old, self._manifests.values())
-        addition = Addition(source, old, classes, work, self._stages)
+        origin = old.origin if old else origin | {"first_keys": []}
+        addition = Addition(source, origin, old, classes, work, self._stages)
         with self._opened.at_rest(dest.workspace):
             addition.resize()
         addition.check_errors()
@@ -108,7 +111,7 @@ class _Appender:
                 raise ShardkitError(f"There is no readable image to pack into {where}.")
             work.discard()
             return "nothing new", {"changed": tuple(changed)}
-        new = addition.write_notes(addition.write_shards(origin | {"first_keys": []}))
+        new = addition.write_notes(addition.write_shards())
         if old:
             dest.extend(work, addition.names + self._exports(work, new), new)
             _warn_of_differences(old, new, where, dest.folder.child(split).entries())

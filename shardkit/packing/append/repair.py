@@ -78,9 +78,11 @@ class _Repair:
             before = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
         with self._work() as work:
             try:
-                addition = Addition(self._source, before, self._classes, work, self._stages)
+                addition = Addition(
+                    self._source, manifest.origin, before, self._classes, work, self._stages
+                )
                 addition.resize()
-                made = addition.write_shards(manifest.origin) if addition.resized.samples else None
+                made = addition.write_shards() if addition.resized.samples else None
             except DataError as error:  # the index before it is gone too
                 raise_if_unavailable(error)
             same = made and made.index == manifest.index
@@ -119,7 +121,7 @@ class _Repair:
         with self._work() as work:
             with stages.progress.bar("Searching", expected_entries(self._source), " files") as bar:
                 source = sifted(self._source, candidates, bar.update)
-                resized = stages.resize(source, work, shuffle=False)
+                resized = stages.resize(source, manifest.origin, work, shuffle=False)
             found = Counter(number for run in resized.runs for number in run.table["key"].tolist())
             lost = {
                 index.shard_of(each.number).name: key
