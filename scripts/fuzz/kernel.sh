@@ -18,7 +18,8 @@ import io, itertools, random, sys
 from PIL import Image
 from synthetic import photograph
 
-layouts = [{}, {"restart_marker_rows": 1}, {"restart_marker_blocks": 2}, {"progressive": True}]
+layouts = [{}, {"restart_marker_rows": 1}, {"progressive": True}]
+layouts += [{"restart_marker_blocks": mcus} for mcus in (1, 2, 4)]
 kinds = [("PNG", {})] + [
     ("JPEG", {**layout, "subsampling": subsampling, "optimize": optimize})
     for layout, subsampling, optimize in itertools.product(layouts, range(3), (False, True))

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import threading
 import zlib
 
@@ -87,7 +88,9 @@ def jpegs(draw):
                 {},
                 {"restartrows": 1},
                 {"restartrows": 2},
+                {"restartblocks": 1},
                 {"restartblocks": 3},
+                {"restartblocks": 4},
                 {"progressive": True},
             ]
         )
@@ -218,6 +221,31 @@ def test_every_alignment_of_a_region_with_restart_markers(queue, sampling):
     for start, length in itertools.product(range(66), (1, 2, 16, 17)):
         ours = run(queue, data, task_for(data, 83, 83, cut_view(start, start, length, length)))
         np.testing.assert_array_equal(ours, pixels[start:, start:][:length, :length])
+
+
+@pytest.mark.parametrize("interval", [1, 2, 3, 4, 20])
+def test_only_the_segments_under_a_crop_are_decoded(queue, interval):
+    """The others are emptied. libjpeg, which would take over, fails where the file is cut off."""
+    pixels, rng = picture(13 * 16, 9 * 16), np.random.default_rng(interval)
+    expected = np.asarray(whole(encode(pixels)))  # without markers
+    data = encode(pixels, restart_marker_blocks=interval)
+    start = data.index(b"\xff\xda") + 14
+    segments = re.findall(rb"(?s)(.*?)(\xff[\xd0-\xd9])", data[start:])
+
+    def decode(kept, last, view):
+        scan = (body * (i in kept) + mark for i, (body, mark) in enumerate(segments[: last + 1]))
+        file = data[:start] + b"".join(scan)
+        return run(queue, file, task_for(file, 13 * 16, 9 * 16, view))
+
+    for left, top, across, down in rng.integers((0, 0, 1, 2), (7, 4, 7, 5), (20, 4)):
+        needed = set(np.arange(9 * 13).reshape(9, 13)[top:, left:][:down, :across].flat)
+        needed = {mcu // interval for mcu in needed}
+        x, y, width, height = 16 * left + 1, 16 * top + 1, 16 * across - 2, 16 * down - 2
+        view, last = cut_view(x, y, width, height), max(needed)
+        ours = decode(needed, last, view)
+        np.testing.assert_array_equal(ours, expected[y:, x:][:height, :width])
+        if (last + 1) * interval < (top + down) * 13:  # libjpeg wants the rest of that row
+            assert isinstance(decode(needed - {min(needed)}, last, view), str)
 
 
 @settings(max_examples=400)
