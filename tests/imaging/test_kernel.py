@@ -197,6 +197,14 @@ def test_a_crop_that_ends_at_damage_has_libjpegs_pixels(queue):
         np.testing.assert_array_equal(ours, expected[:down, :across])
 
 
+def test_impossible_values_in_a_crop_need_nothing_from_beyond_it(queue):
+    noise = np.random.default_rng(0).integers(0, 256, (8, 32), np.uint8)
+    data = encode(noise, quality=100, restart_marker_blocks=1).replace(b"\1" * 64, b"\x40" * 64)
+    cut, view = data[: data.index(b"\xff\xd1")], cut_view(0, 0, 8, 8)
+    ours = run(queue, cut, task_for(cut, 32, 8, view))
+    np.testing.assert_array_equal(ours, run(queue, data, task_for(data, 32, 8, view)))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -112,6 +112,19 @@ static const char *decode_by_libjpeg(Worker *worker) {
     return NULL;
 }
 
+/* From the kernel's own coefficients. False if they are irregular. */
+static bool make_pixels(Worker *worker) {
+#ifdef SIMD
+    Jpeg *jpeg = worker->jpeg;
+    if (use_simd && has_usual_colours(&jpeg->info)) {
+        PixelOutcome outcome = decode_pixels(worker, jpeg->entropy, &jpeg->info, &jpeg->grid);
+        if (outcome != PIXELS_OVERFLOWED) return outcome == PIXELS_MADE;
+        resizer_rewind(&worker->resizer);
+    }
+#endif
+    return !decode_by_libjpeg(worker);
+}
+
 static const char *decode_region(Worker *worker, bool try_own_entropy) {
     Jpeg *jpeg = worker->jpeg;
     Header *header = &jpeg->info;
@@ -122,13 +135,7 @@ static const char *decode_region(Worker *worker, bool try_own_entropy) {
     Span columns = {resizer->x.first, resizer->x.end}, rows = {resizer->y.first, resizer->y.end};
     if (worker->strict) columns = (Span){0, header->image_width}, rows = (Span){0, header->image_height};
     jpeg->grid = grid_under(header, columns, rows);
-    bool regular;
-#ifdef SIMD
-    if (use_simd && has_usual_colours(header)) regular = decode_pixels(worker, jpeg->entropy, header, &jpeg->grid);
-    else
-#endif
-        regular = !decode_by_libjpeg(worker);
-    return regular && (!worker->strict || (!jpeg->warned && entropy_ends_well(jpeg->entropy))) ? NULL : IRREGULAR;
+    return make_pixels(worker) && (!worker->strict || (!jpeg->warned && entropy_ends_well(jpeg->entropy))) ? NULL : IRREGULAR;
 }
 
 static const char *attempt(Worker *worker, const uint8_t *data, size_t size, int width, int height,

@@ -77,11 +77,11 @@ SIMD INLINE __m256i inverse_dct(const int16_t *block, const Plane *plane, uint8_
 }
 
 /* Fills the planes with the crop's share of one row of MCUs. */
-SIMD static bool decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane *planes, int row) {
+SIMD static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane *planes, int row) {
     __m256i magnitudes = _mm256_setzero_si256();
     for (int done = 0, count; done < length_of(grid->columns); done += count) {
         const int16_t *mcus = entropy_mcus(entropy, row * grid->across + grid->columns.first + done, &count);
-        if (!mcus) return false;
+        if (!mcus) return PIXELS_REFUSED;
         count = MIN(count, length_of(grid->columns) - done);
         for (int block = 0; block < grid->blocks; block++) {
             const Plane plane = planes[grid->components[block]];
@@ -95,7 +95,7 @@ SIMD static bool decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane 
         }
     }
     /* No encoder makes magnitudes of 2^14 or more. Damage can, and libjpeg-turbo overflows in its own way. */
-    return _mm256_testz_si256(magnitudes, _mm256_set1_epi16((int16_t)0xC000));
+    return _mm256_testz_si256(magnitudes, _mm256_set1_epi16((int16_t)0xC000)) ? PIXELS_MADE : PIXELS_OVERFLOWED;
 }
 
 /* At the picture's edges, halved chroma is its own neighbour. */
@@ -164,8 +164,8 @@ SIMD static void convert_row(const Grid *grid, const Plane *planes, int y, int h
         store_rgb(widened(luma + 2 * x), upsampled(cb + x, far_cb + x, rounding), upsampled(cr + x, far_cr + x, rounding), out);
 }
 
-/* For a plain scan with the usual colours. False if it is irregular, or memory is short. */
-bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid) {
+/* For a plain scan with the usual colours. It refuses one that is irregular, or if memory is short. */
+PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid) {
     Resizer *resizer = &worker->resizer;
     int mcu_width = BLOCK_SIDE * grid->luma_across, mcu_height = BLOCK_SIDE * grid->luma_down;
     int left = grid->columns.first * mcu_width, width = length_of(grid->columns) * mcu_width, height = header->image_height;
@@ -173,7 +173,7 @@ bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid 
     size_t line_size = 3 * (width + 16) + resizer->line_padding;
     uint8_t order[BLOCK_SIZE], *memory = reserve(&worker->rows, MAX_CHANNELS * plane_size + line_size);
     order_in_pairs(order);
-    if (!memory || !entropy_start(entropy, header, grid, order)) return false;
+    if (!memory || !entropy_start(entropy, header, grid, order)) return PIXELS_REFUSED;
     Plane planes[MAX_CHANNELS];
     for (int i = 0; i < header->num_components; i++) {
         planes[i] = (Plane){memory + i * plane_size + BORDER, stride, 2 * (i ? BLOCK_SIDE : mcu_height)};
@@ -184,7 +184,8 @@ bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid 
     Span columns = {(resizer->x.first - left) & ~1, resizer->x.end - left};
     uint8_t *line = memory + MAX_CHANNELS * plane_size;
     for (int row = grid->rows.first, y = resizer->y.first; row < grid->rows.end; row++) {
-        if (!decode_mcu_row(entropy, grid, planes, row)) return false;
+        PixelOutcome outcome = decode_mcu_row(entropy, grid, planes, row);
+        if (outcome != PIXELS_MADE) return outcome;
         for (int i = 1; i < MAX_CHANNELS && grid->luma_across == 2; i++)
             repeat_edges(planes + i, row, (MIN(width, (int)header->image_width - left) - 1) / 2);
         int waiting = grid->luma_down == 2 && row < grid->down - 1; /* the last row needs the next one's chroma */
@@ -193,6 +194,6 @@ bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid 
             resizer_push(resizer, line + 3 * (resizer->x.first % 2));
         }
     }
-    return true;
+    return PIXELS_MADE;
 }
 #endif

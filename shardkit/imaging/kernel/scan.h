@@ -92,6 +92,7 @@ const int16_t *entropy_mcus(Entropy *self, int mcu, int *count);
 bool entropy_ends_well(Entropy *self);
 void entropy_free(Entropy *self);
 
-bool decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid);
+typedef enum { PIXELS_MADE, PIXELS_REFUSED, PIXELS_OVERFLOWED } PixelOutcome;
+PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid);
 
 #endif
