@@ -12,7 +12,8 @@ from shardkit.imaging import turbo
 LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
 
 # MCUs between restart markers. Decoders skip to a crop by them, and a GPU has a thread for each.
-RESTART_MCUS = 4
+# With more, a GPU must search the detailed parts for places to start; fewer cost bytes.
+RESTART_MCUS = 3
 _MCU_SIDE = 16  # pixels, in 4:2:0
 
 
