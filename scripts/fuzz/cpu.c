@@ -6,14 +6,17 @@
 static void compare_with_libjpeg(const Task *task, const uint8_t *file) {
     static Worker worker = {.strict = true};
     static uint8_t ours[256][3 * 256], row[3 * 256];
-    int width = task->width, height = task->height;
+    int width = task->width;
+    int height = task->height;
     Source source = {file, task->size, CODEC_JPEG, width, height};
     View whole = {{0, width, width, 0, width}, {0, height, height, 0, height}};
     use_simd = best_simd();
-    if (render_view(&worker, &source, &whole, &(Style){NEAREST, 1}, *ours)) return;
+    if (render_view(&worker, &source, &whole, &(Style){NEAREST, 1}, *ours))
+        return;
 
     struct jpeg_error_mgr errors;
-    struct jpeg_decompress_struct info = {.err = jpeg_std_error(&errors)}; /* an error exits, which is a finding */
+    struct jpeg_decompress_struct info = {
+        .err = jpeg_std_error(&errors)}; /* an error exits, which is a finding */
     jpeg_create_decompress(&info);
     jpeg_mem_src(&info, file, task->size);
     jpeg_read_header(&info, TRUE);
@@ -29,7 +32,8 @@ static void compare_with_libjpeg(const Task *task, const uint8_t *file) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size <= CHOICES) return 0;
+    if (size <= CHOICES)
+        return 0;
     Task task;
     Output output;
     Job job = choose_job(data, size, &task, &output);
@@ -43,10 +47,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         output.out = outs[use_simd] = memset(malloc(length), use_simd, length);
         failed[use_simd] = decode_sample(&worker, &job, 0);
         worker_free(&worker);
-        assert(failed[use_simd] == failed[0] && (failed[0] || !memcmp(output.out, outs[0], length)));
+        assert(failed[use_simd] == failed[0] &&
+               (failed[0] || !memcmp(output.out, outs[0], length)));
     }
-    if (task.codec == CODEC_JPEG) compare_with_libjpeg(&task, job.bytes);
-    for (int i = PORTABLE; i <= AVX512; i++) free(outs[i]);
+    if (task.codec == CODEC_JPEG)
+        compare_with_libjpeg(&task, job.bytes);
+    for (int i = PORTABLE; i <= AVX512; i++)
+        free(outs[i]);
     use_simd = best_simd();
     return 0;
 }

@@ -10,18 +10,23 @@ static void guard_regions(uint8_t *arena) {
     const Round *round = (const Round *)arena;
     const Picture *p = (const Picture *)(arena + round->pictures);
     const Rendering *r = (const Rendering *)(arena + round->renderings);
-    uint32_t uploaded[] = {round->storages, round->pictures, round->renderings, round->statuses, p->codes,
-                           p->quantisers,   p->pieces,       p->words,          r->operations};
-    uint32_t scratch[] = {p->lookups, p->coefficients, p->planes, r->taps, r->canvases[0], r->canvases[1], r->tallies, r->tables};
+    uint32_t uploaded[] = {round->storages, round->pictures, round->renderings,
+                           round->statuses, p->codes,        p->quantisers,
+                           p->pieces,       p->words,        r->operations};
+    uint32_t scratch[] = {p->lookups,     p->coefficients, p->planes,  r->taps,
+                          r->canvases[0], r->canvases[1],  r->tallies, r->tables};
     ASAN_POISON_MEMORY_REGION(arena + round->size, ARENA - round->size);
     for (size_t i = 0; i < sizeof uploaded / sizeof *uploaded; i++)
-        if (uploaded[i]) ASAN_POISON_MEMORY_REGION(arena + uploaded[i] - REGION_GAP, REGION_GAP);
+        if (uploaded[i])
+            ASAN_POISON_MEMORY_REGION(arena + uploaded[i] - REGION_GAP, REGION_GAP);
     for (size_t i = 0; i < sizeof scratch / sizeof *scratch; i++)
-        if (scratch[i]) ASAN_POISON_MEMORY_REGION(arena + round->scratch + scratch[i] - REGION_GAP, REGION_GAP);
+        if (scratch[i])
+            ASAN_POISON_MEMORY_REGION(arena + round->scratch + scratch[i] - REGION_GAP, REGION_GAP);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size <= CHOICES) return 0;
+    if (size <= CHOICES)
+        return 0;
     use_simd = best_simd();
     Task task;
     Output output;
@@ -30,7 +35,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static uint8_t upload[ARENA / 8] ALIGNED(16), arena[ARENA] ALIGNED(16);
     Staging staging = {.upload = upload, .upload_room = sizeof upload, .arena_size = ARENA};
     stage_round(&staging, &job);
-    if (upload[staging.statuses]) return 0;
+    if (upload[staging.statuses])
+        return 0;
     ASAN_UNPOISON_MEMORY_REGION(arena, ARENA);
     memset(arena, data[15], ARENA); /* what an earlier round left */
     memcpy(arena, upload, staging.uploaded);

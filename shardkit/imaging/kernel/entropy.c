@@ -1,23 +1,25 @@
 /* Finds independent streams in a scan for huffman.c, and hands out their MCUs in order.
  *
  * A *segment* is the data between restart markers, or a whole scan that has none. A short one is
- * one stream, and is stepped over if the crop does not need it. A long one is cut at guessed places:
- * a decoder that starts at a wrong bit soon falls into step with the right one. Such a *piece* is
- * believed only from an MCU that starts at the very bit where the proven MCUs end. */
+ * one stream, and is stepped over if the crop does not need it. A long one is cut at guessed
+ * places: a decoder that starts at a wrong bit soon falls into step with the right one. Such a
+ * *piece* is believed only from an MCU that starts at the very bit where the proven MCUs end. */
 #include "scan.h"
 
 enum {
     MAX_PIECES = 64,
-    ROUND_PLACES = MAX_PLACES / 4, /* about what is decoded at a time, so that it stays in the cache */
+    ROUND_PLACES = MAX_PLACES /
+        4, /* about what is decoded at a time, so that it stays in the cache */
     LONGEST_SHORT = ROUND_PLACES / 2,
     FIRST_PLACE = 2 * MAX_MCU_SIZE, /* before it is room for a single MCU */
-#ifndef PIECE_BITS /* the fuzzer makes them small, so that small files are cut too */
+#ifndef PIECE_BITS     /* the fuzzer makes them small, so that small files are cut too */
     PIECE_BITS = 8192, /* the least that repays falling into step */
 #endif
 };
 
 /* A round of short segments ends only with a piece for every lane. */
-_Static_assert(FIRST_PLACE + ROUND_PLACES + LANES * LONGEST_SHORT + BLOCK_SIZE <= MAX_PLACES, "a round must fit");
+_Static_assert(FIRST_PLACE + ROUND_PLACES + LANES * LONGEST_SHORT + BLOCK_SIZE <= MAX_PLACES,
+               "a round must fit");
 
 typedef struct {
     size_t start_bit, end_bit;
@@ -27,8 +29,9 @@ typedef struct {
 struct Entropy {
     Grid grid;
     const uint8_t *input, *input_end;
-    int interval, segments_read, marker; /* MCUs in a segment, segments so far, and the marker after them */
-    Span wanted;                         /* the crop's MCUs in the first row that the input has not passed */
+    int interval;              /* MCUs in a segment */
+    int segments_read, marker; /* the second follows them */
+    Span wanted;               /* the crop's MCUs in the first row that the input has not passed */
     bool are_long, has_spare_bytes;
     Scratch data;                 /* of `segments`, without stuffed zeros */
     Segment segments[MAX_PIECES]; /* a short one for each piece, or one long one */
@@ -43,10 +46,13 @@ struct Entropy {
     Huffman huffman;
 };
 
-Entropy *entropy_new(void) { return calloc(1, sizeof(Entropy)); }
+Entropy *entropy_new(void) {
+    return calloc(1, sizeof(Entropy));
+}
 
 void entropy_free(Entropy *self) {
-    if (self) free(self->data.data);
+    if (self)
+        free(self->data.data);
     free(self);
 }
 
@@ -54,8 +60,10 @@ void entropy_free(Entropy *self) {
 static void forget_pieces(Entropy *self) {
     for (int i = 0; i < self->piece_count; i++) {
         size_t start = self->places[i];
-        while (i + 1 < self->piece_count && self->stops[i].place == self->places[i + 1]) i++;
-        memset(self->huffman.coefficients + start, 0, (self->stops[i].place + BLOCK_SIZE - start) * sizeof(int16_t));
+        while (i + 1 < self->piece_count && self->stops[i].place == self->places[i + 1])
+            i++;
+        memset(self->huffman.coefficients + start, 0,
+               (self->stops[i].place + BLOCK_SIZE - start) * sizeof(int16_t));
     }
     self->piece = self->piece_count = 0;
 }
@@ -74,17 +82,25 @@ static bool read_segment(Entropy *self, Segment *segment, uint8_t **out) {
     const Grid *grid = &self->grid;
     Span *wanted = &self->wanted;
     int first = self->segments_read * self->interval;
-    while (wanted->end <= first) wanted->first += grid->across, wanted->end += grid->across;
-    if (wanted->first >= grid->rows.end * grid->across) return false;
+    while (wanted->end <= first) {
+        wanted->first += grid->across;
+        wanted->end += grid->across;
+    }
+    if (wanted->first >= grid->rows.end * grid->across)
+        return false;
     for (;; first += self->interval) {
-        if (self->segments_read && self->marker != JPEG_RST0 + (self->segments_read - 1) % 8) return false;
+        if (self->segments_read && self->marker != JPEG_RST0 + (self->segments_read - 1) % 8)
+            return false;
         self->segments_read++;
-        if (first + self->interval > wanted->first) break;
+        if (first + self->interval > wanted->first)
+            break;
         self->marker = next_marker(&self->input, self->input_end, NULL, 0);
     }
     int end = MIN(first + self->interval, grid->across * grid->down);
-    segment->first = first, segment->end = end;
-    segment->needed_end = end <= wanted->end ? end : end_within(grid->columns, grid->rows, grid->across, first, end);
+    segment->first = first;
+    segment->end = end;
+    segment->needed_end =
+        end <= wanted->end ? end : end_within(grid->columns, grid->rows, grid->across, first, end);
     segment->start_bit = 8 * (*out - (uint8_t *)self->data.data);
     self->marker = next_marker(&self->input, self->input_end, out, 0);
     segment->end_bit = 8 * (*out - (uint8_t *)self->data.data);
@@ -92,12 +108,14 @@ static bool read_segment(Entropy *self, Segment *segment, uint8_t **out) {
 }
 
 static void start_segment(Entropy *self, const Segment *segment) {
-    self->mcu = segment->first, self->bit = segment->start_bit;
+    self->mcu = segment->first;
+    self->bit = segment->start_bit;
     memset(self->dc, 0, sizeof self->dc);
 }
 
 static void start_run(Entropy *self, size_t place) {
-    self->run = self->huffman.coefficients + place + self->grid.gap, self->run_first = self->mcu;
+    self->run = self->huffman.coefficients + place + self->grid.gap;
+    self->run_first = self->mcu;
 }
 
 /* Takes the MCUs from `place` to where a lane stopped as the next, unless they are irregular.
@@ -105,21 +123,29 @@ static void start_run(Entropy *self, size_t place) {
 static bool take_mcus(Entropy *self, const Segment *segment, size_t place, const Lane *stop) {
     const Grid *grid = &self->grid;
     int end = self->mcu + ((stop->place - place) >> __builtin_ctz(grid->size));
-    if (stop->place & (grid->size - 1) || stop->bit > segment->end_bit || end > segment->end) return false;
+    if (stop->place & (grid->size - 1) || stop->bit > segment->end_bit || end > segment->end)
+        return false;
     self->has_spare_bytes |= end == segment->end && segment->end_bit - stop->bit >= 8;
-    self->mcu = MIN(end, segment->needed_end), self->bit = stop->bit;
-    int16_t *first = self->huffman.coefficients + place + grid->gap, *last = first + (stop->place - place);
-    unsigned untagged = 0, most = 1 << MAX_VALUE_BITS;
+    self->mcu = MIN(end, segment->needed_end);
+    self->bit = stop->bit;
+    int16_t *first = self->huffman.coefficients + place + grid->gap;
+    int16_t *last = first + (stop->place - place);
+    unsigned untagged = 0;
+    unsigned most = 1 << MAX_VALUE_BITS;
     for (int block = 0, end_block; block < grid->blocks; block = end_block) {
         int component = grid->components[block];
-        for (end_block = block; end_block < grid->blocks && grid->components[end_block] == component;) end_block++;
+        for (end_block = block;
+             end_block < grid->blocks && grid->components[end_block] == component;) {
+            end_block++;
+        }
         uint16_t dc = self->dc[component];
-        for (int16_t *mcu = first; mcu < last; mcu += grid->size)
+        for (int16_t *mcu = first; mcu < last; mcu += grid->size) {
             for (int i = block * BLOCK_SIZE; i < end_block * BLOCK_SIZE; i += BLOCK_SIZE) {
                 int difference = mcu[i] - DC_TAG;
                 untagged |= difference + most;
                 mcu[i] = dc += difference;
             }
+        }
         self->dc[component] = dc;
     }
     return untagged < 2 * most;
@@ -130,10 +156,13 @@ static bool take_mcus(Entropy *self, const Segment *segment, size_t place, const
 static bool decode_short_segments(Entropy *self) {
     uint8_t *out = self->data.data;
     forget_pieces(self);
-    for (size_t place = FIRST_PLACE; self->piece_count < MAX_PIECES && (place <= ROUND_PLACES || self->piece_count % LANES);) {
+    for (size_t place = FIRST_PLACE;
+         self->piece_count < MAX_PIECES && (place <= ROUND_PLACES || self->piece_count % LANES);) {
         Segment *segment = &self->segments[self->piece_count];
-        if (!read_segment(self, segment, &out)) break;
-        place = add_piece(self, segment->start_bit, segment->end_bit + 1, place, segment->needed_end - segment->first);
+        if (!read_segment(self, segment, &out))
+            break;
+        place = add_piece(self, segment->start_bit, segment->end_bit + 1, place,
+                          segment->needed_end - segment->first);
     }
     huffman_run(&self->huffman, self->data.data, self->stops, self->piece_count);
     return self->piece_count;
@@ -141,13 +170,16 @@ static bool decode_short_segments(Entropy *self) {
 
 /* Segments that follow one another in the picture make one run. */
 static bool next_short_run(Entropy *self) {
-    if (self->piece == self->piece_count && !decode_short_segments(self)) return false;
+    if (self->piece == self->piece_count && !decode_short_segments(self))
+        return false;
     self->mcu = self->segments[self->piece].first;
     start_run(self, self->places[self->piece]);
-    for (; self->piece < self->piece_count && self->segments[self->piece].first == self->mcu; self->piece++) {
+    for (; self->piece < self->piece_count && self->segments[self->piece].first == self->mcu;
+         self->piece++) {
         const Segment *segment = &self->segments[self->piece];
         start_segment(self, segment);
-        if (!take_mcus(self, segment, self->places[self->piece], &self->stops[self->piece])) return false;
+        if (!take_mcus(self, segment, self->places[self->piece], &self->stops[self->piece]))
+            return false;
     }
     return true;
 }
@@ -155,11 +187,15 @@ static bool next_short_run(Entropy *self) {
 /* Cuts up what follows the proven MCUs of a long segment, and decodes it. */
 static void guess_pieces(Entropy *self, const Segment *segment) {
     int mcus = MIN(segment->needed_end - self->mcu, ROUND_PLACES / self->grid.size);
-    size_t left = segment->end_bit - self->bit; /* a lane must not run on into the padding, and make an MCU of it */
+    size_t left = segment->end_bit -
+                  self->bit; /* a lane must not run on into the padding, and make an MCU of it */
     size_t bits = (double)(left - MIN(left, LATE_BITS)) * mcus / (segment->end - self->mcu);
-    size_t count = MAX(MIN(bits / PIECE_BITS, LANES), 1), each = bits / count, place = FIRST_PLACE;
+    size_t count = MAX(MIN(bits / PIECE_BITS, LANES), 1);
+    size_t each = bits / count;
+    size_t place = FIRST_PLACE;
     /* Plain parts of a picture have many more MCUs in as many bits. */
-    int room = MIN(segment->needed_end - self->mcu, (MAX_PLACES - FIRST_PLACE) / LANES / self->grid.size - 2);
+    int room = MIN(segment->needed_end - self->mcu,
+                   (MAX_PLACES - FIRST_PLACE) / LANES / self->grid.size - 2);
     forget_pieces(self);
     for (size_t i = 0, bit = self->bit; i < count; i++, bit += each)
         place = add_piece(self, bit, bit + MAX(each, 1), place, room) + 2 * self->grid.size;
@@ -168,7 +204,8 @@ static void guess_pieces(Entropy *self, const Segment *segment) {
 }
 
 static void decode_one_mcu(Entropy *self, Lane *lane) {
-    lane->end_bit = SIZE_MAX, lane->end_place = (lane->place | (self->grid.size - 1)) + 1;
+    lane->end_bit = SIZE_MAX;
+    lane->end_place = (lane->place | (self->grid.size - 1)) + 1;
     huffman_run(&self->huffman, self->data.data, lane, 1);
 }
 
@@ -177,15 +214,20 @@ static bool next_long_run(Entropy *self) {
     if (!self->segments_read || self->mcu == segment->needed_end) {
         uint8_t *out = self->data.data;
         forget_pieces(self);
-        if (!read_segment(self, segment, &out)) return false;
+        if (!read_segment(self, segment, &out))
+            return false;
         start_segment(self, segment);
     }
     for (;; self->piece++) {
-        if (self->piece == self->piece_count) guess_pieces(self, segment);
+        if (self->piece == self->piece_count)
+            guess_pieces(self, segment);
         /* Go over the piece again, which writes the same values, to learn where its MCUs start. */
-        Lane *again = &self->retraced[self->piece], *stop = &self->stops[self->piece];
-        while (again->place < stop->place && again->bit < self->bit) decode_one_mcu(self, again);
-        if (again->place >= stop->place) continue;
+        Lane *again = &self->retraced[self->piece];
+        Lane *stop = &self->stops[self->piece];
+        while (again->place < stop->place && again->bit < self->bit)
+            decode_one_mcu(self, again);
+        if (again->place >= stop->place)
+            continue;
         if (again->bit == self->bit && again->place % self->grid.size == 0) {
             self->piece++;
             start_run(self, again->place);
@@ -199,16 +241,22 @@ static bool next_long_run(Entropy *self) {
     }
 }
 
-bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]) {
-    if (!reserve(&self->data, header->src->bytes_in_buffer + 2 * MAX_MCU_BYTES)) return false;
+bool entropy_start(Entropy *self, Header *header, const Grid *grid,
+                   const uint8_t order[BLOCK_SIZE]) {
+    if (!reserve(&self->data, header->src->bytes_in_buffer + 2 * MAX_MCU_BYTES))
+        return false;
     huffman_start(&self->huffman, header, grid, order);
     self->grid = *grid;
-    self->input = header->src->next_input_byte, self->input_end = self->input + header->src->bytes_in_buffer;
-    self->interval = MIN(header->restart_interval ? (int)header->restart_interval : INT32_MAX, grid->across * grid->down);
+    self->input = header->src->next_input_byte;
+    self->input_end = self->input + header->src->bytes_in_buffer;
+    self->interval = MIN(header->restart_interval ? (int)header->restart_interval : INT32_MAX,
+                         grid->across * grid->down);
     self->are_long = self->interval > LONGEST_SHORT / grid->size ||
-                     (self->interval == grid->across * grid->down && header->src->bytes_in_buffer > 2 * PIECE_BITS / 8);
+                     (self->interval == grid->across * grid->down &&
+                      header->src->bytes_in_buffer > 2 * PIECE_BITS / 8);
     self->has_spare_bytes = false;
-    self->wanted = (Span){grid->rows.first * grid->across + grid->columns.first, grid->rows.first * grid->across + grid->columns.end};
+    self->wanted = (Span){grid->rows.first * grid->across + grid->columns.first,
+                          grid->rows.first * grid->across + grid->columns.end};
     self->segments_read = self->mcu = 0;
     forget_pieces(self);
     return true;
@@ -218,14 +266,16 @@ bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_
  * `count` becomes how many MCUs lie there, each `grid->size` after the last. */
 const int16_t *entropy_mcus(Entropy *self, int mcu, int *count) {
     while (self->mcu <= mcu)
-        if (!(self->are_long ? next_long_run(self) : next_short_run(self))) return NULL;
+        if (!(self->are_long ? next_long_run(self) : next_short_run(self)))
+            return NULL;
     *count = self->mcu - mcu;
     return self->run + (mcu - self->run_first) * self->grid.size;
 }
 
-/* For a crop of the whole picture: whether all of it is regular, and nothing but the file's end follows. */
+/* For a crop of the whole picture: whether all of it is regular, and nothing but the file's end
+ * follows. */
 bool entropy_ends_well(Entropy *self) {
     int count;
-    return entropy_mcus(self, self->grid.across * self->grid.down - 1, &count) && !self->has_spare_bytes &&
-           self->marker == JPEG_EOI;
+    return entropy_mcus(self, self->grid.across * self->grid.down - 1, &count) &&
+           !self->has_spare_bytes && self->marker == JPEG_EOI;
 }

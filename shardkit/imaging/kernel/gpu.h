@@ -8,7 +8,9 @@
 enum { EACH_KERNEL(KERNEL_NUMBER) KERNELS };
 
 #define BLOCK_THREADS(name, block) block,
-INLINE int block_threads(int kernel) { return (int[]){EACH_KERNEL(BLOCK_THREADS)}[kernel]; }
+INLINE int block_threads(int kernel) {
+    return (int[]){EACH_KERNEL(BLOCK_THREADS)}[kernel];
+}
 
 enum {
     MAX_ARENA = 1 << 30, /* so that an int can count anything in it */

@@ -2,12 +2,13 @@
  *
  * A symbol cannot be looked up before the one ahead of it is, which leaves a processor mostly idle.
  * So one loop takes turns among several independent streams. Nothing in it branches on the data,
- * not even a block's end: a stream's place in its MCU picks the table, and the symbol moves the place. */
+ * not even a block's end: a stream's place in its MCU picks the table, and the symbol moves the
+ * place. */
 #include "scan.h"
 
 enum {
     STEPS_PER_LOAD = 3,
-#ifndef LEAST_PAIRED /* the fuzzer's files are small */
+#ifndef LEAST_PAIRED     /* the fuzzer's files are small */
     LEAST_PAIRED = 4096, /* bytes of a scan that repay building a table of pairs */
 #endif
 };
@@ -19,20 +20,31 @@ static const uint8_t ZIGZAG[BLOCK_SIZE] = {
 
 /* The step for a code. The bit after the code says whether its value is `positive`. */
 static Step step_for(const Table *table, int length, int code, bool positive) {
-    int meaning = table->source.huffval[table->base[length] + code], size = meaning & 15, run = meaning >> 4;
-    if (size > MAX_VALUE_BITS) return (Step){0};
+    int meaning = table->source.huffval[table->base[length] + code];
+    int size = meaning & 15;
+    int run = meaning >> 4;
+    if (size > MAX_VALUE_BITS)
+        return (Step){0};
     int bias = -(code << size) - (positive ? 0 : (1 << size) - 1);
-    Step step = {.bias = bias, .bits = length + size, .shift = 64 - length - size, .advance = run + 1};
-    if (table->kind > 0) step.bias += DC_TAG, step.advance = table->kind;
-    else if (!size && run < 15) step.fill = BLOCK_SIZE - 1, step.advance = 1;
+    Step step = {
+        .bias = bias, .bits = length + size, .shift = 64 - length - size, .advance = run + 1};
+    if (table->kind > 0) {
+        step.bias += DC_TAG;
+        step.advance = table->kind;
+    } else if (!size && run < 15) {
+        step.fill = BLOCK_SIZE - 1;
+        step.advance = 1;
+    }
     return step;
 }
 
 /* Two symbols as one step. `prefix` is all the bits of the first. */
 static Step led_by(Step step, const Step *lead, int prefix) {
     step.lead = prefix + lead->bias;
-    step.bias -= prefix << step.bits; /* it now lies above the second's bits; all this is modulo 16 bits */
-    step.bits += lead->bits, step.shift -= lead->bits;
+    step.bias -=
+        prefix << step.bits; /* it now lies above the second's bits; all this is modulo 16 bits */
+    step.bits += lead->bits;
+    step.shift -= lead->bits;
     step.advance += !step.fill; /* a block's end is where it was */
     return step;
 }
@@ -42,61 +54,83 @@ static Step led_by(Step step, const Step *lead, int prefix) {
 static void fill_lookup(Table *table, const Step *lead, int prefix) {
     int room = LOOKUP_BITS - lead->bits;
     Step *next = table->lookup + (prefix << room);
-    for (int length = 1, code = 0; length < room; length++, code *= 2)
-        for (; code << (16 - length) < table->limit[length]; code++)
+    for (int length = 1, code = 0; length < room; length++, code *= 2) {
+        for (; code << (16 - length) < table->limit[length]; code++) {
             for (int positive = 0; positive < 2; positive++) {
-                Step step = step_for(table, length, code, positive), *end = next + (1 << (room - 1 - length));
+                Step step = step_for(table, length, code, positive);
+                Step *end = next + (1 << (room - 1 - length));
                 bool fits = step.bits && step.bits + lead->bits <= LOADED_BITS / STEPS_PER_LOAD;
-                if (lead->bits) step = led_by(step, lead, prefix);
-                while (fits && next < end) *next++ = step;
+                if (lead->bits)
+                    step = led_by(step, lead, prefix);
+                while (fits && next < end)
+                    *next++ = step;
                 next = end;
             }
+        }
+    }
 }
 
 static const Table *build_table(Table *table, const JHUFF_TBL *source, int kind) {
-    if (table->kind == kind && !memcmp(&table->source, source, offsetof(JHUFF_TBL, huffval) + sizeof source->huffval))
+    if (table->kind == kind &&
+        !memcmp(&table->source, source, offsetof(JHUFF_TBL, huffval) + sizeof source->huffval)) {
         return table;
-    table->source = *source, table->kind = kind;
+    }
+    table->source = *source;
+    table->kind = kind;
     for (int length = 1, code = 0, index = 0; length <= 16; length++, code *= 2) {
         table->base[length] = index - code;
-        index += source->bits[length], code += source->bits[length];
+        index += source->bits[length];
+        code += source->bits[length];
         table->limit[length] = code << (16 - length);
     }
     memset(table->lookup, 0, sizeof table->lookup);
     fill_lookup(table, &(Step){0}, 0);
     for (int index = 0; kind == PAIRED_AC && index < 1 << LOOKUP_BITS; index++) {
         Step lead = table->lookup[index];
-        if (!lead.bits || lead.bits >= LOOKUP_BITS - 1 || lead.advance != 1 || lead.fill) continue;
+        if (!lead.bits || lead.bits >= LOOKUP_BITS - 1 || lead.advance != 1 || lead.fill)
+            continue;
         fill_lookup(table, &lead, index >> (LOOKUP_BITS - lead.bits));
         index += (1 << (LOOKUP_BITS - lead.bits)) - 1;
     }
     return table;
 }
 
-void huffman_start(Huffman *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]) {
+void huffman_start(Huffman *self, Header *header, const Grid *grid,
+                   const uint8_t order[BLOCK_SIZE]) {
     self->mcu_size = grid->size;
     self->coefficients = (int16_t *)((uintptr_t)(self->memory + BLOCK_SIZE) & -64);
     for (int i = 0; i < grid->size; i++) {
-        int k = i % BLOCK_SIZE, before = (k + BLOCK_SIZE - 1) % BLOCK_SIZE;
+        int k = i % BLOCK_SIZE;
+        int before = (k + BLOCK_SIZE - 1) % BLOCK_SIZE;
         self->store_at[i] = self->coefficients + order[ZIGZAG[k]] - k;
         self->store_before[i] = self->coefficients + order[ZIGZAG[before]] - before - 1;
         self->table_at[i] = &self->none;
     }
     for (int block = 0; block < grid->blocks; block++) {
         const jpeg_component_info *part = &header->comp_info[grid->components[block]];
-        const JHUFF_TBL *dc = header->dc_huff_tbl_ptrs[part->dc_tbl_no], *ac = header->ac_huff_tbl_ptrs[part->ac_tbl_no];
+        const JHUFF_TBL *dc = header->dc_huff_tbl_ptrs[part->dc_tbl_no];
+        const JHUFF_TBL *ac = header->ac_huff_tbl_ptrs[part->ac_tbl_no];
         const Table **tables = self->table_at + grid->gap + block * BLOCK_SIZE;
-        const Table *single = build_table(&self->single_ac[part->ac_tbl_no], ac, SINGLE_AC), *usual = single;
-        if (header->src->bytes_in_buffer >= LEAST_PAIRED) usual = build_table(&self->paired_ac[part->ac_tbl_no], ac, PAIRED_AC);
-        for (int k = 1; k < BLOCK_SIZE - 1; k++) tables[k] = usual;
-        tables[BLOCK_SIZE - 1] = single; /* what follows the last coefficient is for another table */
-        if (block) tables[0] = build_table(&self->dc[part->dc_tbl_no], dc, 1);
-        else self->table_at[0] = build_table(&self->first_dc, dc, grid->gap + 1); /* it leaps the gap */
+        const Table *single = build_table(&self->single_ac[part->ac_tbl_no], ac, SINGLE_AC);
+        const Table *usual = single;
+        if (header->src->bytes_in_buffer >= LEAST_PAIRED)
+            usual = build_table(&self->paired_ac[part->ac_tbl_no], ac, PAIRED_AC);
+        for (int k = 1; k < BLOCK_SIZE - 1; k++)
+            tables[k] = usual;
+        /* What follows the last coefficient is for another table. */
+        tables[BLOCK_SIZE - 1] = single;
+        if (block) {
+            tables[0] = build_table(&self->dc[part->dc_tbl_no], dc, 1);
+        } else {
+            self->table_at[0] =
+                build_table(&self->first_dc, dc, grid->gap + 1); /* it leaps the gap */
+        }
     }
     for (int i = grid->size; i < MAX_MCU_SIZE; i++) {
         int same = i - grid->size;
         self->table_at[i] = self->table_at[same];
-        self->store_at[i] = self->store_at[same], self->store_before[i] = self->store_before[same];
+        self->store_at[i] = self->store_at[same];
+        self->store_before[i] = self->store_before[same];
     }
 }
 
@@ -113,16 +147,21 @@ INLINE void take(const Huffman *self, const Step *step, uint64_t bits, Lane *lan
     self->store_at[lane->place % MAX_MCU_SIZE][lane->place] = step->lead;
     lane->bit += step->bits;
     lane->place = (lane->place | step->fill) + step->advance;
-    self->store_before[lane->place % MAX_MCU_SIZE][lane->place] = (bits >> step->shift) + step->bias;
+    self->store_before[lane->place % MAX_MCU_SIZE][lane->place] =
+        (bits >> step->shift) + step->bias;
 }
 
-/* Nonsense is no error here, as a lane may have started at a guess. It ends the block, and marks it. */
+/* Nonsense is no error here, as a lane may have started at a guess. It ends the block, and marks
+ * it. */
 static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
     const Table *table = self->table_at[lane->place % MAX_MCU_SIZE];
     uint64_t bits = bits_at(data, lane->bit);
     int length = 1; /* without a branch for each, which would be mispredicted */
-    for (int i = 1; i <= 16; i++) length += (int32_t)(bits >> 48) >= table->limit[i];
-    Step step = table->kind && length <= 16 ? step_for(table, length, bits >> (64 - length), bits << length >> 63) : (Step){0};
+    for (int i = 1; i <= 16; i++)
+        length += (int32_t)(bits >> 48) >= table->limit[i];
+    Step step = table->kind && length <= 16
+                    ? step_for(table, length, bits >> (64 - length), bits << length >> 63)
+                    : (Step){0};
     if (!step.bits) {
         self->coefficients[lane->place & -BLOCK_SIZE] = 0;
         step = (Step){.bits = 1, .shift = 63, .fill = BLOCK_SIZE - 1, .advance = 1};
@@ -130,19 +169,23 @@ static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
     take(self, &step, bits, lane);
 }
 
-/* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its registers. */
+/* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its
+ * registers. */
 INLINE void run_together(Huffman *self, const uint8_t *data, Lane *const lanes[LANES], int count) {
     Lane at[LANES];
     Lane *rare = NULL;
-    for (int i = 0; i < count; i++) at[i] = *lanes[i];
+    for (int i = 0; i < count; i++)
+        at[i] = *lanes[i];
     for (;;) {
         uint64_t bits[LANES] = {0};
 #pragma GCC unroll 8
         for (int turn = 0; turn < STEPS_PER_LOAD; turn++) {
 #pragma GCC unroll 8
             for (int i = 0; i < count; i++) {
-                if (!turn) bits[i] = bits_at(data, at[i].bit);
-                const Step *step = &self->table_at[at[i].place % MAX_MCU_SIZE]->lookup[bits[i] >> (64 - LOOKUP_BITS)];
+                if (!turn)
+                    bits[i] = bits_at(data, at[i].bit);
+                const Step *step = &self->table_at[at[i].place % MAX_MCU_SIZE]
+                                        ->lookup[bits[i] >> (64 - LOOKUP_BITS)];
                 size_t used = step->bits;
                 if (__builtin_expect(!used, 0)) {
                     rare = lanes[i];
@@ -150,34 +193,49 @@ INLINE void run_together(Huffman *self, const uint8_t *data, Lane *const lanes[L
                 }
                 take(self, step, bits[i], &at[i]);
                 bits[i] <<= used;
-                if (__builtin_expect(at[i].place >= at[i].end_place, 0)) goto stop;
-                if (turn == STEPS_PER_LOAD - 1 && __builtin_expect(at[i].bit >= at[i].end_bit, 0)) goto stop;
+                if (__builtin_expect(at[i].place >= at[i].end_place, 0))
+                    goto stop;
+                if (turn == STEPS_PER_LOAD - 1 && __builtin_expect(at[i].bit >= at[i].end_bit, 0))
+                    goto stop;
             }
         }
     }
 stop:
-    for (int i = 0; i < count; i++) lanes[i]->bit = at[i].bit, lanes[i]->place = at[i].place;
-    if (rare) take_rare_symbol(self, data, rare);
+    for (int i = 0; i < count; i++)
+        lanes[i]->bit = at[i].bit, lanes[i]->place = at[i].place;
+    if (rare)
+        take_rare_symbol(self, data, rare);
 }
 
 INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
     Lane *lanes[LANES];
     for (int count = 0;;) {
-        while (count < LANES && next < end) lanes[count++] = next++;
+        while (count < LANES && next < end)
+            lanes[count++] = next++;
         switch (count) { /* a constant keeps the lanes in registers */
-        case 0: return;
-        case 1: run_together(self, data, lanes, 1); break;
-        case 2: run_together(self, data, lanes, 2); break;
-        case 3: run_together(self, data, lanes, 3); break;
-        default: run_together(self, data, lanes, LANES);
+        case 0:
+            return;
+        case 1:
+            run_together(self, data, lanes, 1);
+            break;
+        case 2:
+            run_together(self, data, lanes, 2);
+            break;
+        case 3:
+            run_together(self, data, lanes, 3);
+            break;
+        default:
+            run_together(self, data, lanes, LANES);
         }
         for (int i = count - 1; i >= 0; i--) {
             Lane *lane = lanes[i];
             if (lane->bit >= lane->end_bit) {
-                lane->end_place = MIN(lane->end_place, (lane->place + self->mcu_size - 1) & -self->mcu_size);
+                lane->end_place =
+                    MIN(lane->end_place, (lane->place + self->mcu_size - 1) & -self->mcu_size);
                 lane->end_bit = SIZE_MAX;
             }
-            if (lane->place >= lane->end_place) lanes[i] = lanes[--count];
+            if (lane->place >= lane->end_place)
+                lanes[i] = lanes[--count];
         }
     }
 }
@@ -188,11 +246,12 @@ SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, 
 }
 #endif
 
-/* A lane's coefficients must start as zeros. It notices `end_bit` up to LOADED_BITS late, and then ends
- * its MCU. On irregular data it may write part of a block past `end_place`. */
+/* A lane's coefficients must start as zeros. It notices `end_bit` up to LOADED_BITS late, and then
+ * ends its MCU. On irregular data it may write part of a block past `end_place`. */
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
 #ifdef SIMD
-    if (use_simd) return run_with_bmi2(self, data, lanes, count);
+    if (use_simd)
+        return run_with_bmi2(self, data, lanes, count);
 #endif
     run_all(self, data, lanes, lanes + count);
 }

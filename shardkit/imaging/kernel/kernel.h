@@ -4,7 +4,7 @@
  *   queue.c    hands samples to threads that never take the GIL
  *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with scan.h, png.c)
  *   program.c  makes its views, with operations.h and the inner loops of augment.c and warp.c
- *   resize.c   filters rows as they arrive, with weights.h and the inner loops of columns.c and rows.c
+ *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
  * gpu.h has the host's share of decoding on a GPU.
  *
@@ -36,9 +36,13 @@ extern int use_simd;
 
 static inline int best_simd(void) {
 #ifdef SIMD
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
+        __builtin_cpu_supports("pclmul")) {
         return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
-               __builtin_cpu_supports("vpclmulqdq") ? AVX512 : AVX2;
+                       __builtin_cpu_supports("vpclmulqdq")
+                   ? AVX512
+                   : AVX2;
+    }
 #endif
     return PORTABLE;
 }
@@ -52,8 +56,10 @@ typedef struct {
 static inline void *reserve(Scratch *scratch, size_t size) {
     if (size > scratch->size) {
         free(scratch->data);
-        if (posix_memalign(&scratch->data, 64, size)) scratch->data = NULL; /* on a cache line */
-        else memset(scratch->data, 0, size);
+        if (posix_memalign(&scratch->data, 64, size))
+            scratch->data = NULL; /* on a cache line */
+        else
+            memset(scratch->data, 0, size);
         scratch->size = scratch->data ? size : 0;
     }
     return scratch->data;
@@ -90,11 +96,11 @@ typedef struct {
 typedef struct {
     Taps x, y;
     const Style *style;
-    int width, height;      /* of the output */
-    int rows_in, rows_out;  /* so far */
-    bool copies_columns;    /* the horizontal filter changes nothing */
-    int column_loop;        /* the one that `lanes` are laid out for */
-    size_t line_padding;    /* readable bytes that must follow a pushed row */
+    int width, height;     /* of the output */
+    int rows_in, rows_out; /* so far */
+    bool copies_columns;   /* the horizontal filter changes nothing */
+    int column_loop;       /* the one that `lanes` are laid out for */
+    size_t line_padding;   /* readable bytes that must follow a pushed row */
     size_t ring_stride;
     uint8_t *out;
     Scratch ring, lanes, sources, line;
@@ -168,12 +174,14 @@ void queue_close(Queue *queue);
 
 bool view_fits(const View *view, int width, int height);
 const char *decode_sample(Worker *worker, const Job *job, size_t index);
-const char *render_view(Worker *worker, const Source *source, const View *view, const Style *style, uint8_t *out);
+const char *render_view(Worker *worker, const Source *source, const View *view, const Style *style,
+                        uint8_t *out);
 void worker_free(Worker *worker);
 
 const Program *program_at(const Output *output, size_t index);
 bool program_fits(const Program *program, size_t length);
-const char *run_programs(Worker *worker, const Output *outputs, size_t count, size_t index, Source source);
+const char *run_programs(Worker *worker, const Output *outputs, size_t count, size_t index,
+                         Source source);
 bool operation_fits(const Operation *operation, int width, int height);
 void operate(const Operation *operation, Canvas *canvas);
 void warp_picture(const Warp *warp, const Canvas *canvas); /* into the spare picture */
@@ -194,26 +202,31 @@ void resizer_free(Resizer *resizer);
 /* Weighted sums to levels. */
 SIMD INLINE __m256i to_bytes(const __m256i sums[4]) {
     __m256i shifted[4];
-    for (int i = 0; i < 4; i++) shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
+    for (int i = 0; i < 4; i++)
+        shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
     return _mm256_packus_epi16(_mm256_packs_epi32(shifted[0], shifted[1]),
                                _mm256_packs_epi32(shifted[2], shifted[3]));
 }
 
 /* What two weights make of 16-bit lanes that each hold two levels, given the second weight. As
- * weights add up to one, that is the first level and a share of the difference, which fits in 16 bits. */
+ * weights add up to one, that is the first level and a share of the difference, which fits in 16
+ * bits. */
 SIMD INLINE __m256i between(__m256i levels, __m256i second_weights) {
     __m256i twice_differences = _mm256_maddubs_epi16(levels, _mm256_set1_epi16(0x02FE));
-    return _mm256_add_epi16(levels & _mm256_set1_epi16(0xFF), _mm256_mulhrs_epi16(twice_differences, second_weights));
+    return _mm256_add_epi16(levels & _mm256_set1_epi16(0xFF),
+                            _mm256_mulhrs_epi16(twice_differences, second_weights));
 }
 #endif
 
 INLINE void put_pixel(uint8_t *bytes, uint32_t pixel) {
-    for (int channel = 0; channel < 3; channel++) bytes[channel] = channel_of(pixel, channel);
+    for (int channel = 0; channel < 3; channel++)
+        bytes[channel] = channel_of(pixel, channel);
 }
 
 const char *prepare_columns(Resizer *resizer);
 void filter_columns(const Resizer *resizer, const uint8_t *row, uint8_t *out);
-void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out, size_t size);
+void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out,
+                 size_t size);
 void store_levels(const Style *style, const uint8_t *row, uint8_t *out, size_t size);
 void finish_stores(void);
 

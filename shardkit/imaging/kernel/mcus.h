@@ -10,8 +10,12 @@ typedef struct {
     int32_t first, end;
 } Span;
 
-INLINE int length_of(Span span) { return span.end - span.first; }
-INLINE int divide_up(int count, int divisor) { return (count + divisor - 1) / divisor; }
+INLINE int length_of(Span span) {
+    return span.end - span.first;
+}
+INLINE int divide_up(int count, int divisor) {
+    return (count + divisor - 1) / divisor;
+}
 
 /* Along an axis on which the picture has `side` pixels, and an MCU so many `blocks`. */
 INLINE Span mcus_under(Span pixels, int side, int blocks) {
@@ -21,12 +25,21 @@ INLINE Span mcus_under(Span pixels, int side, int blocks) {
     return mcus;
 }
 
-/* Just past the last MCU from `first` to `end` that is in these columns and rows, or `first` if none is. */
+/* Just past the last MCU from `first` to `end` that is in these columns and rows, or `first` if
+ * none is. */
 INLINE int end_within(Span columns, Span rows, int across, int first, int end) {
-    if (end <= first) return first;
-    int row = (end - 1) / across, column = MIN(end - row * across, columns.end);
-    if (column <= columns.first) row--, column = columns.end;
-    if (row >= rows.end) row = rows.end - 1, column = columns.end;
+    if (end <= first)
+        return first;
+    int row = (end - 1) / across;
+    int column = MIN(end - row * across, columns.end);
+    if (column <= columns.first) {
+        row--;
+        column = columns.end;
+    }
+    if (row >= rows.end) {
+        row = rows.end - 1;
+        column = columns.end;
+    }
     return row < rows.first ? first : MAX(row * across + column, first);
 }
 

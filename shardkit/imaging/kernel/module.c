@@ -35,14 +35,19 @@ static bool refuse(const char *message) {
 
 static bool parse_style(Style *style, int filter, const char *levels, Py_ssize_t size) {
     style->filter = filter;
-    style->item_size = size == 0 ? 1 : size == sizeof style->table ? 2 : size == 6 * sizeof(float) ? 4 : 0;
-    if (filter < 0 || filter >= FILTERS || !style->item_size) return refuse("unknown filter or levels");
+    style->item_size = size == 0                     ? 1
+                       : size == sizeof style->table ? 2
+                       : size == 6 * sizeof(float)   ? 4
+                                                     : 0;
+    if (filter < 0 || filter >= FILTERS || !style->item_size)
+        return refuse("unknown filter or levels");
     memcpy(style->table, levels, size);
     return true;
 }
 
 static bool check_view(const View *view, int width, int height, int64_t room, int64_t place) {
-    if (!view_fits(view, width, height)) return refuse("the view does not fit the image");
+    if (!view_fits(view, width, height))
+        return refuse("the view does not fit the image");
     int64_t needed = 3 * (int64_t)view->x.size * view->y.size;
     return (place >= 0 && place <= room - needed) || refuse("the pixels do not fit the output");
 }
@@ -53,66 +58,91 @@ static bool check_aligned(const Py_buffer *buffer, size_t alignment) {
 
 static bool hold_tasks(HeldJob *held, const char *tasks, size_t size) {
     Job *job = &held->job;
-    if (size % sizeof(Task)) return refuse("the tasks are cut short");
-    if (!(job->tasks = malloc(size + 1))) return PyErr_NoMemory() != NULL;
+    if (size % sizeof(Task))
+        return refuse("the tasks are cut short");
+    if (!(job->tasks = malloc(size + 1)))
+        return PyErr_NoMemory() != NULL;
     memcpy((void *)job->tasks, tasks, size);
     job->count = size / sizeof(Task);
     job->bytes = held->bytes.buf;
     uint64_t length = held->bytes.len;
-    for (const Task *task = job->tasks; task < job->tasks + job->count; task++)
+    for (const Task *task = job->tasks; task < job->tasks + job->count; task++) {
         if (task->start > length || task->size > length - task->start ||
-            (uint64_t)task->image_offset + task->image_size > task->size)
+            (uint64_t)task->image_offset + task->image_size > task->size) {
             return refuse("a sample reaches past its buffer");
+        }
+    }
     return true;
 }
 
 /* Device memory is out of reach here, so only its size is given. */
-static bool hold_values(Output *output, Py_buffer *buffer, PyObject *values, bool on_device, int64_t *room) {
+static bool hold_values(Output *output, Py_buffer *buffer, PyObject *values, bool on_device,
+                        int64_t *room) {
     int item_size = output->style.item_size;
-    if (!on_device && (PyObject_GetBuffer(values, buffer, PyBUF_WRITABLE) || !check_aligned(buffer, item_size))) return false;
+    if (!on_device &&
+        (PyObject_GetBuffer(values, buffer, PyBUF_WRITABLE) || !check_aligned(buffer, item_size))) {
+        return false;
+    }
     output->out = buffer->buf;
     *room = (on_device ? PyLong_AsLongLong(values) : buffer->len) / item_size;
     return !PyErr_Occurred();
 }
 
-static bool hold_output(const Job *job, Output *output, Py_buffer *buffer, PyObject *parts, bool on_device) {
+static bool hold_output(const Job *job, Output *output, Py_buffer *buffer, PyObject *parts,
+                        bool on_device) {
     static const int item_sizes[FORMAT_COUNT] = {1, 4, 2, 2};
     PyObject *values;
     const char *places, *programs, *levels;
     Py_ssize_t places_size, programs_size, levels_size;
     unsigned short length;
     int64_t room;
-    if (!PyArg_ParseTuple(parts, "Oy#y#Hy#i", &values, &places, &places_size, &programs, &programs_size, &length,
-                          &levels, &levels_size, &output->format) ||
-        !parse_style(&output->style, NEAREST, levels, levels_size) || !hold_values(output, buffer, values, on_device, &room))
+    if (!PyArg_ParseTuple(parts, "Oy#y#Hy#i", &values, &places, &places_size, &programs,
+                          &programs_size, &length, &levels, &levels_size, &output->format) ||
+        !parse_style(&output->style, NEAREST, levels, levels_size) ||
+        !hold_values(output, buffer, values, on_device, &room)) {
         return false;
-    if ((unsigned)output->format >= FORMAT_COUNT || item_sizes[output->format] != output->style.item_size)
+    }
+    if ((unsigned)output->format >= FORMAT_COUNT ||
+        item_sizes[output->format] != output->style.item_size) {
         return refuse("the format and the levels do not match");
+    }
     if ((size_t)places_size != job->count * sizeof(int64_t) ||
-        (size_t)programs_size != job->count * (sizeof(Program) + length * sizeof(Operation)))
+        (size_t)programs_size != job->count * (sizeof(Program) + length * sizeof(Operation))) {
         return refuse("tasks, places and programs do not match");
+    }
     char *copy = malloc(places_size + programs_size + 1);
-    if (!copy) return PyErr_NoMemory() != NULL;
+    if (!copy)
+        return PyErr_NoMemory() != NULL;
     output->places = memcpy(copy, places, places_size);
     output->programs = memcpy(copy + places_size, programs, programs_size);
     output->length = length;
     for (size_t i = 0; i < job->count; i++) {
         const Program *program = program_at(output, i);
-        if (!check_view(&program->view, job->tasks[i].width, job->tasks[i].height, room, output->places[i])) return false;
-        if (!program_fits(program, length)) return refuse("a filter or an operation is out of range");
+        if (!check_view(&program->view, job->tasks[i].width, job->tasks[i].height, room,
+                        output->places[i])) {
+            return false;
+        }
+        if (!program_fits(program, length))
+            return refuse("a filter or an operation is out of range");
     }
     return true;
 }
 
 static bool hold_outputs(HeldJob *held, PyObject *tuple, bool on_device) {
     size_t count = PyTuple_GET_SIZE(tuple);
-    if (!count || count > MAX_VIEWS) return refuse("too few or too many outputs");
+    if (!count || count > MAX_VIEWS)
+        return refuse("too few or too many outputs");
     Output *outputs = calloc(count, sizeof(Output));
     held->job.outputs = outputs;
-    if (!outputs || !(held->outs = calloc(count, sizeof(Py_buffer)))) return PyErr_NoMemory() != NULL;
+    if (!outputs || !(held->outs = calloc(count, sizeof(Py_buffer))))
+        return PyErr_NoMemory() != NULL;
     held->job.output_count = count;
-    for (size_t i = 0; i < count; i++)
-        if (!hold_output(&held->job, outputs + i, held->outs + i, PyTuple_GET_ITEM(tuple, i), on_device)) return false;
+    for (size_t i = 0; i < count; i++) {
+        if (!hold_output(&held->job, outputs + i, held->outs + i, PyTuple_GET_ITEM(tuple, i),
+                         on_device)) {
+            return false;
+        }
+    }
     return true;
 }
 
@@ -124,31 +154,42 @@ static void release(HeldJob *held) {
         PyBuffer_Release(held->outs + i);
         free((void *)job->outputs[i].places);
     }
-    free(held->outs), free((void *)job->outputs), free((void *)job->tasks);
-    held->outs = NULL, job->outputs = NULL, job->tasks = NULL, job->output_count = 0;
+    free(held->outs);
+    free((void *)job->outputs);
+    free((void *)job->tasks);
+    held->outs = NULL;
+    job->outputs = NULL;
+    job->tasks = NULL;
+    job->output_count = 0;
 }
 
 static bool check_codecs(const Job *job) {
     for (size_t i = 0; i < job->count; i++)
-        if (job->tasks[i].codec != CODEC_JPEG && job->tasks[i].codec != CODEC_PNG) return refuse("unknown codec");
+        if (job->tasks[i].codec != CODEC_JPEG && job->tasks[i].codec != CODEC_PNG)
+            return refuse("unknown codec");
     return true;
 }
 
 static PyObject *Queue_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     QueueObject *self = (QueueObject *)type->tp_alloc(type, 0);
-    if (self) queue_init(&self->queue), self->pid = getpid();
+    if (self) {
+        queue_init(&self->queue);
+        self->pid = getpid();
+    }
     return (PyObject *)self;
 }
 
 static PyObject *Queue_submit(QueueObject *self, PyObject *args) {
     JobObject *job = (JobObject *)JobType.tp_alloc(&JobType, 0);
-    if (!job) return NULL;
+    if (!job)
+        return NULL;
     HeldJob *held = &job->held;
     const char *tasks;
     Py_ssize_t size;
     PyObject *outputs;
     if (!PyArg_ParseTuple(args, "y*y#O!", &held->bytes, &tasks, &size, &PyTuple_Type, &outputs) ||
-        !hold_tasks(held, tasks, size) || !check_codecs(&held->job) || !hold_outputs(held, outputs, false)) {
+        !hold_tasks(held, tasks, size) || !check_codecs(&held->job) ||
+        !hold_outputs(held, outputs, false)) {
         Py_DECREF(job);
         return NULL;
     }
@@ -159,7 +200,8 @@ static PyObject *Queue_submit(QueueObject *self, PyObject *args) {
 
 static PyObject *Queue_work(QueueObject *self, PyObject *args) {
     int until_closed = true;
-    if (!PyArg_ParseTuple(args, "|p", &until_closed)) return NULL;
+    if (!PyArg_ParseTuple(args, "|p", &until_closed))
+        return NULL;
     Py_BEGIN_ALLOW_THREADS
     queue_work(&self->queue, until_closed);
     Py_END_ALLOW_THREADS
@@ -167,7 +209,8 @@ static PyObject *Queue_work(QueueObject *self, PyObject *args) {
 }
 
 static PyObject *Queue_close(QueueObject *self, PyObject *unused) {
-    if (self->pid == getpid()) queue_close(&self->queue);
+    if (self->pid == getpid())
+        queue_close(&self->queue);
     Py_RETURN_NONE;
 }
 
@@ -180,25 +223,30 @@ static PyObject *Queue_busy_seconds(QueueObject *self, PyObject *unused) {
 
 static PyObject *Job_wait(JobObject *self, PyObject *argument) {
     double seconds = PyFloat_AsDouble(argument);
-    if (PyErr_Occurred()) return NULL;
+    if (PyErr_Occurred())
+        return NULL;
     bool finished = queue_wait(&self->owner->queue, &self->held.job, 0);
     if (!finished && seconds > 0) {
         Py_BEGIN_ALLOW_THREADS
         finished = queue_wait(&self->owner->queue, &self->held.job, MIN(seconds, 86400));
         Py_END_ALLOW_THREADS
     }
-    if (finished) release(&self->held);
+    if (finished)
+        release(&self->held);
     return PyBool_FromLong(finished);
 }
 
 static PyObject *Job_failure(JobObject *self, PyObject *unused) {
-    if (!queue_wait(&self->owner->queue, &self->held.job, 0)) return refuse("the job has not finished"), NULL;
-    if (!self->held.job.message[0]) Py_RETURN_NONE;
+    if (!queue_wait(&self->owner->queue, &self->held.job, 0))
+        return PyErr_Format(PyExc_ValueError, "the job has not finished");
+    if (!self->held.job.message[0])
+        Py_RETURN_NONE;
     return Py_BuildValue("ns", (Py_ssize_t)self->held.job.failed, self->held.job.message);
 }
 
 static void Job_dealloc(JobObject *self) {
-    if (self->owner && self->owner->pid == getpid()) queue_cancel(&self->owner->queue, &self->held.job);
+    if (self->owner && self->owner->pid == getpid())
+        queue_cancel(&self->owner->queue, &self->held.job);
     release(&self->held);
     Py_XDECREF(self->owner);
     Py_TYPE(self)->tp_free(self);
@@ -210,14 +258,18 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     Py_ssize_t view_size, levels_size;
     int width, height, filter;
     if (!PyArg_ParseTuple(args, "y*iiy#w*iy#", &pixels, &width, &height, &packed_view, &view_size,
-                          &out, &filter, &levels, &levels_size))
+                          &out, &filter, &levels, &levels_size)) {
         return NULL;
+    }
     View view = {0};
     Style style;
-    if (view_size == sizeof view) memcpy(&view, packed_view, sizeof view);
+    if (view_size == sizeof view)
+        memcpy(&view, packed_view, sizeof view);
     bool ok = parse_style(&style, filter, levels, levels_size) &&
-              check_view(&view, width, height, out.len / style.item_size, 0) && check_aligned(&out, style.item_size) &&
-              (pixels.len == 3 * (int64_t)width * height || refuse("the pixels are not height x width x 3"));
+              check_view(&view, width, height, out.len / style.item_size, 0) &&
+              check_aligned(&out, style.item_size) &&
+              (pixels.len == 3 * (int64_t)width * height ||
+               refuse("the pixels are not height x width x 3"));
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
         Worker worker = {0};
@@ -232,7 +284,8 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-/* The GIL guards the worker, which is kept because fresh memory would cost a fault for each page. */
+/* The GIL guards the worker, which is kept because fresh memory would cost a fault for each page.
+ */
 static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
     static Worker worker = {.strict = true};
     Py_buffer file, out;
@@ -240,13 +293,18 @@ static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
     const char *packed_view;
     Py_ssize_t view_size;
     int filter;
-    if (!PyArg_ParseTuple(args, "y*iiy#w*i", &file, &source.width, &source.height, &packed_view, &view_size, &out, &filter))
+    if (!PyArg_ParseTuple(args, "y*iiy#w*i", &file, &source.width, &source.height, &packed_view,
+                          &view_size, &out, &filter)) {
         return NULL;
-    source.data = file.buf, source.size = file.len;
+    }
+    source.data = file.buf;
+    source.size = file.len;
     View view = {0};
     Style style;
-    if (view_size == sizeof view) memcpy(&view, packed_view, sizeof view);
-    bool ok = parse_style(&style, filter, "", 0) && check_view(&view, source.width, source.height, out.len, 0);
+    if (view_size == sizeof view)
+        memcpy(&view, packed_view, sizeof view);
+    bool ok = parse_style(&style, filter, "", 0) &&
+              check_view(&view, source.width, source.height, out.len, 0);
     bool taken = ok && !render_view(&worker, &source, &view, &style, out.buf);
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
@@ -257,9 +315,14 @@ static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
     HeldJob held = {0};
     Task task = {0};
     PyObject *outputs;
-    if (!PyArg_ParseTuple(args, "y*iiO!", &held.bytes, &task.width, &task.height, &PyTuple_Type, &outputs)) return NULL;
-    bool ok = hold_tasks(&held, (const char *)&task, sizeof task) && hold_outputs(&held, outputs, false) &&
-              (held.bytes.len == 3 * (int64_t)task.width * task.height || refuse("the pixels are not height x width x 3"));
+    if (!PyArg_ParseTuple(args, "y*iiO!", &held.bytes, &task.width, &task.height, &PyTuple_Type,
+                          &outputs)) {
+        return NULL;
+    }
+    bool ok = hold_tasks(&held, (const char *)&task, sizeof task) &&
+              hold_outputs(&held, outputs, false) &&
+              (held.bytes.len == 3 * (int64_t)task.width * task.height ||
+               refuse("the pixels are not height x width x 3"));
     if (ok) {
         const char *error;
         Py_BEGIN_ALLOW_THREADS
@@ -277,11 +340,16 @@ static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
 static PyObject *describe_round(const Staging *staging, const Launch *launches, size_t count) {
     PyObject *list = launches ? PyList_New(count) : PyErr_NoMemory();
     for (size_t i = 0; list && i < count; i++) {
-        PyObject *item = Py_BuildValue("iiii", launches[i].kernel, launches[i].blocks, launches[i].rows, launches[i].step);
-        if (item) PyList_SET_ITEM(list, i, item);
-        else Py_CLEAR(list);
+        PyObject *item = Py_BuildValue("iiii", launches[i].kernel, launches[i].blocks,
+                                       launches[i].rows, launches[i].step);
+        if (item)
+            PyList_SET_ITEM(list, i, item);
+        else
+            Py_CLEAR(list);
     }
-    return list ? Py_BuildValue("nnnN", staging->pictures, staging->uploaded, staging->statuses, list) : NULL;
+    return list ? Py_BuildValue("nnnN", staging->pictures, staging->uploaded, staging->statuses,
+                                list)
+                : NULL;
 }
 
 static PyObject *stage(PyObject *module, PyObject *args) {
@@ -290,12 +358,15 @@ static PyObject *stage(PyObject *module, PyObject *args) {
     const char *tasks;
     Py_ssize_t size, arena_size;
     PyObject *outputs;
-    if (!PyArg_ParseTuple(args, "y*y#O!w*n", &held.bytes, &tasks, &size, &PyTuple_Type, &outputs, &upload, &arena_size))
+    if (!PyArg_ParseTuple(args, "y*y#O!w*n", &held.bytes, &tasks, &size, &PyTuple_Type, &outputs,
+                          &upload, &arena_size)) {
         return NULL;
+    }
     Staging staging = {.upload = upload.buf, .upload_room = upload.len, .arena_size = arena_size};
     Py_ssize_t least = MIN_UPLOAD + PyTuple_GET_SIZE(outputs) * UPLOAD_PER_VIEW;
     bool ok = check_aligned(&upload, 16) &&
-              ((size && MIN(upload.len, arena_size) >= least) || refuse("no tasks, or no room for them")) &&
+              ((size && MIN(upload.len, arena_size) >= least) ||
+               refuse("no tasks, or no room for them")) &&
               hold_tasks(&held, tasks, size) && hold_outputs(&held, outputs, true);
     PyObject *round = NULL;
     if (ok) {
@@ -318,9 +389,12 @@ static PyObject *emulate(PyObject *module, PyObject *args) {
     Py_buffer arena, out;
     Launch launch;
     unsigned seed;
-    if (!PyArg_ParseTuple(args, "(iiii)w*w*I", &launch.kernel, &launch.blocks, &launch.rows, &launch.step, &arena, &out, &seed))
+    if (!PyArg_ParseTuple(args, "(iiii)w*w*I", &launch.kernel, &launch.blocks, &launch.rows,
+                          &launch.step, &arena, &out, &seed)) {
         return NULL;
-    bool ok = (((unsigned)launch.kernel < KERNELS && launch.blocks > 0 && launch.rows > 0 && launch.step >= 0) ||
+    }
+    bool ok = (((unsigned)launch.kernel < KERNELS && launch.blocks > 0 && launch.rows > 0 &&
+                launch.step >= 0) ||
                refuse("no such launch")) &&
               check_aligned(&arena, 16) && check_aligned(&out, 4);
     Effort effort = {0};
@@ -331,12 +405,15 @@ static PyObject *emulate(PyObject *module, PyObject *args) {
     }
     PyBuffer_Release(&arena);
     PyBuffer_Release(&out);
-    return ok ? Py_BuildValue("LLL", (long long)effort.items, (long long)effort.symbols, (long long)effort.slowest) : NULL;
+    return ok ? Py_BuildValue("LLL", (long long)effort.items, (long long)effort.symbols,
+                              (long long)effort.slowest)
+              : NULL;
 }
 
 static PyObject *crc32(PyObject *module, PyObject *data) {
     Py_buffer bytes;
-    if (PyObject_GetBuffer(data, &bytes, PyBUF_SIMPLE)) return NULL;
+    if (PyObject_GetBuffer(data, &bytes, PyBUF_SIMPLE))
+        return NULL;
     uint32_t sum = checksum(bytes.buf, bytes.len);
     PyBuffer_Release(&bytes);
     return PyLong_FromUnsignedLong(sum);
@@ -344,12 +421,13 @@ static PyObject *crc32(PyObject *module, PyObject *data) {
 
 static PyObject *set_simd(PyObject *module, PyObject *wanted) {
     long level = PyLong_AsLong(wanted);
-    if (PyErr_Occurred()) return NULL;
+    if (PyErr_Occurred())
+        return NULL;
     return PyLong_FromLong(use_simd = MIN(MAX(level, PORTABLE), best_simd()));
 }
 
 static PyTypeObject QueueType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "shardkit.imaging._kernel.Queue",
     .tp_basicsize = sizeof(QueueObject),
     .tp_new = Queue_new,
@@ -361,7 +439,7 @@ static PyTypeObject QueueType = {
 };
 
 static PyTypeObject JobType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "shardkit.imaging._kernel.Job",
     .tp_basicsize = sizeof(JobObject),
     .tp_dealloc = (destructor)Job_dealloc,
@@ -390,7 +468,8 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module || PyModule_AddType(module, &QueueType) || PyModule_AddType(module, &JobType) ||
-        PyModule_AddObject(module, "GPU_KERNELS", Py_BuildValue("(" EACH_KERNEL(PAIR) ")" EACH_KERNEL(NAME_AND_BLOCK)))) {
+        PyModule_AddObject(module, "GPU_KERNELS",
+                           Py_BuildValue("(" EACH_KERNEL(PAIR) ")" EACH_KERNEL(NAME_AND_BLOCK)))) {
         Py_XDECREF(module);
         return NULL;
     }

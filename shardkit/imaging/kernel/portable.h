@@ -1,4 +1,5 @@
-/* What code needs that is built both by the C compiler and by NVRTC, which has no system headers. */
+/* What code needs that is built both by the C compiler and by NVRTC, which has no system headers.
+ */
 #ifndef SHARDKIT_PORTABLE_H
 #define SHARDKIT_PORTABLE_H
 
@@ -25,6 +26,8 @@ typedef long long int64_t;
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-INLINE int clamp(int value, int low, int high) { return MIN(MAX(value, low), high); }
+INLINE int clamp(int value, int low, int high) {
+    return MIN(MAX(value, low), high);
+}
 
 #endif

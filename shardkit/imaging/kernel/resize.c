@@ -8,18 +8,24 @@ static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip
     Filtering how = filtering_of(axis, filter);
     size_t outputs = (axis->size + 7) & ~7; /* the SIMD loop takes eight at a time */
     size_t stride = taps->stride = most_weights(&how);
-    size_t size = stride * sizeof(double) + outputs * (2 * sizeof(int32_t) + stride * sizeof(int16_t));
+    size_t size =
+        stride * sizeof(double) + outputs * (2 * sizeof(int32_t) + stride * sizeof(int16_t));
     double *exact = reserve(&taps->memory, size);
-    if (!exact) return NO_MEMORY;
+    if (!exact)
+        return NO_MEMORY;
     memset(exact, 0, size);
     taps->starts = (int32_t *)(exact + stride);
     taps->counts = taps->starts + outputs;
     taps->weights = (int16_t *)(taps->counts + outputs);
 
-    int first = axis->length, end = 0, widest = 1;
+    int first = axis->length;
+    int end = 0;
+    int widest = 1;
     double walked = how.filter == NEAREST ? walk_to(&how, MAX(axis->shift, 0)) : 0;
     for (int i = MAX(0, -axis->shift); i < MIN(axis->size, axis->scaled - axis->shift); i++) {
-        int out = flip ? axis->size - 1 - i : i, start = 0, count = 1;
+        int out = flip ? axis->size - 1 - i : i;
+        int start = 0;
+        int count = 1;
         int16_t *weights = taps->weights + out * stride;
         if (how.filter == NEAREST) {
             start = MIN((int)walked, axis->length - 1);
@@ -34,8 +40,10 @@ static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip
         end = MAX(end, start + count);
         widest = MAX(widest, count);
     }
-    if (end <= first) return "the crop misses the image";
-    for (int i = 0; i < axis->size; i++) taps->starts[i] = taps->counts[i] ? taps->starts[i] - first : 0;
+    if (end <= first)
+        return "the crop misses the image";
+    for (int i = 0; i < axis->size; i++)
+        taps->starts[i] = taps->counts[i] ? taps->starts[i] - first : 0;
     taps->first = axis->start + first;
     taps->end = axis->start + end;
     taps->pairs = (widest + 1) / 2;
@@ -45,7 +53,8 @@ static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip
 const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out) {
     const Axis *x = &view->x;
     const char *error = plan_taps(&resizer->x, x, style->filter, view->flip);
-    if (error || (error = plan_taps(&resizer->y, &view->y, style->filter, false))) return error;
+    if (error || (error = plan_taps(&resizer->y, &view->y, style->filter, false)))
+        return error;
     resizer->style = style;
     resizer->out = out;
     resizer->width = x->size;
@@ -61,7 +70,9 @@ const char *resizer_start(Resizer *resizer, const View *view, const Style *style
     return reserved ? prepare_columns(resizer) : NO_MEMORY;
 }
 
-void resizer_rewind(Resizer *resizer) { resizer->rows_in = resizer->rows_out = 0; }
+void resizer_rewind(Resizer *resizer) {
+    resizer->rows_in = resizer->rows_out = 0;
+}
 
 static uint8_t *ring_row(const Resizer *resizer, int row) {
     return (uint8_t *)resizer->ring.data + row % resizer->y.stride * resizer->ring_stride;
@@ -69,25 +80,37 @@ static uint8_t *ring_row(const Resizer *resizer, int row) {
 
 void resizer_push(Resizer *resizer, const uint8_t *row) {
     const Taps *y = &resizer->y;
-    size_t size = 3 * (size_t)resizer->width, item_size = resizer->style->item_size;
+    size_t size = 3 * (size_t)resizer->width;
+    size_t item_size = resizer->style->item_size;
     uint8_t *filtered = ring_row(resizer, resizer->rows_in++);
-    if (resizer->copies_columns) memcpy(filtered, row, size);
-    else filter_columns(resizer, row, filtered);
+    if (resizer->copies_columns)
+        memcpy(filtered, row, size);
+    else
+        filter_columns(resizer, row, filtered);
 
     for (; resizer->rows_out < resizer->height; resizer->rows_out++) {
         size_t i = resizer->rows_out;
-        int start = y->starts[i], count = y->counts[i];
-        if (start + count > resizer->rows_in) break;
+        int start = y->starts[i];
+        int count = y->counts[i];
+        if (start + count > resizer->rows_in)
+            break;
         const uint8_t **sources = resizer->sources.data;
-        for (int tap = 0; tap < count; tap++) sources[tap] = ring_row(resizer, start + tap);
+        for (int tap = 0; tap < count; tap++)
+            sources[tap] = ring_row(resizer, start + tap);
         sources[count] = filtered; /* completes an odd pair, with a weight of zero */
         uint8_t *out = resizer->out + i * size * item_size;
-        if (item_size == 1 && i + ROWS_AHEAD < (size_t)resizer->height) /* a batch is not in the cache */
-            for (size_t at = 0; at < size; at += 64) __builtin_prefetch(out + ROWS_AHEAD * size + at, 1);
+        if (item_size == 1 &&
+            i + ROWS_AHEAD < (size_t)resizer->height) { /* a batch is not in the cache */
+            for (size_t at = 0; at < size; at += 64)
+                __builtin_prefetch(out + ROWS_AHEAD * size + at, 1);
+        }
         uint8_t *line = item_size == 1 ? out : resizer->line.data;
-        if (count == 1) memcpy(line, sources[0], size);
-        else filter_rows(sources, y->weights + i * y->stride, count, line, size);
-        if (item_size > 1) store_levels(resizer->style, line, out, size);
+        if (count == 1)
+            memcpy(line, sources[0], size);
+        else
+            filter_rows(sources, y->weights + i * y->stride, count, line, size);
+        if (item_size > 1)
+            store_levels(resizer->style, line, out, size);
     }
 }
 

@@ -4,8 +4,10 @@
 
 #ifdef SIMD
 SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
-                                const int16_t *restrict weights, uint8_t *restrict out, size_t size) {
-    const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(HALF);
+                                const int16_t *restrict weights, uint8_t *restrict out,
+                                size_t size) {
+    const __m256i zero = _mm256_setzero_si256();
+    const __m256i half = _mm256_set1_epi32(HALF);
     for (size_t next = 0; next < size; next += 32) {
         size_t at = MIN(next, size - 32); /* the last step overlaps rather than overruns */
         __m256i sums[4] = {half, half, half, half};
@@ -15,7 +17,8 @@ SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
             __m256i weight = _mm256_set1_epi32(both);
             __m256i a = _mm256_loadu_si256((const __m256i *)(rows[2 * pair] + at));
             __m256i b = _mm256_loadu_si256((const __m256i *)(rows[2 * pair + 1] + at));
-            __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
+            __m256i low = _mm256_unpacklo_epi8(a, b);
+            __m256i high = _mm256_unpackhi_epi8(a, b);
             __m256i words[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
                                 _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
             for (int i = 0; i < 4; i++)
@@ -25,12 +28,15 @@ SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
     }
 }
 
-SIMD INLINE void blend_rows(const uint8_t *first, const uint8_t *second, int weight, uint8_t *out, size_t size) {
+SIMD INLINE void blend_rows(const uint8_t *first, const uint8_t *second, int weight, uint8_t *out,
+                            size_t size) {
     const __m256i weights = _mm256_set1_epi16(weight);
     for (size_t next = 0; next < size; next += 32) {
         size_t at = MIN(next, size - 32);
-        __m256i a = _mm256_loadu_si256((const __m256i *)(first + at)), b = _mm256_loadu_si256((const __m256i *)(second + at));
-        __m256i low = between(_mm256_unpacklo_epi8(a, b), weights), high = between(_mm256_unpackhi_epi8(a, b), weights);
+        __m256i a = _mm256_loadu_si256((const __m256i *)(first + at));
+        __m256i b = _mm256_loadu_si256((const __m256i *)(second + at));
+        __m256i low = between(_mm256_unpacklo_epi8(a, b), weights);
+        __m256i high = between(_mm256_unpackhi_epi8(a, b), weights);
         _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
     }
 }
@@ -38,44 +44,58 @@ SIMD INLINE void blend_rows(const uint8_t *first, const uint8_t *second, int wei
 SIMD static void filter_rows_simd(const uint8_t **rows, const int16_t *weights, int count,
                                   uint8_t *out, size_t size) {
     int pairs = (count + 1) / 2;
-    if (count == 2) blend_rows(rows[0], rows[1], weights[1], out, size);
-    else if (pairs == 2) filter_rows_by(2, rows, weights, out, size);
-    else filter_rows_by(pairs, rows, weights, out, size);
+    if (count == 2)
+        blend_rows(rows[0], rows[1], weights[1], out, size);
+    else if (pairs == 2)
+        filter_rows_by(2, rows, weights, out, size);
+    else
+        filter_rows_by(pairs, rows, weights, out, size);
 }
 
 /* Returns how many values it stored. A float batch dwarfs the cache, so the stores go past it. */
-SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, float *out, size_t size) {
+SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, float *out,
+                                     size_t size) {
     __m256 scale[3], bias[3];
     for (int i = 0; i < 3; i++) {
-        __m256i channels = _mm256_setr_epi32(2 * i % 3, (2 * i + 1) % 3, (2 * i + 2) % 3, 2 * i % 3,
-                                             (2 * i + 1) % 3, (2 * i + 2) % 3, 2 * i % 3, (2 * i + 1) % 3);
-        scale[i] = _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(style->scale)), channels);
-        bias[i] = _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(style->bias)), channels);
+        __m256i channels =
+            _mm256_setr_epi32(2 * i % 3, (2 * i + 1) % 3, (2 * i + 2) % 3, 2 * i % 3,
+                              (2 * i + 1) % 3, (2 * i + 2) % 3, 2 * i % 3, (2 * i + 1) % 3);
+        scale[i] =
+            _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(style->scale)), channels);
+        bias[i] =
+            _mm256_permutevar8x32_ps(_mm256_castps128_ps256(_mm_loadu_ps(style->bias)), channels);
     }
     bool aligned = (uintptr_t)out % 32 == 0;
     size_t at = 0;
-    while (at + 24 <= size)
+    while (at + 24 <= size) {
         for (int i = 0; i < 3; i++, at += 8) {
             __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(row + at)));
             __m256 values = _mm256_cvtepi32_ps(levels) * scale[i] + bias[i];
-            if (aligned) _mm256_stream_ps(out + at, values);
-            else _mm256_storeu_ps(out + at, values);
+            if (aligned)
+                _mm256_stream_ps(out + at, values);
+            else
+                _mm256_storeu_ps(out + at, values);
         }
+    }
     return at;
 }
 #endif
 
-void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out, size_t size) {
+void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out,
+                 size_t size) {
 #ifdef SIMD
-    if (use_simd && size >= 32) return filter_rows_simd(rows, weights, count, out, size);
+    if (use_simd && size >= 32)
+        return filter_rows_simd(rows, weights, count, out, size);
 #endif
     enum { STRIP = 256 }; /* in strips, which compilers vectorise */
     for (size_t at = 0; at < size; at += STRIP) {
         size_t length = MIN(STRIP, size - at);
         int32_t sums[STRIP] = {0};
         for (int tap = 0; tap < count; tap++)
-            for (size_t i = 0; i < length; i++) sums[i] += rows[tap][at + i] * weights[tap];
-        for (size_t i = 0; i < length; i++) out[at + i] = to_byte(sums[i] + HALF);
+            for (size_t i = 0; i < length; i++)
+                sums[i] += rows[tap][at + i] * weights[tap];
+        for (size_t i = 0; i < length; i++)
+            out[at + i] = to_byte(sums[i] + HALF);
     }
 }
 
@@ -88,11 +108,15 @@ void store_levels(const Style *style, const uint8_t *row, uint8_t *out, size_t s
         return;
     }
 #ifdef SIMD
-    if (use_simd) at = store_floats_simd(style, row, (float *)out, size);
+    if (use_simd)
+        at = store_floats_simd(style, row, (float *)out, size);
 #endif
-    for (; at < size; at += 3)
-        for (int channel = 0; channel < 3; channel++)
-            ((float *)out)[at + channel] = row[at + channel] * style->scale[channel] + style->bias[channel];
+    for (; at < size; at += 3) {
+        for (int channel = 0; channel < 3; channel++) {
+            ((float *)out)[at + channel] =
+                row[at + channel] * style->scale[channel] + style->bias[channel];
+        }
+    }
 }
 
 /* Stores that went past the cache must land before another thread is told of them. */

@@ -3,8 +3,8 @@
 
 static bool axis_fits(const Axis *axis, int side) {
     return axis->start >= 0 && axis->length > 0 && axis->length <= side - axis->start &&
-           axis->size > 0 && axis->size <= MAX_SIDE && axis->scaled > 0 && axis->scaled <= 1 << 30 &&
-           axis->shift > -axis->size && axis->shift < axis->scaled;
+           axis->size > 0 && axis->size <= MAX_SIDE && axis->scaled > 0 &&
+           axis->scaled <= 1 << 30 && axis->shift > -axis->size && axis->shift < axis->scaled;
 }
 
 bool view_fits(const View *view, int width, int height) {
@@ -16,17 +16,21 @@ bool view_fits(const View *view, int width, int height) {
 const char *decode_sample(Worker *worker, const Job *job, size_t index) {
     const Task *task = &job->tasks[index];
     const uint8_t *sample = job->bytes + task->start;
-    if (checksum(sample, task->size) != task->checksum) return "its checksum does not match";
-    Source source = {sample + task->image_offset, task->image_size, task->codec, task->width, task->height};
+    if (checksum(sample, task->size) != task->checksum)
+        return "its checksum does not match";
+    Source source = {sample + task->image_offset, task->image_size, task->codec, task->width,
+                     task->height};
     return run_programs(worker, job->outputs, job->output_count, index, source);
 }
 
 /* Feed a started resizer from an RGB picture. It reads past a row's end, so the last are copied. */
 static const char *resize_pixels(Worker *worker, const uint8_t *pixels, int width, int height) {
     Resizer *resizer = &worker->resizer;
-    size_t size = 3 * (size_t)(resizer->x.end - resizer->x.first), padded = size + resizer->line_padding;
+    size_t size = 3 * (size_t)(resizer->x.end - resizer->x.first);
+    size_t padded = size + resizer->line_padding;
     uint8_t *copy = reserve(&worker->rows, padded);
-    if (!copy) return NO_MEMORY;
+    if (!copy)
+        return NO_MEMORY;
     for (size_t y = resizer->y.first; y < (size_t)resizer->y.end; y++) {
         size_t at = 3 * (y * width + resizer->x.first);
         bool has_room = at + padded <= 3 * (size_t)width * height;
@@ -36,13 +40,16 @@ static const char *resize_pixels(Worker *worker, const uint8_t *pixels, int widt
     return NULL;
 }
 
-const char *render_view(Worker *worker, const Source *source, const View *view, const Style *style, uint8_t *out) {
+const char *render_view(Worker *worker, const Source *source, const View *view, const Style *style,
+                        uint8_t *out) {
     View moved = *view;
     moved.x.start -= source->left;
     moved.y.start -= source->top;
     const char *error = resizer_start(&worker->resizer, &moved, style, out);
-    if (error) return error;
-    if (source->codec == CODEC_PIXELS) return resize_pixels(worker, source->data, source->width, source->height);
+    if (error)
+        return error;
+    if (source->codec == CODEC_PIXELS)
+        return resize_pixels(worker, source->data, source->width, source->height);
     error = (source->codec == CODEC_JPEG ? decode_jpeg : decode_png)(
         worker, source->data, source->size, source->width, source->height);
     finish_stores();

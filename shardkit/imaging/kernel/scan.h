@@ -5,8 +5,8 @@
  *   huffman.c  decodes several pieces at once
  *   pixels.c   makes rows of pixels, in AVX2. Without that, or for rare samplings, libjpeg does
  *
- * It makes libjpeg-turbo's very pixels of *regular* data: what an encoder could have written. If what
- * a crop needs is not regular, jpeg.c gives the file to libjpeg. */
+ * It makes libjpeg-turbo's very pixels of *regular* data: what an encoder could have written. If
+ * what a crop needs is not regular, jpeg.c gives the file to libjpeg. */
 #ifndef SHARDKIT_SCAN_H
 #define SHARDKIT_SCAN_H
 
@@ -45,21 +45,24 @@ typedef struct {
 enum {
     LANES = 4,
     LOOKUP_BITS = 11,
-    LOADED_BITS = 57,             /* the least that eight bytes hold, from any bit of the first */
-    LATE_BITS = LOADED_BITS + 7, /* by which a lane may pass `end_bit` unawares, and a segment's padding */
+    LOADED_BITS = 57, /* the least that eight bytes hold, from any bit of the first */
+    LATE_BITS = LOADED_BITS +
+        7, /* by which a lane may pass `end_bit` unawares, and a segment's padding */
     MAX_VALUE_BITS = 11,
     MAX_MCU_BYTES = MAX_MCU_SIZE * (16 + MAX_VALUE_BITS) / 8 + 16,
-    /* Added to a DC difference. A block lacks it if it holds nonsense, or if a run of zeros went past
-     * the end of the block before. No other check finds either, which keeps them out of the loop. */
+    /* Added to a DC difference. A block lacks it if it holds nonsense, or if a run of zeros went
+     * past the end of the block before. No other check finds either, which keeps them out of the
+     * loop. */
     DC_TAG = 0x4000,
     MAX_PLACES = 3 << 17,
 };
 
 /* One symbol, and sometimes a short one that leads it. */
 typedef struct {
-    int16_t lead;          /* the coefficient at the present place, or 0 */
-    int16_t bias;          /* the last 16 of the step's bits, plus this, are the coefficient before the next place */
-    uint8_t bits, shift;   /* their number, and 64 less that; 0 bits if the look-up is too short to tell */
+    int16_t lead;  /* the coefficient at the present place, or 0 */
+    int16_t bias;  /* plus the last 16 of the step's bits: the coefficient before the next place */
+    uint8_t bits;  /* their number; 0 if the look-up is too short to tell */
+    uint8_t shift; /* 64 less that */
     uint8_t fill, advance; /* the next place is (place | fill) + advance */
 } Step;
 
@@ -67,9 +70,10 @@ enum { PAIRED_AC = -2, SINGLE_AC = -1 };
 
 typedef struct {
     Step lookup[1 << LOOKUP_BITS];
-    JHUFF_TBL source;            /* a dataset's files share their tables, so keep what was built */
-    int kind;                    /* one of the above, a DC table's advance, or 0 for no codes */
-    int32_t limit[17], base[17]; /* by length: the first 16 bits past its codes, and a code's place in `source` */
+    JHUFF_TBL source;  /* a dataset's files share their tables, so keep what was built */
+    int kind;          /* one of the above, a DC table's advance, or 0 for no codes */
+    int32_t limit[17]; /* by length: the first 16 bits past its codes */
+    int32_t base[17];  /* by length: a code's place in `source` */
 } Table;
 
 typedef struct {
@@ -78,16 +82,20 @@ typedef struct {
     int16_t *store_at[MAX_MCU_SIZE], *store_before[MAX_MCU_SIZE];
     Table first_dc, dc[NUM_HUFF_TBLS], single_ac[NUM_HUFF_TBLS], paired_ac[NUM_HUFF_TBLS], none;
     size_t mcu_size;
-    int16_t *coefficients, memory[BLOCK_SIZE + MAX_PLACES]; /* the first is in the second, on a cache line */
+    int16_t *coefficients,
+        memory[BLOCK_SIZE + MAX_PLACES]; /* the first is in the second, on a cache line */
 } Huffman;
 
-/* `order` gives the place in a block of each coefficient, by its row and column. The first stays first. */
-void huffman_start(Huffman *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]);
+/* `order` gives the place in a block of each coefficient, by its row and column. The first stays
+ * first. */
+void huffman_start(Huffman *self, Header *header, const Grid *grid,
+                   const uint8_t order[BLOCK_SIZE]);
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count);
 
 typedef struct Entropy Entropy;
 Entropy *entropy_new(void);
-bool entropy_start(Entropy *self, Header *header, const Grid *grid, const uint8_t order[BLOCK_SIZE]);
+bool entropy_start(Entropy *self, Header *header, const Grid *grid,
+                   const uint8_t order[BLOCK_SIZE]);
 const int16_t *entropy_mcus(Entropy *self, int mcu, int *count);
 bool entropy_ends_well(Entropy *self);
 void entropy_free(Entropy *self);

@@ -7,10 +7,10 @@
 enum {
     MAX_PICTURES = 4096,
     MAX_GRID_ROWS = 65535,
-    MAX_WEIGHTS = 400,      /* of one output: Lanczos, shrinking 64 times */
-    MAX_NEAREST = 1 << 14,  /* outputs on an axis, as each thread walks to its own */
-    MAX_OUTPUT = 1 << 28,   /* pixels */
-    MAX_SCAN = 1 << 28,     /* bytes, as positions count bits */
+    MAX_WEIGHTS = 400,     /* of one output: Lanczos, shrinking 64 times */
+    MAX_NEAREST = 1 << 14, /* outputs on an axis, as each thread walks to its own */
+    MAX_OUTPUT = 1 << 28,  /* pixels */
+    MAX_SCAN = 1 << 28,    /* bytes, as positions count bits */
     SHARED_CODES = 8,
 };
 
@@ -24,29 +24,39 @@ typedef struct {
     Staging *staging;
     const Job *job;
     const uint8_t *next_sample;
-    int64_t uploaded, scratch; /* bytes so far */
+    int64_t uploaded, scratch;                /* bytes so far */
     const Picture *code_owners[SHARED_CODES]; /* a dataset's pictures mostly have the same codes */
 } Stager;
 
-static void give_up(j_common_ptr info) { longjmp(((Stager *)info)->escape, 1); }
-
-static void on_message(j_common_ptr info, int level) {
-    if (level < 0) give_up(info); /* a warning */
+static void give_up(j_common_ptr info) {
+    longjmp(((Stager *)info)->escape, 1);
 }
 
-static int64_t region_size(int64_t size) { return REGION_GAP + (size + 15) / 16 * 16; }
+static void on_message(j_common_ptr info, int level) {
+    if (level < 0)
+        give_up(info); /* a warning */
+}
+
+static int64_t region_size(int64_t size) {
+    return REGION_GAP + (size + 15) / 16 * 16;
+}
 
 static uint32_t take(int64_t *used, int64_t size) {
     *used += region_size(size);
     return *used - region_size(size) + REGION_GAP;
 }
 
-static uint32_t take_upload(Stager *self, int64_t size) { return take(&self->uploaded, size); }
-static uint32_t take_scratch(Stager *self, int64_t size) { return take(&self->scratch, size); }
+static uint32_t take_upload(Stager *self, int64_t size) {
+    return take(&self->uploaded, size);
+}
+static uint32_t take_scratch(Stager *self, int64_t size) {
+    return take(&self->scratch, size);
+}
 
 static void copy_code(HuffmanCode *code, const JHUFF_TBL *table) {
     int count = 0;
-    for (int length = 1; length <= 16; length++) count += code->counts[length - 1] = table->bits[length];
+    for (int length = 1; length <= 16; length++)
+        count += code->counts[length - 1] = table->bits[length];
     memcpy(code->values, table->huffval, count);
 }
 
@@ -54,11 +64,13 @@ static void read_codes(Header *header, Picture *p, Codes codes) {
     for (int i = 0; i < p->component_count; i++) {
         copy_code(&codes[2 * i], header->dc_huff_tbl_ptrs[header->comp_info[i].dc_tbl_no]);
         copy_code(&codes[2 * i + 1], header->ac_huff_tbl_ptrs[header->comp_info[i].ac_tbl_no]);
-        if (!i || memcmp(&codes[2 * i], &codes[2 * i - 2], 2 * sizeof *codes)) p->code_pairs = i + 1;
+        if (!i || memcmp(&codes[2 * i], &codes[2 * i - 2], 2 * sizeof *codes))
+            p->code_pairs = i + 1;
     }
 }
 
-/* libjpeg smooths only what is stretched twofold, and across only if it is over two samples wide. */
+/* libjpeg smooths only what is stretched twofold, and across only if it is over two samples wide.
+ */
 static int smoothing_of(const Component *part, int width) {
     bool across = part->stretch_across == 2 && part->stretch_down <= 2 && width > 4;
     bool down = part->stretch_down == 2 && (across || part->stretch_across == 1);
@@ -69,51 +81,68 @@ static int smoothing_of(const Component *part, int width) {
 static bool read_layout(Header *header, Picture *p) {
     bool grey = header->jpeg_color_space == JCS_GRAYSCALE;
     p->is_rgb = header->jpeg_color_space == JCS_RGB;
-    if (!grey && !p->is_rgb && header->jpeg_color_space != JCS_YCbCr) return false;
-    int across = grey ? 1 : header->max_h_samp_factor, down = grey ? 1 : header->max_v_samp_factor;
+    if (!grey && !p->is_rgb && header->jpeg_color_space != JCS_YCbCr)
+        return false;
+    int across = grey ? 1 : header->max_h_samp_factor;
+    int down = grey ? 1 : header->max_v_samp_factor;
     p->component_count = header->num_components;
     for (int i = 0; i < p->component_count; i++) {
         Component *part = p->components + i;
         part->across = grey ? 1 : header->comp_info[i].h_samp_factor;
         part->down = grey ? 1 : header->comp_info[i].v_samp_factor;
-        if (across % part->across || down % part->down) return false;
-        part->stretch_across = across / part->across, part->stretch_down = down / part->down;
-        part->smoothing = smoothing_of(part, p->width), part->first_block = p->mcu_blocks;
-        for (int n = 0; n < part->across * part->down; n++) p->block_components |= i << 2 * p->mcu_blocks++;
+        if (across % part->across || down % part->down)
+            return false;
+        part->stretch_across = across / part->across;
+        part->stretch_down = down / part->down;
+        part->smoothing = smoothing_of(part, p->width);
+        part->first_block = p->mcu_blocks;
+        for (int n = 0; n < part->across * part->down; n++)
+            p->block_components |= i << 2 * p->mcu_blocks++;
     }
     p->mcus_across = divide_up(p->width, BLOCK_SIDE * across);
     p->mcu_count = p->mcus_across * divide_up(p->height, BLOCK_SIDE * down);
     p->segment_mcus = header->restart_interval ? (int)header->restart_interval : p->mcu_count;
-    p->mcu_columns = mcus_under(p->columns, p->width, across), p->mcu_rows = mcus_under(p->rows, p->height, down);
-    p->columns = (Span){p->columns.first & -BLOCK_SIDE, (p->columns.end + BLOCK_SIDE - 1) & -BLOCK_SIDE};
+    p->mcu_columns = mcus_under(p->columns, p->width, across);
+    p->mcu_rows = mcus_under(p->rows, p->height, down);
+    p->columns =
+        (Span){p->columns.first & -BLOCK_SIDE, (p->columns.end + BLOCK_SIDE - 1) & -BLOCK_SIDE};
     return true;
 }
 
 /* The pixels that a view needs along one axis. */
 static bool plan_axis(Rendering *r, const Axis *axis, Span *pixels) {
     Filtering how = filtering_of(axis, r->filter);
-    int first = MAX(axis->shift, 0), last = MIN(axis->shift + axis->size, axis->scaled) - 1;
+    int first = MAX(axis->shift, 0);
+    int last = MIN(axis->shift + axis->size, axis->scaled) - 1;
     int drift = how.filter == NEAREST && how.scale != 1; /* its walk may end a pixel off */
     pixels->first = axis->start + MAX(first_input(&how, first) - drift, 0);
     pixels->end = axis->start + MIN(end_input(&how, last) + drift, axis->length);
     r->tap_stride = MAX(r->tap_stride, TAP_WEIGHTS + most_weights(&how));
-    return length_of(*pixels) > 0 && most_weights(&how) <= MAX_WEIGHTS && !(drift && last >= MAX_NEAREST);
+    return length_of(*pixels) > 0 && most_weights(&how) <= MAX_WEIGHTS &&
+           !(drift && last >= MAX_NEAREST);
 }
 
-static Span both(Span a, Span b) { return (Span){MIN(a.first, b.first), MAX(a.end, b.end)}; }
+static Span both(Span a, Span b) {
+    return (Span){MIN(a.first, b.first), MAX(a.end, b.end)};
+}
 
 static bool plan_views(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     for (size_t view = 0; view < self->job->output_count; view++) {
         const Output *output = self->job->outputs + view;
         const Program *program = program_at(output, index);
         Rendering *r = renderings + view;
-        *r = (Rendering){.place = output->places[index], .view = program->view, .filter = program->filter};
-        const Operation *next = program->operations, *end = next + output->length;
-        for (; next < end && changes_levels(next); next++) r->steps++;
-        for (; next < end && next->code == OP_ERASE; next++) r->erasures++;
+        *r = (Rendering){
+            .place = output->places[index], .view = program->view, .filter = program->filter};
+        const Operation *next = program->operations;
+        const Operation *end = next + output->length;
+        for (; next < end && changes_levels(next); next++)
+            r->steps++;
+        for (; next < end && next->code == OP_ERASE; next++)
+            r->erasures++;
         if (!plan_axis(r, &r->view.x, &r->columns) || !plan_axis(r, &r->view.y, &r->rows) ||
-            (int64_t)r->view.x.size * r->view.y.size > MAX_OUTPUT)
+            (int64_t)r->view.x.size * r->view.y.size > MAX_OUTPUT) {
             return false;
+        }
         p->columns = view ? both(p->columns, r->columns) : r->columns;
         p->rows = view ? both(p->rows, r->rows) : r->rows;
     }
@@ -123,8 +152,10 @@ static bool plan_views(Stager *self, size_t index, Picture *p, Rendering *render
 static void place_codes(Stager *self, Picture *p, const Codes codes) {
     for (int i = 0; i < SHARED_CODES && self->code_owners[i]; i++) {
         const Picture *owner = self->code_owners[i];
-        if (!memcmp(self->staging->upload + owner->codes, codes, sizeof(Codes)) && owner->code_pairs == p->code_pairs) {
-            p->codes = owner->codes, p->lookups = owner->lookups;
+        if (!memcmp(self->staging->upload + owner->codes, codes, sizeof(Codes)) &&
+            owner->code_pairs == p->code_pairs) {
+            p->codes = owner->codes;
+            p->lookups = owner->lookups;
             return;
         }
     }
@@ -133,54 +164,79 @@ static void place_codes(Stager *self, Picture *p, const Codes codes) {
     p->lookups = take_scratch(self, lookup_entries(p) * sizeof(uint16_t));
 }
 
-static int64_t operations_size(const Rendering *r) { return (r->steps + r->erasures) * sizeof(Operation); }
-static int64_t narrowed_size(const Rendering *r) { return PIXEL_SIZE * (int64_t)narrowed_height(r) * narrowed_width(r); }
+static int64_t operations_size(const Rendering *r) {
+    return (r->steps + r->erasures) * sizeof(Operation);
+}
+static int64_t narrowed_size(const Rendering *r) {
+    return PIXEL_SIZE * (int64_t)narrowed_height(r) * narrowed_width(r);
+}
 
 static void place_view(Stager *self, Rendering *r, const Operation *operations) {
-    int tallies = 0, prepares = 0;
+    int tallies = 0;
+    int prepares = 0;
     for (int step = 0; step < r->steps; step++) {
         tallies = MAX(tallies, tally_size(operations[step].code));
         prepares |= prepare_count(operations[step].code);
     }
-    r->taps = take_scratch(self, (int64_t)(r->view.x.size + r->view.y.size) * r->tap_stride * sizeof(int16_t));
-    for (int i = 0; i < MIN(r->steps, 2); i++) r->canvases[i] = take_scratch(self, (int64_t)PIXEL_SIZE * pixel_count(r));
-    if (tallies) r->tallies = take_scratch(self, (int64_t)lane_count(r) * tallies);
-    if (prepares) r->tables = take_scratch(self, sizeof(Tables));
-    if (operations_size(r)) r->operations = take_upload(self, operations_size(r));
+    r->taps = take_scratch(self, (int64_t)(r->view.x.size + r->view.y.size) * r->tap_stride *
+                                     sizeof(int16_t));
+    for (int i = 0; i < MIN(r->steps, 2); i++)
+        r->canvases[i] = take_scratch(self, (int64_t)PIXEL_SIZE * pixel_count(r));
+    if (tallies)
+        r->tallies = take_scratch(self, (int64_t)lane_count(r) * tallies);
+    if (prepares)
+        r->tables = take_scratch(self, sizeof(Tables));
+    if (operations_size(r))
+        r->operations = take_upload(self, operations_size(r));
 }
 
 static void place_scratch(Stager *self, size_t index, Picture *p, Rendering *renderings) {
-    int64_t samples = (int64_t)kept_mcus(p) * p->mcu_blocks * BLOCK_SIZE, rows = length_of(p->rows), narrowed = 0;
+    int64_t samples = (int64_t)kept_mcus(p) * p->mcu_blocks * BLOCK_SIZE;
+    int64_t rows = length_of(p->rows);
+    int64_t narrowed = 0;
     for (size_t view = 0; view < self->job->output_count; view++) {
-        place_view(self, renderings + view, program_at(self->job->outputs + view, index)->operations);
+        place_view(self, renderings + view,
+                   program_at(self->job->outputs + view, index)->operations);
         narrowed += narrowed_size(renderings + view);
     }
     int64_t routes = (int64_t)scout_items(p) * WAYPOINTS * sizeof(Waypoint);
-    p->coefficients = p->pixels = take_scratch(self, MAX(2 * samples, PIXEL_SIZE * rows * length_of(p->columns)));
+    p->coefficients = p->pixels =
+        take_scratch(self, MAX(2 * samples, PIXEL_SIZE * rows * length_of(p->columns)));
     p->routes = p->planes = take_scratch(self, MAX(routes, MAX(samples, narrowed)));
-    for (size_t view = 0, at = p->planes; view < self->job->output_count; at += narrowed_size(renderings + view++))
+    for (size_t view = 0, at = p->planes; view < self->job->output_count;
+         at += narrowed_size(renderings + view++)) {
         renderings[view].narrowed = at;
+    }
 }
 
 static void add_pieces(Picture *p, Piece *pieces, uint32_t start, uint32_t end, int mcu) {
     int siblings = end - start > LONGEST_UNSPLIT_BITS ? divide_up(end - start, PIECE_BITS) : 1;
     p->is_split |= siblings > 1;
-    for (int number = 0; number < siblings; number++) pieces[p->piece_count++] = (Piece){start, end, mcu, number, siblings};
+    for (int number = 0; number < siblings; number++)
+        pieces[p->piece_count++] = (Piece){start, end, mcu, number, siblings};
 }
 
 /* Every marker must be in order, even past the crop: libjpeg has ways of its own with the rest. */
 static bool copy_segments(Stager *self, Picture *p) {
-    const uint8_t *in = self->info.src->next_input_byte, *end = in + self->info.src->bytes_in_buffer;
+    const uint8_t *in = self->info.src->next_input_byte;
+    const uint8_t *end = in + self->info.src->bytes_in_buffer;
     uintptr_t ahead = (uintptr_t)self->next_sample - (uintptr_t)in;
-    uint8_t *data = self->staging->upload + p->words, *out = data;
-    int row = p->mcu_rows.first * p->mcus_across, end_row = p->mcu_rows.end * p->mcus_across; /* by their first MCUs */
+    uint8_t *data = self->staging->upload + p->words;
+    uint8_t *out = data;
+    int row = p->mcu_rows.first * p->mcus_across;
+    int end_row = p->mcu_rows.end * p->mcus_across; /* by their first MCUs */
     for (int first = 0, number = 0; first < p->mcu_count; first += p->segment_mcus, number++) {
-        while (row + p->mcu_columns.end <= first) row += p->mcus_across;
+        while (row + p->mcu_columns.end <= first)
+            row += p->mcus_across;
         bool needed = row < end_row && row + p->mcu_columns.first < first + p->segment_mcus;
         uint32_t start = 8 * (out - data);
         int marker = next_marker(&in, end, needed ? &out : NULL, ahead);
-        if (first + p->segment_mcus < p->mcu_count ? marker != JPEG_RST0 + number % 8 : !marker) return false;
-        if (needed) add_pieces(p, (Piece *)(self->staging->upload + p->pieces), start, 8 * (out - data), first);
+        if (first + p->segment_mcus < p->mcu_count ? marker != JPEG_RST0 + number % 8 : !marker)
+            return false;
+        if (needed) {
+            add_pieces(p, (Piece *)(self->staging->upload + p->pieces), start, 8 * (out - data),
+                       first);
+        }
     }
     memset(out, 0, 4);
     p->word_count = (out - data) / 4 + 1;
@@ -196,31 +252,42 @@ static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *ren
     Header *info = &self->info;
     Codes codes = {0};
     int64_t scan_size = info->src->bytes_in_buffer;
-    if ((int)info->image_width != p->width || (int)info->image_height != p->height || scan_size > MAX_SCAN ||
-        !is_plain_scan(info, D_MAX_BLOCKS_IN_MCU) || !plan_views(self, index, p, renderings) || !read_layout(info, p))
+    if ((int)info->image_width != p->width || (int)info->image_height != p->height ||
+        scan_size > MAX_SCAN || !is_plain_scan(info, D_MAX_BLOCKS_IN_MCU) ||
+        !plan_views(self, index, p, renderings) || !read_layout(info, p)) {
         return DECLINED;
+    }
     read_codes(info, p, codes);
 
-    int64_t most_pieces = length_of(p->mcu_rows) * p->mcus_across / p->segment_mcus + 2 + 8 * scan_size / PIECE_BITS;
+    int64_t most_pieces =
+        length_of(p->mcu_rows) * p->mcus_across / p->segment_mcus + 2 + 8 * scan_size / PIECE_BITS;
     place_codes(self, p, codes);
     p->quantisers = take_upload(self, p->component_count * BLOCK_SIZE * sizeof(uint16_t));
     p->pieces = take_upload(self, most_pieces * sizeof(Piece));
     int64_t before_words = self->uploaded;
     p->words = take_upload(self, scan_size + 4);
-    if (!fits(self)) return NO_ROOM;
-    if (!copy_segments(self, p)) return DECLINED;
-    self->uploaded = before_words + region_size(4 * p->word_count); /* often far less than the whole scan */
+    if (!fits(self))
+        return NO_ROOM;
+    if (!copy_segments(self, p))
+        return DECLINED;
+    self->uploaded =
+        before_words + region_size(4 * p->word_count); /* often far less than the whole scan */
     place_scratch(self, index, p, renderings);
-    if (!fits(self)) return NO_ROOM;
+    if (!fits(self))
+        return NO_ROOM;
 
     uint8_t *upload = self->staging->upload;
-    if (p->builds_lookups) memcpy(upload + p->codes, codes, sizeof codes);
-    for (int i = 0; i < p->component_count; i++)
+    if (p->builds_lookups)
+        memcpy(upload + p->codes, codes, sizeof codes);
+    for (int i = 0; i < p->component_count; i++) {
         memcpy((uint16_t *)(upload + p->quantisers) + i * BLOCK_SIZE,
-               info->quant_tbl_ptrs[info->comp_info[i].quant_tbl_no]->quantval, BLOCK_SIZE * sizeof(uint16_t));
+               info->quant_tbl_ptrs[info->comp_info[i].quant_tbl_no]->quantval,
+               BLOCK_SIZE * sizeof(uint16_t));
+    }
     for (size_t view = 0; view < self->job->output_count; view++) {
         const Rendering *r = renderings + view;
-        memcpy(upload + r->operations, program_at(self->job->outputs + view, index)->operations, operations_size(r));
+        memcpy(upload + r->operations, program_at(self->job->outputs + view, index)->operations,
+               operations_size(r));
         self->staging->steps = MAX(self->staging->steps, r->steps);
     }
     return STAGED;
@@ -229,8 +296,10 @@ static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *ren
 static Outcome stage_sample(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     const Task *task = self->job->tasks + index;
     const uint8_t *sample = self->job->bytes + task->start;
-    if (task->codec != CODEC_JPEG || checksum(sample, task->size) != task->checksum) return DECLINED;
-    if (setjmp(self->escape)) return DECLINED;
+    if (task->codec != CODEC_JPEG || checksum(sample, task->size) != task->checksum)
+        return DECLINED;
+    if (setjmp(self->escape))
+        return DECLINED;
     /* A fresh decoder each time, or a file without tables would inherit another's. */
     jpeg_destroy_decompress(&self->info);
     jpeg_create_decompress(&self->info);
@@ -241,8 +310,10 @@ static Outcome stage_sample(Stager *self, size_t index, Picture *p, Rendering *r
 
 static void share_codes(Stager *self, const Picture *p) {
     int free = 0;
-    while (free < SHARED_CODES && self->code_owners[free]) free++;
-    if (free < SHARED_CODES) self->code_owners[free] = p;
+    while (free < SHARED_CODES && self->code_owners[free])
+        free++;
+    if (free < SHARED_CODES)
+        self->code_owners[free] = p;
 }
 
 /* By the CPU's own store, of every level. */
@@ -251,10 +322,15 @@ static void describe_storage(const Output *output, Storage *storage) {
     storage->format = output->format;
     uint8_t levels[3 * 256];
     uint32_t values[3 * 256];
-    for (int i = 0; i < 3 * 256; i++) levels[i] = i / 3;
-    if (size > 1) store_levels(&output->style, levels, (uint8_t *)values, sizeof levels);
     for (int i = 0; i < 3 * 256; i++)
-        storage->levels[i % 3][i / 3] = size == 1 ? levels[i] : size == 2 ? ((uint16_t *)values)[i] : values[i];
+        levels[i] = i / 3;
+    if (size > 1)
+        store_levels(&output->style, levels, (uint8_t *)values, sizeof levels);
+    for (int i = 0; i < 3 * 256; i++) {
+        storage->levels[i % 3][i / 3] = size == 1   ? levels[i]
+                                        : size == 2 ? ((uint16_t *)values)[i]
+                                                    : values[i];
+    }
 }
 
 void stage_round(Staging *staging, const Job *job) {
@@ -263,14 +339,18 @@ void stage_round(Staging *staging, const Job *job) {
     self.errors.error_exit = give_up;
     self.errors.emit_message = on_message;
 
-    size_t views = job->output_count, records = sizeof(Picture) + views * sizeof(Rendering);
+    size_t views = job->output_count;
+    size_t records = sizeof(Picture) + views * sizeof(Rendering);
     Round *round = (Round *)staging->upload;
     round->views = views;
     round->storages = take_upload(&self, views * sizeof(Storage));
-    for (size_t view = 0; view < views; view++)
-        describe_storage(job->outputs + view, (Storage *)(staging->upload + round->storages) + view);
+    for (size_t view = 0; view < views; view++) {
+        describe_storage(job->outputs + view,
+                         (Storage *)(staging->upload + round->storages) + view);
+    }
     size_t room = MIN(staging->upload_room, staging->arena_size) - self.uploaded;
-    size_t count = MIN(MIN(job->count, room / (4 * records)), MIN(MAX_PICTURES, MAX_GRID_ROWS / views));
+    size_t count =
+        MIN(MIN(job->count, room / (4 * records)), MIN(MAX_PICTURES, MAX_GRID_ROWS / views));
     round->pictures = take_upload(&self, count * sizeof(Picture));
     round->renderings = take_upload(&self, count * views * sizeof(Rendering));
     round->statuses = take_upload(&self, count * sizeof(uint32_t));
@@ -282,19 +362,27 @@ void stage_round(Staging *staging, const Job *job) {
         Rendering *renderings = (Rendering *)(staging->upload + round->renderings) + taken * views;
         *p = (Picture){.width = job->tasks[taken].width, .height = job->tasks[taken].height};
         self.next_sample = job->bytes + job->tasks[MIN(taken + 1, count - 1)].start;
-        int64_t uploaded = self.uploaded, scratch = self.scratch;
+        int64_t uploaded = self.uploaded;
+        int64_t scratch = self.scratch;
         Outcome outcome = stage_sample(&self, taken, p, renderings);
         statuses[taken] = outcome != STAGED;
         if (outcome == STAGED) {
             empty = false;
-            if (p->builds_lookups) share_codes(&self, p);
+            if (p->builds_lookups)
+                share_codes(&self, p);
             continue;
         }
-        *p = (Picture){0}, self.uploaded = uploaded, self.scratch = scratch;
+        *p = (Picture){0};
+        self.uploaded = uploaded;
+        self.scratch = scratch;
         memset(renderings, 0, views * sizeof(Rendering));
-        if (outcome == NO_ROOM && !empty) break; /* if it does not fit alone, it is the CPU's */
+        if (outcome == NO_ROOM && !empty)
+            break; /* if it does not fit alone, it is the CPU's */
     }
     jpeg_destroy_decompress(&self.info);
-    round->scratch = self.uploaded, round->size = self.uploaded + self.scratch;
-    staging->pictures = taken, staging->uploaded = self.uploaded, staging->statuses = round->statuses;
+    round->scratch = self.uploaded;
+    round->size = self.uploaded + self.scratch;
+    staging->pictures = taken;
+    staging->uploaded = self.uploaded;
+    staging->statuses = round->statuses;
 }

@@ -1,7 +1,7 @@
 /* The GPU decoder's kernels: one source for NVRTC (kernels.cu) and for the host (kernel/emulate.c).
  *
- * A kernel NAME does `NAME_items` independent items of work for each picture, or for each view of one.
- * There are no barriers, shared memory or atomics, so the items may run in any order. */
+ * A kernel NAME does `NAME_items` independent items of work for each picture, or for each view of
+ * one. There are no barriers, shared memory or atomics, so the items may run in any order. */
 #include "pieces.h"
 #include "resize.h"
 
@@ -30,8 +30,9 @@
 
 INLINE Work work_on_picture(uint8_t *arena, uint8_t *out, int picture) {
     const Round *round = (const Round *)arena;
-    Work work = {arena, arena + round->scratch, out, round, (const Picture *)(arena + round->pictures) + picture,
-                 (uint32_t *)(arena + round->statuses) + picture, 0, 0, 0};
+    const Picture *record = (const Picture *)(arena + round->pictures) + picture;
+    uint32_t *status = (uint32_t *)(arena + round->statuses) + picture;
+    Work work = {arena, arena + round->scratch, out, record, status, 0, 0, 0};
     return work;
 }
 
@@ -46,14 +47,18 @@ INLINE Work work_on_view(uint8_t *arena, uint8_t *out, int rendering, int step) 
 
 /* What one thread does in a row of a kernel's grid. It returns the items of the whole row, so a
  * thread that is given none, as the host's is, only counts them. */
-#define DEFINE_THREAD(name, work_on_row, items_of_work)                                                  \
-    INLINE int name##_thread(uint8_t *arena, uint8_t *out, int row, int step, int thread, int threads) { \
-        Work work = work_on_row;                                                                         \
-        int items = items_of_work;                                                                       \
-        for (int item = thread; item < items; item += threads) name(&work, item);                        \
-        return items;                                                                                    \
+#define DEFINE_THREAD(name, work_on_row, items_of_work)                                   \
+    INLINE int name##_thread(uint8_t *arena, uint8_t *out, int row, int step, int thread, \
+                             int threads) {                                               \
+        Work work = work_on_row;                                                          \
+        int items = items_of_work;                                                        \
+        for (int item = thread; item < items; item += threads)                            \
+            name(&work, item);                                                            \
+        return items;                                                                     \
     }
-#define PICTURE_THREAD(name, block) DEFINE_THREAD(name, work_on_picture(arena, out, row), name##_items(work.picture))
-#define VIEW_THREAD(name, block) DEFINE_THREAD(name, work_on_view(arena, out, row, step), name##_items(&work))
+#define PICTURE_THREAD(name, block) \
+    DEFINE_THREAD(name, work_on_picture(arena, out, row), name##_items(work.picture))
+#define VIEW_THREAD(name, block) \
+    DEFINE_THREAD(name, work_on_view(arena, out, row, step), name##_items(&work))
 EACH_PICTURE_KERNEL(PICTURE_THREAD)
 EACH_VIEW_KERNEL(VIEW_THREAD)

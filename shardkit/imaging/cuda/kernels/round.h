@@ -1,9 +1,10 @@
 /* A round is as many pictures as fit in one block of device memory, the arena:
  *
- *   | Round | Storage... | Picture... | Rendering... | statuses | each sample's data | each one's scratch |
+ *   | Round | Storage... | Picture... | Rendering... | statuses | samples' data | their scratch |
  *
- * The host writes all but the scratch (kernel/stage.c) and uploads it in one copy. An offset counts bytes
- * from the arena's start, or from the scratch's. Nothing here is a pointer or a `long`, so both sides agree. */
+ * The host writes all but the scratch (kernel/stage.c) and uploads it in one copy. An offset counts
+ * bytes from the arena's start, or from the scratch's. Nothing here is a pointer or a `long`, so
+ * both sides agree. */
 #ifndef SHARDKIT_ROUND_H
 #define SHARDKIT_ROUND_H
 #include "../../kernel/mcus.h"
@@ -12,7 +13,8 @@
 typedef struct ALIGNED(16) {
     uint32_t size; /* of the arena that it needs. It is first, and rounds.py reads it */
     int32_t views; /* of each picture */
-    uint32_t storages, pictures, renderings, statuses, scratch; /* a status is 0 if its picture came out right */
+    uint32_t storages, pictures, renderings, scratch;
+    uint32_t statuses; /* each is 0 if its picture came out right */
 } Round;
 
 /* How one view's batch holds its values. */
@@ -27,7 +29,8 @@ typedef struct {
 } HuffmanCode;
 
 /* A *segment* is the data between restart markers, or a whole scan that has none. A thread decodes
- * one *piece*: a short segment, or part of a long one. Positions count bits of the picture's data. */
+ * one *piece*: a short segment, or part of a long one. Positions count bits of the picture's data.
+ */
 typedef struct {
     uint32_t segment_start, segment_end;
     int32_t segment_mcu;      /* its segment's first */
@@ -68,9 +71,10 @@ typedef struct {
     Span columns, rows;      /* the pixels that it needs */
     int32_t steps, erasures; /* its operations: those that change levels, and then the rest */
 
-    uint32_t operations;     /* uploaded */
-    uint32_t taps, narrowed; /* scratch; the second is in the picture's `planes`, which are dead by then */
-    uint32_t canvases[2];    /* step n reads canvas n % 2 */
+    uint32_t operations;  /* uploaded */
+    uint32_t taps;        /* scratch, as are the rest */
+    uint32_t narrowed;    /* in the picture's `planes`, which are dead by then */
+    uint32_t canvases[2]; /* step n reads canvas n % 2 */
     uint32_t tallies, tables;
 } Rendering;
 
@@ -95,7 +99,6 @@ typedef struct ALIGNED(8) {
 /* What a thread is given. */
 typedef struct {
     uint8_t *arena, *scratch, *out;
-    const Round *round;
     const Picture *picture;
     uint32_t *status;
     const Rendering *rendering; /* these three only in the kernels that make views */
@@ -108,10 +111,18 @@ typedef struct {
 
 /* Whatever is not plainly regular is decoded again on the CPU, so the two can never disagree.
  * Several threads may store this at once. */
-INLINE void leave_to_cpu(const Work *work) { *work->status = 1; }
+INLINE void leave_to_cpu(const Work *work) {
+    *work->status = 1;
+}
 
-INLINE int kept_mcus(const Picture *p) { return length_of(p->mcu_columns) * length_of(p->mcu_rows); }
-INLINE int kept_blocks(const Picture *p) { return kept_mcus(p) * p->mcu_blocks; }
-INLINE int component_of(const Picture *p, int block) { return p->block_components >> 2 * block & 3; }
+INLINE int kept_mcus(const Picture *p) {
+    return length_of(p->mcu_columns) * length_of(p->mcu_rows);
+}
+INLINE int kept_blocks(const Picture *p) {
+    return kept_mcus(p) * p->mcu_blocks;
+}
+INLINE int component_of(const Picture *p, int block) {
+    return p->block_components >> 2 * block & 3;
+}
 
 #endif

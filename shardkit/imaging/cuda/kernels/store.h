@@ -3,9 +3,15 @@
 
 enum { PIXEL_SIZE = 4 };
 
-INLINE int pixel_count(const Rendering *r) { return r->view.x.size * r->view.y.size; }
-INLINE int quads_across(const Rendering *r) { return divide_up(r->view.x.size, QUAD); }
-INLINE int quad_count(const Rendering *r) { return quads_across(r) * r->view.y.size; }
+INLINE int pixel_count(const Rendering *r) {
+    return r->view.x.size * r->view.y.size;
+}
+INLINE int quads_across(const Rendering *r) {
+    return divide_up(r->view.x.size, QUAD);
+}
+INLINE int quad_count(const Rendering *r) {
+    return quads_across(r) * r->view.y.size;
+}
 
 /* The bits of twelve values, which are the first pixel's and so on. */
 typedef struct {
@@ -13,10 +19,14 @@ typedef struct {
 } Values;
 
 INLINE void erase_box(const Work *work, const Erase *erase, int x, int y, Values *values) {
-    if (y < erase->box.top || y >= erase->box.bottom || x + QUAD <= erase->box.left || x >= erase->box.right) return;
+    if (y < erase->box.top || y >= erase->box.bottom || x + QUAD <= erase->box.left ||
+        x >= erase->box.right) {
+        return;
+    }
     int first = 3 * (y * work->rendering->view.x.size + x);
     UNROLLED for (int i = 0; i < 3 * QUAD; i++)
-        if (box_holds(&erase->box, x + i / 3, y)) values->bits[i] = erased(erase, work->storage->format, first + i, i % 3);
+        if (box_holds(&erase->box, x + i / 3, y))
+            values->bits[i] = erased(erase, work->storage->format, first + i, i % 3);
 }
 
 /* The first `count` of them, from value `place` of the batch on. */
@@ -26,9 +36,12 @@ INLINE void store_values(const Work *work, int64_t place, Values values, int cou
     const uint32_t *bits = values.bits;
     if (count < 3 * QUAD || (uint64_t)out & (QUAD * size - 1)) {
         UNROLLED for (int i = 0; i < 3 * QUAD; i++) {
-            if (i < count && size == 4) ((uint32_t *)out)[i] = bits[i];
-            if (i < count && size == 2) ((uint16_t *)out)[i] = (uint16_t)bits[i];
-            if (i < count && size == 1) out[i] = (uint8_t)bits[i];
+            if (i < count && size == 4)
+                ((uint32_t *)out)[i] = bits[i];
+            if (i < count && size == 2)
+                ((uint16_t *)out)[i] = (uint16_t)bits[i];
+            if (i < count && size == 1)
+                out[i] = (uint8_t)bits[i];
         }
     } else if (size == 4) {
         UNROLLED for (int i = 0; i < 3; i++, bits += QUAD) {
@@ -41,23 +54,33 @@ INLINE void store_values(const Work *work, int64_t place, Values values, int cou
             ((Pair *)out)[i] = four;
         }
     } else {
-        UNROLLED for (int i = 0; i < 3; i++, bits += QUAD) ((uint32_t *)out)[i] = bits[0] | bits[1] << 8 | bits[2] << 16 | bits[3] << 24;
+        UNROLLED for (int i = 0; i < 3; i++, bits += QUAD)
+            ((uint32_t *)out)[i] = bits[0] | bits[1] << 8 | bits[2] << 16 | bits[3] << 24;
     }
 }
 
 /* Hand the pixels from (x, y) on to step `next`, or to the batch if there is no such step. */
 INLINE void pass_on(const Work *work, int next, int x, int y, Quad pixels) {
     const Rendering *r = work->rendering;
-    int first = y * r->view.x.size + x, count = MIN(r->view.x.size - x, QUAD);
+    int first = y * r->view.x.size + x;
+    int count = MIN(r->view.x.size - x, QUAD);
     if (next < r->steps) {
         uint32_t *out = SCRATCH(uint32_t, rendering->canvases[next % 2]) + first;
-        if (r->view.x.size % QUAD == 0) *(Quad *)out = pixels;
-        else UNROLLED for (int i = 0; i < QUAD; i++) if (i < count) out[i] = pixels.words[i];
+        if (r->view.x.size % QUAD == 0) {
+            *(Quad *)out = pixels;
+        } else {
+            UNROLLED for (int i = 0; i < QUAD; i++)
+                if (i < count)
+                    out[i] = pixels.words[i];
+        }
         return;
     }
     Values values;
-    UNROLLED for (int i = 0; i < 3 * QUAD; i++) values.bits[i] = work->storage->levels[i % 3][channel_of(pixels.words[i / 3], i % 3)];
-    ROLLED for (int i = 0; i < r->erasures; i++)
-        erase_box(work, &UPLOADED(Operation, rendering->operations)[r->steps + i].erase, x, y, &values);
+    UNROLLED for (int i = 0; i < 3 * QUAD; i++)
+        values.bits[i] = work->storage->levels[i % 3][channel_of(pixels.words[i / 3], i % 3)];
+    ROLLED for (int i = 0; i < r->erasures; i++) {
+        erase_box(work, &UPLOADED(Operation, rendering->operations)[r->steps + i].erase, x, y,
+                  &values);
+    }
     store_values(work, r->place + 3 * (int64_t)first, values, 3 * count);
 }
