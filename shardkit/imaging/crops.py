@@ -12,11 +12,12 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.imaging.geometry import Axis, interpolation_name, make_views
 
-# draw(rows, n): the n-th uniform number in [0, 1) of each of those samples.
-Draw = Callable[[np.ndarray, int], np.ndarray]
+# draw(rows, n): the n-th uniform number in [0, 1) of each of those samples; for a range of n, a
+# row of such numbers for each.
+Draw = Callable[[np.ndarray, int | range], np.ndarray]
 Size = int | tuple[int, int]
 
-_ATTEMPTS = 10
+_ATTEMPTS = range(1), range(1, 2), range(2, 10)  # so few need the last that they go together
 _MAX_SIZE = 16_384
 _MOST_BUCKETS = 256
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")  # in the kernel's order
@@ -54,7 +55,8 @@ class RandomResizedCrop:
         rows = np.arange(len(widths))
         cut = self._cut_sizes(sides, draw)
         missed = cut[0] == 0
-        corner = np.floor(np.stack([draw(rows, 0), draw(rows, 1)]) * (sides - cut + 1))
+        luck = draw(rows, range(3))
+        corner = np.floor(luck[:2] * (sides - cut + 1))
         if missed.any():  # the largest central part with an allowed ratio
             width, height = sides[:, missed]
             wanted = np.clip(width / height, *self.ratio)
@@ -64,23 +66,24 @@ class RandomResizedCrop:
         out_height, out_width = self.shape
         x = (corner[0], cut[0], out_width, 0, out_width)
         y = (corner[1], cut[1], out_height, 0, out_height)
-        return make_views(len(rows), x, y, draw(rows, 2) < 0.5 if self.flip else 0)
+        return make_views(len(rows), x, y, luck[2] < 0.5 if self.flip else 0)
 
     def _cut_sizes(self, sides: np.ndarray, draw: Draw) -> np.ndarray:
         """Each sample's first attempt that fits its picture, or zeros."""
         (small, large), (low, high) = self.scale, map(math.log, self.ratio)
         cut = np.zeros_like(sides)
         rows = np.arange(sides.shape[1])
-        for attempt in range(_ATTEMPTS):
-            room = sides[:, rows]
-            area = room[0] * room[1] * (small + (large - small) * draw(rows, 3 + 2 * attempt))
-            ratio = np.exp(low + (high - low) * draw(rows, 4 + 2 * attempt))
-            tried = np.rint(np.sqrt([area * ratio, area / ratio]))
+        for attempts in _ATTEMPTS:
+            luck = draw(rows, range(3 + 2 * attempts.start, 3 + 2 * attempts.stop))
+            room = sides.take(rows, 1)[:, None]
+            area = room[0] * room[1] * (small + (large - small) * luck[::2])
+            ratio = np.exp(low + (high - low) * luck[1::2])
+            tried = np.rint(np.sqrt([area * ratio, area / ratio]))  # by side, attempt and sample
             fits = ((tried > 0) & (tried <= room)).all(axis=0)
-            cut[:, rows[fits]] = tried[:, fits]
-            rows = rows[~fits]
-            if not len(rows):
-                break
+            found = fits.any(axis=0)
+            firsts = fits.argmax(axis=0) * len(rows) + np.arange(len(rows))
+            cut[:, rows] = tried.reshape(2, -1).take(firsts, 1) * found
+            rows = rows[~found]
         return cut
 
 

@@ -1,14 +1,13 @@
 """Random numbers as pure functions of a key and a counter, the same on every NumPy version."""
 
 import hashlib
-from typing import TypeVar
 
 import numpy as np
 
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN = np.array(0x9E3779B97F4A7C15, np.uint64)
+_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
+_ARRAY_ROUNDS = [[np.array(each, np.uint64) for each in pair] for pair in _ROUNDS]
 _MASK = 2**64 - 1
-
-_Bits = TypeVar("_Bits", int, np.ndarray)
 
 
 def key(*parts: int | str) -> int:
@@ -17,16 +16,21 @@ def key(*parts: int | str) -> int:
     return int.from_bytes(digest, "little")
 
 
-def scramble(x: _Bits) -> _Bits:
-    """SplitMix64's output function: a one-to-one hash of 64 bits, for an int or a uint64 array."""
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+def scramble(x: int) -> int:
+    """SplitMix64's output function: a one-to-one hash of 64 bits."""
+    for shift, odd in _ROUNDS:
+        x = (x ^ x >> shift) * odd & _MASK
     return x ^ x >> 31
 
 
 def words(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """SplitMix64's output at each counter. Distinct counters give distinct words."""
-    return scramble(counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64))
+    x = counters.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
+    for shift, odd in _ARRAY_ROUNDS:  # `scramble`, in place
+        x ^= x >> shift
+        x *= odd
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def uniform(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 Every draw is a function of the seed, epoch, sample and view, so no decoder can change it.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -42,12 +43,22 @@ def _programs(
     options: ReaderOptions, epoch: int, view: int, samples: np.ndarray, records: np.ndarray
 ) -> np.ndarray:
     augmentation, seed = options.augmentations[view], options.order.seed
-    which = [view] if view else []  # the first view has the crop of a reader without views
-    keys = randomness.words(randomness.key("augment", seed, epoch, view), samples)
 
-    def draw(rows: np.ndarray, number: int) -> np.ndarray:
-        key = randomness.key("crop", seed, epoch, number, *which)
-        return randomness.uniform(key, samples[rows])
+    @functools.cache  # a plain crop never asks
+    def keys() -> np.ndarray:
+        return randomness.words(randomness.key("augment", seed, epoch, view), samples)
+
+    def draw(rows: np.ndarray, numbers: int | range) -> np.ndarray:
+        if isinstance(numbers, range):
+            return randomness.uniform(_crop_keys(seed, epoch, view, numbers), samples[rows])
+        row: np.ndarray = draw(rows, range(numbers, numbers + 1))[0]
+        return row
 
     crops = augmentation.views(records["width"], records["height"], draw)
-    return augmentation.programs(crops, lambda rows, n: randomness.uniform(keys[rows], n))
+    return augmentation.programs(crops, lambda rows, n: randomness.uniform(keys()[rows], n))
+
+
+@functools.lru_cache(64)
+def _crop_keys(seed: int, epoch: int, view: int, numbers: range) -> np.ndarray:
+    which = [view] if view else []  # the first view has the crop of a reader without views
+    return np.array([[randomness.key("crop", seed, epoch, n, *which)] for n in numbers], np.uint64)

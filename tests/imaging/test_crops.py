@@ -4,22 +4,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from support.augmenting import draw
 from support.pictures import picture
 from torchvision import transforms
 
 from shardkit import IMAGENET, CenterCrop, RandomResizedCrop, UsageError
 from shardkit.imaging.levels import Levels
 from shardkit.imaging.resize import pillow_view
-from shardkit.plan import randomness
 
 sides = st.integers(1, 90)
 sizes = st.one_of(sides, st.tuples(sides, sides))
 
 
 def views_of(crop, width, height, count=1):
-    def draw(rows, number):
-        return randomness.uniform(randomness.key(number), rows)
-
     return crop.views(np.full(count, width, np.uint16), np.full(count, height, np.uint16), draw)
 
 

@@ -19,10 +19,13 @@ EVERY_OPERATION = [
 ]
 
 
-def draw_programs(augmentation, width, height, count):
-    def draw(rows, number):
-        return randomness.uniform(randomness.key(number), rows)
+def draw(rows, numbers):
+    if isinstance(numbers, range):
+        return np.array([draw(rows, number) for number in numbers])
+    return randomness.uniform(randomness.key(numbers), rows)
 
+
+def draw_programs(augmentation, width, height, count):
     def stream(rows, numbers):
         return randomness.uniform(randomness.key("steps"), rows * 1000 + numbers)
 
