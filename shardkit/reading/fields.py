@@ -1,6 +1,5 @@
 """A batch's fields: their bytes, or what the caller's functions make of those on another thread."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format import tar
 from shardkit.reading.decode.interface import BadSample, Encoded
 from shardkit.reading.options import ReaderOptions
-from shardkit.reading.threads import ThreadPool
+from shardkit.reading.threads import Call, ThreadPool
 
 _MOST_NAMED = 8
 
@@ -28,7 +27,7 @@ class BatchFields:
         self._options, self._pool, self._count = options, pool, count
         self._values: dict[str, Any] = {name: [] for name in options.fields}
         self._numbers: list[int] = []
-        self._call: concurrent.futures.Future[None] | None = None
+        self._call: Call[None] | None = None
         self._waited = 0.0
         self._start_if_complete()
 
@@ -45,7 +44,7 @@ class BatchFields:
         self._start_if_complete()
 
     def wait(self, seconds: float) -> bool:
-        if not self._call or concurrent.futures.wait([self._call], seconds).done:
+        if not self._call or self._call.wait(seconds):
             return True
         self._waited += seconds  # counted, not clocked: a suspended job is not a stuck one
         if self._options.timeout is not None and self._waited > self._options.timeout:

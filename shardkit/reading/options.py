@@ -89,9 +89,9 @@ class ReaderOptions:
                 "`decoder` out, or use `augment`, which runs on the GPU."
             )
         if self.on_cuda:
-            from shardkit.imaging.cuda.gpu import require_device
+            from shardkit.imaging.cuda.gpu import count_devices, require_device
 
-            require_device(self.device)
+            require_device(self.device, count_devices())
         dtypes = {self.levels.dtype, *(each.levels.dtype for each in self.augmentations)}
         if "bfloat16" in dtypes and self.device is None:
             raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors.')

@@ -208,18 +208,19 @@ class Stages:
                 del fetched  # or a waiting thread would keep it alive
 
     def _dispatch(self, position: Position) -> None:
-        samples, rest = self._samples(), None
+        groups, taken, count = self._samples(), 0, 0
         for size in self.schedule.batch_sizes(position):
             self._take(self._permits)
             fields = BatchFields(self._options, self._field_thread, size)
             pending = PendingBatch([d.begin(size) for d in self._decoders], fields, self._options)
             self._begun.add(pending)
             while missing := size - len(pending):
-                if not rest:
-                    rest, users, slot_to_free = next(samples)
-                part, rest = rest[:missing], rest[missing:]
+                if taken >= count:
+                    samples, users, slot_to_free = next(groups)
+                    taken, count = 0, len(samples)
+                part, taken = samples[taken : taken + missing], taken + missing
                 users[:] = [wait for wait in users if not wait(0)] + [pending.add(part)]
-                if not rest and slot_to_free:
+                if taken >= count and slot_to_free:
                     self._free_slots.put((slot_to_free, users))
             self._batches.put(pending)
             del pending, fields  # or a waiting thread would keep a batch alive
@@ -270,8 +271,7 @@ class Stages:
     def _await(self, wait: Wait) -> None:
         done = False
         while not done:
-            with interrupts.deferred():  # Ctrl-C can leave an Event or a Future locked
-                done = wait(_POLL_SECONDS)
+            done = wait(_POLL_SECONDS)
             self._check_running()
 
     def _check_running(self) -> None:

@@ -83,6 +83,9 @@ def _ranks_here(world_size: int) -> int:
         told = launch.size_here
     if told:
         return told
-    torch = sys.modules.get("torch")
-    devices = torch.cuda.device_count() if torch and world_size > 1 else 0
+    devices = 0
+    if sys.modules.get("torch") and world_size > 1:
+        from shardkit.imaging.cuda.gpu import count_devices
+
+        devices = count_devices() or 0
     return min(world_size, devices if devices > 1 else _USUAL_RANKS_PER_MACHINE)

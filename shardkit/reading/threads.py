@@ -3,11 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 _JOIN_SECONDS = 2.0
+_POLL_SECONDS = 0.2
+
+T = TypeVar("T")
 
 
 def start(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
@@ -24,23 +27,84 @@ def join(threads: Iterable[threading.Thread]) -> None:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
+class Latch:
+    """An Event that is set once. Ctrl-C can leave an Event or a Future locked, but not this."""
+
+    def __init__(self) -> None:
+        self._is_set, self._lock = False, threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self._is_set = True
+        self._lock.release()
+
+    def wait(self, seconds: float) -> bool:
+        if not self._is_set and self._lock.acquire(timeout=seconds):
+            self._lock.release()  # for the next who waits
+        return self._is_set
+
+
+class Call(Latch, Generic[T]):
+    """Work for another thread. It is set when that has ended, well or badly."""
+
+    _value: T
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self._work = [work]  # whoever takes it out, to run it or to cancel it, sets the latch
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        if work := self._take():
+            try:
+                self._value = work()
+            except BaseException as error:
+                self._error = error
+            self.set()
+
+    def cancel(self) -> None:
+        """Unless it has begun."""
+        if self._take():
+            self._error = CancelledError()
+            self.set()
+
+    def result(self) -> T:
+        while not self.wait(_POLL_SECONDS):
+            pass
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _take(self) -> Callable[[], T] | None:
+        try:
+            return self._work.pop()
+        except IndexError:
+            return None
+
+
+def wait_for(latches: Iterable[Latch], seconds: float) -> bool:
+    """Whether all are set within so many seconds."""
+    deadline = time.monotonic() + seconds
+    return all(latch.wait(max(deadline - time.monotonic(), 0)) for latch in latches)
+
+
 class ThreadPool:
     """Runs calls on `count` threads, which start on first use."""
 
     def __init__(self, name: str, count: int) -> None:
         self._name, self._count = name, count
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[Call[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
 
-    def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._calls.put((future, call))
+    def submit(self, work: Callable[[], T]) -> Call[T]:
+        call = Call(work)
+        self._calls.put(call)
         if self._closed:
-            future.cancel()
+            call.cancel()
         elif len(self._threads) < self._count:
             self._threads.append(start(self._name, self._work))
-        return future
+        return call
 
     def close(self) -> None:
         """Cancel the calls that have not begun."""
@@ -50,15 +114,9 @@ class ThreadPool:
         join(self._threads)
 
     def _work(self) -> None:
-        while item := self._calls.get():
-            self._run(*item)
-            del item  # or an idle thread would keep a batch alive
-
-    def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
-        if self._closed:
-            future.cancel()
-        elif future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
+        while call := self._calls.get():
+            if self._closed:
+                call.cancel()
+            else:
+                call.run()
+            del call  # or an idle thread would keep a batch alive

@@ -5,7 +5,7 @@ import hashlib
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from shardkit.storage.store import ShortRead, Store, Unavailable
 
 BLOCK_BYTES = 8 << 20
 
-Submit = Callable[[Callable[[], memoryview]], Future[memoryview]]
+
+class PendingRead(Protocol):
+    def result(self) -> memoryview: ...
+
+
+Submit = Callable[[Callable[[], memoryview]], PendingRead]
 
 
 class Stream:
@@ -94,7 +99,7 @@ class Stream:
             yield piece
 
     def _read_ahead(self, starts: range, submit: Submit) -> Iterator[memoryview]:
-        ahead: deque[Future[memoryview]] = deque()
+        ahead: deque[PendingRead] = deque()
         for start in starts:
             ahead.append(submit(functools.partial(self._read, start)))
             if len(ahead) > self._store.parallel_reads:

@@ -9,15 +9,17 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from unittest import mock
 
 import torch
 
 from shardkit.imaging import native
 from shardkit.imaging.cuda import gpu as real
+from shardkit.imaging.cuda import runtime
 
 _GARBAGE = 0xA5
+_LOST = "CUDA error: unspecified launch failure"
 _seeds = itertools.count(1)
 
 
@@ -26,7 +28,6 @@ class Stream:
         self._cuda, self.index = cuda, cuda.current_device()
         self.cuda_stream = id(self)
         self._queue, self.queued = deque(), 0
-        self.memory = []  # the storage of what was reserved on it
 
     def put(self, work):
         with self._cuda.lock:
@@ -54,7 +55,7 @@ class Event:
         self._cuda.touch()
         self.complete()
         if self._cuda.lost:
-            raise RuntimeError("CUDA error: unspecified launch failure")
+            raise RuntimeError(_LOST)
 
 
 class Cuda:
@@ -63,8 +64,9 @@ class Cuda:
     def __init__(self, count):
         self.count, self.contexts, self.pinned = count, set(), {}
         self.lock, self._thread = threading.RLock(), threading.local()
-        self._default_streams, self.side_streams = {}, set()
-        self.lost = False
+        self._loop_streams, self.side_streams = {}, set()
+        self.lost, self.can_pin, self.last_error = False, True, 0
+        self.made_streams, self.recorded = {}, []  # the last, of Tensor.record_stream
         self.Stream, self.Event = functools.partial(Stream, self), functools.partial(Event, self)
 
     def device_count(self):
@@ -92,24 +94,54 @@ class Cuda:
         finally:
             self._thread.device = before
 
+    def _device_count_nvml(self):
+        return self.count
+
+    def cudaStreamCreateWithPriority(self, handle, flags, priority):
+        self.touch()
+        stream = self.Stream()
+        self.made_streams[stream.cuda_stream], handle._obj.value = stream, stream.cuda_stream
+        return 0
+
+    def cudaGetLastError(self):
+        error, self.last_error = self.last_error, 0
+        return error
+
+    def ExternalStream(self, handle, index):
+        assert self.made_streams[handle].index == index
+        return self.made_streams[handle]
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        self._loop_streams[stream] = self._thread.stream = stream
+        try:
+            yield
+        finally:
+            self._thread.stream = None
+
     def set_stream(self, stream):
         self._thread.stream = stream
         self.side_streams.add(stream.cuda_stream)
 
     def current_stream(self, index):
         chosen = getattr(self._thread, "stream", None)
-        return chosen or self._default_streams.setdefault(index, self.Stream())
+        return chosen or self._loop_streams.setdefault(index, self.Stream())
 
-    def synchronize(self):
+    def synchronize(self, index=None):
         """Finish the training loop's work, as reading a batch on the host would."""
-        for stream in list(self._default_streams.values()):
+        for stream in list(self._loop_streams.values()):
             stream.synchronize()
+        if self.lost:
+            raise RuntimeError(_LOST)
 
     def cudart(self):
         return self
 
     def cudaHostRegister(self, address, size, flags):
         self.touch()
+        if not self.can_pin:
+            self.last_error = 1
+            return self.last_error
         self.pinned[address] = size
         return 0
 
@@ -118,20 +150,19 @@ class Cuda:
         return 0
 
     def empty_cache(self):
-        """What only queued work still refers to is freed, and another program fills it."""
         self.touch()
-        while memory := self._thread.stream.memory:
-            memory.pop().fill_(_GARBAGE)
 
 
 class SimulatedGpu(real.Gpu):
     def __init__(self, index):
         super().__init__(index)
         self.device = torch.device("cpu")
+        self._last_allocated = None
 
     def run(self, work, *args):
         real.cuda.touch()
-        real.cuda.current_stream(self.index).put(functools.partial(work, *args))
+        as_now = torch.inference_mode(torch.is_inference_mode_enabled())
+        real.cuda.current_stream(self.index).put(functools.partial(as_now(work), *args))
 
     def copy(self, target, source):
         """Kernels would follow whatever an overwritten upload holds, so it loses the device."""
@@ -146,10 +177,18 @@ class SimulatedGpu(real.Gpu):
         arguments = launch, arena.numpy(), out.numpy(), next(_seeds)
         self.run(lambda: cuda.lost or native.kernel.emulate(*arguments))
 
-    def reserve(self, size):
-        memory = super().reserve(size).fill_(_GARBAGE)
-        real.cuda.current_stream(self.index).memory.append(memory.untyped_storage())
+    def allocate(self, size):
+        """Its last owner has freed it, with work still queued on this stream."""
+        memory = super().allocate(size)
+        self._last_allocated = memory.untyped_storage().fill_(_GARBAGE)
+        self.run(self._last_allocated.fill_, _GARBAGE)
         return memory
+
+    def close(self):
+        """A slot's memory is freed though queued work refers to it, and someone else fills it."""
+        super().close()
+        if self._last_allocated is not None:
+            self._last_allocated.fill_(_GARBAGE)
 
 
 class LaunchingGpu(SimulatedGpu):
@@ -161,10 +200,19 @@ def simulate(count=1, real_launches=False):
     """Inside, device="cuda" gives CPU tensors: call `synchronize()` before reading them."""
     cuda, gpu = Cuda(count), LaunchingGpu if real_launches else SimulatedGpu
     has_context = cuda.contexts.__contains__
+
+    def record_stream(tensor, stream):
+        cuda.recorded.append((tensor.data_ptr(), stream))
+
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a team of threads only slows such small work down
     try:
-        with mock.patch.multiple(real, cuda=cuda, Gpu=gpu, _has_context=has_context):
+        with (
+            mock.patch.multiple(real, cuda=cuda, Gpu=gpu, _has_context=has_context),
+            mock.patch.object(runtime, "_function", lambda name: getattr(cuda, f"cuda{name}")),
+            mock.patch.object(runtime, "_idle_streams", defaultdict(list)),
+            mock.patch.object(torch.Tensor, "record_stream", record_stream),
+        ):
             yield cuda
     finally:
         torch.set_num_threads(threads)

@@ -4,7 +4,8 @@ kernels/      the kernels, in C that builds for the device and for the host
 compiler.py   compiles them with NVRTC, and caches the result
 driver.py     loads and launches them
 gpu.py        devices, streams, events and memory, through torch.cuda
-emulated.py   the same on the CPU, for trying the kernels without a GPU
+runtime.py    the few calls that torch.cuda lacks
+emulated.py   a device on the CPU, for trying the kernels without a GPU
 rounds.py     takes samples through them, as many at a time as fit in fixed memory
 """
 

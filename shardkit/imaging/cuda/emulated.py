@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardkit.imaging import native
 from shardkit.imaging.cuda import EMULATE
-from shardkit.imaging.cuda.gpu import Event, Gpu, Launch
+from shardkit.imaging.cuda.gpu import Event, Gpu, Launch, Stream
 
 
 class EmulatedGpu(Gpu):
@@ -27,6 +27,9 @@ class EmulatedGpu(Gpu):
     def launch(self, launch: Launch, arena: Tensor, out: Tensor) -> None:
         seed = next(self._seeds)
         native.kernel.emulate(launch, arena.numpy(), out.numpy(), seed)
+
+    def current_stream(self) -> Stream | None:
+        return None
 
     def mark(self) -> Event | None:
         return None

@@ -1,6 +1,5 @@
 """Masks and boxes, made on CPU threads beside the pictures, from the same programs."""
 
-import concurrent.futures
 import functools
 import math
 import time
@@ -79,7 +78,7 @@ class _Annotations(BatchBuilder):
     def __init__(self, decoder: AnnotationDecoder, count: int) -> None:
         self._decoder, self._options, self._count = decoder, decoder.options, count
         self._samples: list[_Sample] = []
-        self._calls: list[concurrent.futures.Future[None]] = []
+        self._calls: list[threads.Call[None]] = []
         self._stacks: dict[int, np.ndarray] = {}
 
     def add(self, part: Encoded) -> Wait:
@@ -102,7 +101,7 @@ class _Annotations(BatchBuilder):
         return lambda seconds: True
 
     def wait(self, seconds: float) -> bool:
-        return not concurrent.futures.wait(self._calls, seconds).not_done
+        return threads.wait_for(self._calls, seconds)
 
     def result(self) -> tuple[Any, Any]:
         for call in self._calls:

@@ -1,6 +1,5 @@
 """Checks and decodes samples into given memory, on CPU threads."""
 
-import concurrent.futures
 import functools
 import time
 from collections.abc import Sequence
@@ -26,13 +25,13 @@ class DecodeJob:
 
     native: Any = None  # the kernel's job
     native_indices: np.ndarray | None = None
-    calls: list[concurrent.futures.Future[None]] = field(default_factory=list)  # Pillow's
+    calls: list[threads.Call[None]] = field(default_factory=list)  # Pillow's
 
     def wait(self, seconds: float) -> bool:
         native = self.native
         if native is not None and not native.wait(seconds):
             return False
-        return not self.calls or not concurrent.futures.wait(self.calls, seconds).not_done
+        return not self.calls or threads.wait_for(self.calls, seconds)
 
     def finish(self) -> None:
         """Wait until it has finished, well or badly."""

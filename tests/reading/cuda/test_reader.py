@@ -1,6 +1,7 @@
 """Reader(device="cuda") on a simulated GPU, against the CPU reader."""
 
 import gc
+import io
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from support.annotated import write_scenes
 from support.pictures import write_dataset
 from support.simulated_gpu import SimulatedGpu, simulate
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from shardkit import (
     IMAGENET,
@@ -26,8 +28,8 @@ from shardkit import (
     augment,
 )
 from shardkit.imaging import native
+from shardkit.imaging.cuda import runtime
 from shardkit.reading.decode.cuda import direct, slots, upload
-from shardkit.reading.decode.cuda.self_check import SELF_CHECK_BYTES
 
 TRAIN = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True}
 
@@ -113,7 +115,7 @@ def test_large_pictures_cost_rounds_or_the_cpu_but_no_memory(cuda, tmp_path):
     data = write_dataset(tmp_path, [60], size=lambda i: (900, 700) if i == 41 else (80, 72))
     stats = compare(cuda, data, 30, gpu_bytes=1 << 20, crop=CenterCrop(16, resize=16))
     assert stats["cpu_images"] in (1, 2)  # once an epoch, and the reader works ahead
-    assert stats["device_bytes"] < (1 << 20) + 3 * SELF_CHECK_BYTES + 1000
+    assert stats["device_bytes"] < (1 << 20) + 3 * 30 * 16 * 16 * 3 + 1000
 
 
 def test_a_recipe_takes_more_rounds_of_a_small_budget_but_no_more_memory(cuda, data):
@@ -157,6 +159,109 @@ def test_memory_is_taken_once_and_given_back(cuda, data, decoder):
         gc.enable()
     assert not cuda.pinned
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("decoder", ["gpu", "cpu"])
+def test_only_a_small_batch_is_copied_on_the_device(cuda, data, monkeypatch, decoder):
+    copy_out, copied = slots.DeviceSlot.copy_out, []
+    monkeypatch.setattr(
+        slots.DeviceSlot, "copy_out", lambda *a: copied.append(a[2]) or copy_out(*a)
+    )
+    with Reader(data, 8, device="cuda", decoder=decoder, **TRAIN) as reader:
+        tensors = [tensor for batch in reader for tensor in batch]
+    assert copied == [3 * 16 * 16 * 3]
+    assert len({each.data_ptr() for each in tensors}) == 12
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
+    assert not cuda.recorded
+
+
+def test_memory_from_another_stream_is_tied_to_the_loops(cuda, data):
+    with Reader(data, 8, device="cuda", drop_last=True, **TRAIN) as reader:
+        reader.stats()
+        with cuda.stream(own := cuda.Stream()):
+            batches = list(reader)
+    assert cuda.recorded == [(batch.images.data_ptr(), own) for batch in batches[:3]]
+
+
+def test_views_are_as_free_as_separate_tensors(cuda, data):
+    halves = [CenterCrop(8), v2.ToImage(), v2.ToDtype(torch.float16, scale=True)]
+    floats = [CenterCrop(8), transforms.ToTensor()]
+    for views in [floats, floats], [floats, halves]:
+        with Reader(data, 8, device="cuda", decoder="cpu", views=views) as reader:
+            with torch.inference_mode():
+                next(iter(reader))
+            for batch in reader:
+                first, second = batch.images
+                loss = (first * torch.ones(1, requires_grad=True)).sum()
+                second.add_(1)
+                loss.backward()
+                torch.save(batch.images, io.BytesIO())
+        assert second.dtype == (torch.float32 if views[1] is floats else torch.float16)
+
+
+def test_the_loop_can_go_on_after_running_out_of_memory(cuda, data, monkeypatch):
+    def refuse(*arguments):
+        raise torch.cuda.OutOfMemoryError
+
+    with Reader(data, 8, device="cpu", **TRAIN) as reader:
+        expected = list(reader)
+    with Reader(data, 8, device="cuda", **TRAIN) as reader:
+        found = [next(batches := iter(reader))]
+        with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
+            patch.setattr(SimulatedGpu, "allocate", refuse)
+            next(batches)
+        reader.load_state_dict(reader.state_dict())
+        found += reader
+    cuda.synchronize()
+    assert all(torch.equal(a.images, b.images) for a, b in zip(found, expected, strict=True))
+
+
+def test_streams_are_the_readers_own_and_are_used_again(cuda, data):
+    for _ in range(2):
+        with Reader(data, 8, device="cuda") as one, Reader(data, 8, device="cuda") as other:
+            one.stats(), other.stats()
+    assert cuda.side_streams == set(cuda.made_streams) and len(cuda.side_streams) == 6
+
+
+def test_a_runtime_that_is_hidden_leaves_pytorchs_streams(cuda, data, monkeypatch):
+    monkeypatch.setattr(runtime, "_function", lambda name: None)
+    compare(cuda, data, **TRAIN)
+    assert cuda.side_streams and not cuda.made_streams
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build of PyTorch for CUDA")
+def test_pytorchs_runtime_and_count_can_still_be_reached():
+    assert runtime._function("StreamCreateWithPriority") and runtime._function("GetLastError")
+    assert callable(torch.cuda._device_count_nvml)
+
+
+@pytest.mark.parametrize("decoder", ["gpu", "cpu"])
+def test_memory_that_cannot_be_pinned_still_serves(cuda, data, decoder):
+    cuda.can_pin = False
+    with pytest.warns(ShardkitWarning, match="will not pin"):
+        stats = compare(cuda, data, decoder=decoder, **TRAIN)
+    assert (stats["decoder"], stats["pinned_bytes"], cuda.last_error) == (decoder, 0, 0)
+
+
+@pytest.mark.parametrize("decoder", ["auto", "gpu"])
+def test_a_fault_in_the_self_check_leaves_nothing_to_fall_back_on(cuda, data, monkeypatch, decoder):
+    monkeypatch.setattr(SimulatedGpu, "launch", lambda *arguments: setattr(cuda, "lost", True))
+    with pytest.raises(ShardkitError, match=r'launch failure.*decoder="cpu".*cuda:0 unusable'):
+        iter(Reader(data, 8, device="cuda", decoder=decoder))
+    assert not cuda.pinned
+
+
+def test_devices_that_nvml_cannot_count_are_counted_at_first_use(cuda, data, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(runtime, "has_driver", lambda: True)
+    with pytest.raises(UsageError, match="the last is cuda:0"):
+        Reader(data, 8, device="cuda:1")
+    cuda._device_count_nvml, cuda.device_count = lambda: -1, lambda: cuda.touch() or 1
+    reader = Reader(data, 8, device="cuda:1")
+    next(iter(Reader(data, 8, device="cpu", rank=0, world_size=2)))
+    assert not cuda.contexts
+    with pytest.raises(UsageError, match="the last is cuda:0"):
+        iter(reader)
 
 
 def test_a_dropped_reader_gives_its_memory_back(cuda, data):

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support.pictures import write_dataset
@@ -21,7 +22,8 @@ OPTIONS = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "threads":
 SCENES = {
     "rounds": {"decoder": "gpu", "gpu_bytes": 1 << 20},
     "rounds on the CPU": {"decoder": "cpu", "pinned": 4000},
-    "nothing ahead": {"decoder": "cpu", "ahead": 1},
+    "nothing ahead": {"decoder": "cpu", "ahead": 1},  # the last batch is small, so it is copied
+    "a transform": {"transform": np.array},
 }
 
 # The wait, the functions that it is called from (innermost first), and its scene.
@@ -29,22 +31,23 @@ WAITS = {
     "a round has run": (["_round"], "rounds"),
     "the self-check's pixels have arrived": (["self_check"], "rounds"),
     "pixels have left pinned memory": (["upload", "_decode_on_cpu"], "rounds on the CPU"),
-    "labels have reached the slot": (["upload", "send"], "rounds"),
-    "the slot is emptied": (["claim", "<lambda>"], "rounds"),
+    "a piece has left pinned memory": (["upload", "send"], "a transform"),
+    "the slot's new memory is free": (["claim", "_step"], "rounds"),
+    "the slot is copied out": (["claim", "_step"], "a transform"),
     "the last batch is copied out": (["claim", "close"], "nothing ahead"),
 }
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_dataset(tmp_path_factory.mktemp("data"), [130], size=(80, 72))
+    return write_dataset(tmp_path_factory.mktemp("data"), [125], size=(80, 72))
 
 
 def faults(cuda, data, monkeypatch, ahead=3, pinned=1 << 16, **options):
     """What goes wrong in an epoch. The loop's own work is put off to the end."""
     monkeypatch.setattr(pipeline, "BATCHES_AHEAD", ahead)
     monkeypatch.setattr(direct, "PINNED_BYTES", pinned)
-    with Reader(data, 20, device="cpu", **OPTIONS) as reader:
+    with Reader(data, 20, device="cpu", transform=options.get("transform"), **OPTIONS) as reader:
         expected = list(reader)
     try:
         with Reader(data, 20, device="cuda", **options, **OPTIONS) as reader:

@@ -35,6 +35,11 @@ def open_cuda_decoder(options: ReaderOptions, on_host: Decoder | None) -> Decode
         try:
             return _open_gpu_decoder(options, open_gpu)
         except ShardkitError as error:
+            if gpu.is_lost(index):
+                raise ShardkitError(
+                    f"{error} The fault has left cuda:{index} unusable in this process, so the CPU "
+                    "cannot take over: start the program again."
+                ) from error.__cause__
             if options.decoder == "gpu":
                 raise
             concern = f"{error} Decoding on the CPU."

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from shardkit.imaging.augment.programs import Output, value_counts
+from shardkit.imaging.augment.programs import Output, shape_of, value_counts
 from shardkit.imaging.cuda.gpu import Gpu
 from shardkit.imaging.cuda.rounds import RoundRunner, arena_size
 from shardkit.imaging.levels import Levels
-from shardkit.reading.decode.cuda.self_check import SELF_CHECK_BYTES, self_check
+from shardkit.reading.decode.cuda.self_check import self_check
 from shardkit.reading.decode.cuda.slots import (
     PINNED_BYTES,
     DeviceSlot,
@@ -42,30 +43,35 @@ class DirectDecoder(Decoder):
             options.images,
             list(zip(options.shapes, options.augmentations, strict=True)),
         )
-        self._rooms, sample = [], 0  # in bytes: each view's batch, and all views of one sample
+        self._regions: list[_Region] = []
+        batch = sample = 0  # in bytes, for all views
         for shape, augmentation in views:
             pixels = math.prod(shape) if shape else images.max_pixels
             largest = 3 * pixels * augmentation.levels.storage.itemsize
             # Where sizes differ, a batch of nothing but the largest picture is most unlikely.
             room = count * largest if shape else min(count * largest, budget // len(views))
-            self._rooms.append(room)
+            self._regions.append(_Region.of(batch, room, shape, augmentation.levels))
+            batch += aligned(room)
             sample += min(largest, room) + _VALUE_ALIGNMENT
         stored = images.max_height, images.max_width
         sides = [(*(shape or stored), augmentation.operates) for shape, augmentation in views]
         arena = arena_size(budget, count, images, sides) if on_gpu else 0
-        batch = sum(map(aligned, self._rooms))
         pinned = max(min(max(batch, arena), PINNED_BYTES), sample)
-        size = aligned(8 * count) + max(batch, SELF_CHECK_BYTES)
-        self.slots, self._pool = DeviceSlots(open_gpu, size, pinned), DecodePool(self.threads)
+        self.slots, self._pool = DeviceSlots(open_gpu, pinned), DecodePool(self.threads)
         try:
             if on_gpu:
                 self.slots.on_each(lambda slot: self._prepare_rounds(slot, arena))
+            for slot in self.slots:
+                with slot.gpu.selected():
+                    slot.renew(batch)
         except BaseException:
             self.close()
             raise
 
     def begin(self, count: int) -> BatchBuilder:
-        return _Pictures(self.slots.take(), self._pool, self._options, count, self._rooms)
+        return _Pictures(
+            self.slots.take(), self._pool, self._regions, self._options.has_views, count
+        )
 
     def busy_seconds(self) -> float:
         in_slots = sum(slot.busy_seconds for slot in self.slots) / BATCHES_AHEAD
@@ -88,78 +94,119 @@ class DirectDecoder(Decoder):
         self_check(slot, self._pool, self._options.augmentations[0])
 
 
-class _Region:
-    """One view's part of a slot: its pictures end to end. Places count from the slot's start."""
+class _Region(NamedTuple):
+    """One view's part of a slot. Places count values, from the slot's start."""
 
-    def __init__(
-        self, start: int, room: int, shape: tuple[int, int] | None, levels: Levels
-    ) -> None:
-        self.start, self.shape, self.levels = start, shape, levels
-        self.item_size = levels.storage.itemsize
-        self.end, self.limit = start // self.item_size, (start + room) // self.item_size
-        self.shapes: list[np.ndarray] = []
-        self.overflow: list[np.ndarray] = []  # the last pictures, if the slot is too small for all
+    start: int
+    limit: int
+    shape: tuple[int, int] | None
+    levels: Levels
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, byte: int, room: int, shape: tuple[int, int] | None, levels: Levels) -> Self:
+        dtype = getattr(torch, levels.dtype)
+        return cls(byte // dtype.itemsize, (byte + room) // dtype.itemsize, shape, levels, dtype)
+
+
+class _Stacked:
+    """Pictures of one shape, end to end in a region that has room for all."""
+
+    def __init__(self, region: _Region, shape: tuple[int, int]) -> None:
+        self.region, self.end, self._shape = region, region.start, shape
 
     def fitting(self, programs: np.ndarray) -> int:
-        return int(np.cumsum(value_counts(programs)).searchsorted(self.limit - self.end, "right"))
+        return len(programs)
 
-    def take(self, programs: np.ndarray) -> np.ndarray:
-        sizes, views = value_counts(programs), programs["view"]
+    def take(self, programs: np.ndarray, fitting: int) -> np.ndarray:
+        height, width = self._shape = shape_of(programs[0])  # its bucket's
+        first, size = self.end, 3 * height * width
+        self.end += size * len(programs)
+        return np.arange(first, self.end, size)
+
+    def images(self, values: Tensor) -> Tensor:
+        height, width = self._shape
+        size = 3 * height * width
+        return values.as_strided(
+            (values.numel() // size, 3, height, width), (size, 1, 3 * width, 3)
+        )
+
+
+class _Listed:
+    """Pictures of any shapes, end to end in a region as far as they fit."""
+
+    def __init__(self, region: _Region) -> None:
+        self.region, self.end = region, region.start
+        self.overflow: list[np.ndarray] = []  # the rest
+        self._shapes: list[tuple[int, int]] = []
+
+    def fitting(self, programs: np.ndarray) -> int:
+        room = self.region.limit - self.end
+        return int(np.cumsum(value_counts(programs)).searchsorted(room, "right"))
+
+    def take(self, programs: np.ndarray, fitting: int) -> np.ndarray:
+        sizes, views = value_counts(programs[:fitting]), programs["view"][:fitting]
         places = self.end + np.cumsum(sizes) - sizes
         self.end += int(sizes.sum())
-        self.shapes.append(np.stack([views["y"]["size"], views["x"]["size"]], 1))
+        self._shapes += zip(views["y"]["size"].tolist(), views["x"]["size"].tolist(), strict=True)
         return places
+
+    def images(self, values: Tensor) -> list[Tensor]:
+        pieces = values.split_with_sizes([3 * math.prod(shape) for shape in self._shapes])
+        pictures = [each.view(*shape, 3) for each, shape in zip(pieces, self._shapes, strict=True)]
+        device, bfloat16 = values.device, values.dtype == torch.bfloat16
+        for array in self.overflow:
+            pictures.append(hand_over(array, device, bfloat16=bfloat16).to(device))
+        return [each.permute(2, 0, 1) for each in pictures]
 
 
 class _Pictures(SlotBuilder):
-    """The slot holds the labels, and then a region for each view."""
-
     def __init__(
         self,
         slot: DeviceSlot,
         pool: DecodePool,
-        options: ReaderOptions,
+        regions: list[_Region],
+        has_views: bool,
         count: int,
-        rooms: list[int],
     ) -> None:
         super().__init__(slot)
-        self._pool, self._has_views, self._count = pool, options.has_views, count
-        self._labels = np.empty(0, np.int64)
+        self._pool, self._has_views = pool, has_views
+        self._views = [
+            _Stacked(each, each.shape) if each.shape else _Listed(each) for each in regions
+        ]
+        self._labels, self._added = np.empty(count, np.int64), 0
         self._overflows = False
-        self._regions: list[_Region] = []
-        start = aligned(8 * count)
-        for room, shape, view in zip(rooms, options.shapes, options.augmentations, strict=True):
-            self._regions.append(_Region(start, room, shape, view.levels))
-            start += aligned(room)
+        if not count:
+            self._then(lambda: None)
 
     def add(self, part: Encoded) -> Wait:
-        views = list(zip(self._regions, part.programs, strict=True))
-        fitting = 0 if self._overflows else min(region.fitting(each) for region, each in views)
-        self._overflows = fitting < len(part)
-        # A view of one shape always has room, even for a sample whose other views have none.
-        places = [region.take(each if region.shape else each[:fitting]) for region, each in views]
-        self._labels = np.concatenate([self._labels, part.labels])
-        decoded = self._then(self._decode, part, places, fitting)
-        if len(self._labels) == self._count:
-            self._then(self._slot.send, 0, self._labels.view(np.uint8))
-        return decoded
+        views, count = list(zip(self._views, part.programs, strict=True)), len(part)
+        fitting = 0 if self._overflows else min(view.fitting(each) for view, each in views)
+        self._overflows = fitting < count
+        places = [view.take(each, fitting) for view, each in views]
+        self._labels[self._added : self._added + count] = part.labels
+        self._added += count
+        if not self._overflows:
+            return self._then(self._decode, part, places)
+        self._then(self._decode, part[:fitting], [each[:fitting] for each in places])
+        return self._then(self._decode_overflow, part[fitting:], [at[fitting:] for at in places])
 
-    def _decode(self, part: Encoded, places: list[np.ndarray], fitting: int) -> None:
+    def _decode(self, part: Encoded, places: list[np.ndarray]) -> None:
         slot, total = self._slot, len(part)
-        part, overflow = part[:fitting], part[fitting:]
         outputs = [
-            Output(programs, len(slot.memory), each[:fitting], region.levels)
-            for region, programs, each in zip(self._regions, part.programs, places, strict=True)
+            Output(programs, slot.size, each, view.region.levels)
+            for view, programs, each in zip(self._views, part.programs, places, strict=True)
         ]
+        on_cpu = total
         if slot.rounds:
             # The CPU finds out again what is wrong with a damaged sample, and says so.
             left = slot.rounds.decode(part.buffer, part.tasks, outputs, slot.memory)
-            part, outputs = part[left], [output[left] for output in outputs]
-        self._decode_on_cpu(part, outputs)
-        if len(overflow):
-            self._decode_overflow(overflow, [each[fitting:] for each in places])
-        slot.cpu_images += len(part) + len(overflow)
-        slot.gpu_images += total - len(part) - len(overflow)
+            if on_cpu := int(np.count_nonzero(left)):
+                part, outputs = part[left], [output[left] for output in outputs]
+        if on_cpu:
+            self._decode_on_cpu(part, outputs)
+        slot.cpu_images += on_cpu
+        slot.gpu_images += total - on_cpu
 
     def _decode_on_cpu(self, part: Encoded, outputs: list[Output]) -> None:
         """Through pinned memory, as many at a time as fit in it."""
@@ -183,28 +230,36 @@ class _Pictures(SlotBuilder):
             part, outputs = part[count:], [output[count:] for output in outputs]
 
     def _decode_overflow(self, part: Encoded, places: list[np.ndarray]) -> None:
-        views = zip(self._regions, part.programs, strict=True)
-        outputs = [Output.in_new_memory(programs, region.levels) for region, programs in views]
+        views = zip(self._views, part.programs, strict=True)
+        outputs = [Output.in_new_memory(programs, view.region.levels) for view, programs in views]
         self._pool.decode_now(part, outputs)
-        for region, output, each in zip(self._regions, outputs, places, strict=True):
-            if region.shape:
-                self._slot.send(int(each[0]) * region.item_size, output.values.view(np.uint8))
+        for view, output, each in zip(self._views, outputs, places, strict=True):
+            if isinstance(view, _Listed):
+                view.overflow += output.pictures()
             else:
-                region.overflow += output.pictures()
+                self._slot.send(int(each[0]) * output.values.itemsize, output.values.view(np.uint8))
+        self._slot.cpu_images += len(part)
 
-    def _copy_out(self) -> tuple[Any, Any]:
-        images = [self._copy_view(region) for region in self._regions]
-        return images if self._has_views else images[0], self._own_copy(0, self._count, torch.int64)
+    def _take_out(self) -> tuple[Any, Any]:
+        images = [view.images(each) for view, each in zip(self._views, self._values(), strict=True)]
+        labels = torch.from_numpy(self._labels).to(self._slot.gpu.device, non_blocking=True)
+        return images if self._has_views else images[0], labels
 
-    def _copy_view(self, region: _Region) -> Any:
-        device, dtype = self._slot.gpu.device, getattr(torch, region.levels.dtype)
-        values = self._own_copy(region.start, region.end - region.start // region.item_size, dtype)
-        if region.shape:
-            shape = region.shapes[0][0].tolist() if region.shapes else region.shape  # its bucket's
-            return values.view(self._count, *shape, 3).permute(0, 3, 1, 2)
-        shapes = [shape for part in region.shapes for shape in part.tolist()]
-        pieces = values.split_with_sizes([3 * math.prod(shape) for shape in shapes])
-        pictures = [each.view(*shape, 3) for each, shape in zip(pieces, shapes, strict=True)]
-        for array in region.overflow:
-            pictures.append(hand_over(array, device, bfloat16=dtype == torch.bfloat16).to(device))
-        return [each.permute(2, 0, 1) for each in pictures]
+    def _values(self) -> list[Tensor]:
+        """Each view's, in the slot's own memory if they make good use of it."""
+        slot, dtype = self._slot, self._views[0].region.dtype
+        spans = [(view.region, view.end - view.region.start) for view in self._views]
+        used = sum(count for _, count in spans) * dtype.itemsize
+        # torch.save refuses one storage under two types.
+        if 2 * used > slot.size and all(each.dtype == dtype for each, _ in spans):
+            # Not views of one tensor: to change one would spoil the others for autograd.
+            storage, device = slot.give_away(), slot.gpu.device
+            return [
+                torch.empty(0, dtype=dtype, device=device).set_(storage, each.start, [count], [1])
+                for each, count in spans
+            ]
+        with slot.copying_out():
+            return [
+                slot.copy_out(region.start * region.dtype.itemsize, count, region.dtype)
+                for region, count in spans
+            ]

@@ -41,7 +41,6 @@ _OPERATIONS = [
     steps.ColorJitter(0.3, 0.3, 0.3, 0.3),
     steps.RandomEqualize(p=1),
 ]
-SELF_CHECK_BYTES = 2 * len(_CASES) * _SIDE * _SIDE * 3 * 4  # a plain view and an augmented one
 
 
 def self_check(slot: DeviceSlot, pool: DecodePool, like: Augmentation) -> None:
@@ -59,14 +58,15 @@ def self_check(slot: DeviceSlot, pool: DecodePool, like: Augmentation) -> None:
     on_cpu = [Output.in_new_memory(each, like.levels) for each in programs]
     pool.decode_now(samples, on_cpu)
     expected = np.concatenate([output.values for output in on_cpu])
+    out = gpu.allocate(expected.nbytes)
     on_gpu = [
-        dataclasses.replace(output, values=len(slot.memory), places=output.places + first)
+        dataclasses.replace(output, values=len(out), places=output.places + first)
         for output, first in zip(on_cpu, (0, len(on_cpu[0].values)), strict=True)
     ]
-    if slot.rounds.decode(samples.buffer, samples.tasks, on_gpu, slot.memory).any():
+    if slot.rounds.decode(samples.buffer, samples.tasks, on_gpu, out).any():
         raise ShardkitError("its kernels reject their test pictures")
     found = slot.pinned[: expected.nbytes]
-    gpu.copy(found, slot.memory[: expected.nbytes])
+    gpu.copy(found, out)
     gpu.block_until(gpu.mark())
     if found.numpy().tobytes() != expected.tobytes():
         raise ShardkitError("its test pictures differ from the CPU's")

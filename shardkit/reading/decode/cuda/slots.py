@@ -1,33 +1,34 @@
-"""Batches are made in a few fixed slots of device memory, and the caller copies each one out.
+"""Batches are made in a few slots of device memory. The caller takes a slot's memory, or a copy.
 
-    a slot's thread and stream:   wait for `emptied`, fill the slot, wait until that is done
-    the caller's stream:          copy into tensors of its own, record `emptied`
+    a slot's thread and stream:   wait for `vacant`, fill the slot, wait until that is done
+    the caller's stream:          give the slot other memory, or copy from it; record `vacant`
 
 A slot's work never queues behind the model's, and one slot is prepared while another's kernels run.
 """
 
-import concurrent.futures
 import contextlib
+import functools
 import itertools
 import threading
 import time
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardkit.errors import ShardkitError
-from shardkit.imaging.cuda.gpu import Event, Gpu
+from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.imaging.cuda.gpu import Event, Gpu, Stream
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BATCHES_AHEAD, BatchBuilder, Wait
 
 PINNED_BYTES = 32 << 20  # for each slot
 
+_NOT_PINNED = "CUDA will not pin host memory here, so uploads to the device are slower."
 _ALIGNMENT = 256
 _CLOSE_SECONDS = 30.0  # a device that hangs should not hold up the process's exit too
 
@@ -40,23 +41,52 @@ class DeviceSlot:
     """All that touches its stream goes through `submit`, and ends with the device idle."""
 
     gpu: Gpu
-    memory: Tensor
-    pinned: Tensor
 
     def __init__(self) -> None:
-        self.emptied: Event | None = None
-        self.rounds: RoundRunner | None = None  # if the GPU decodes
+        self._drop_memory()
+        self.vacant: Event | None = None
+        self._allocated_on: Stream | None = None
         self.busy_seconds, self.gpu_images, self.cpu_images = 0.0, 0, 0
         self.thread: threading.Thread | None = None
         self.pool = threads.ThreadPool("gpu", 1)
 
-    def submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
-        return self.pool.submit(lambda: work(*args))
+    def submit(self, work: Callable[..., Any], *args: Any) -> threads.Call[Any]:
+        return self.pool.submit(functools.partial(work, *args))
 
-    def open(self, open_gpu: Callable[[], Gpu], size: int, pinned_size: int) -> None:
+    def open(self, open_gpu: Callable[[], Gpu], pinned_size: int) -> None:
         self.thread, self.gpu = threading.current_thread(), open_gpu()
-        self.memory = self.gpu.reserve(aligned(size))
         self.pinned = self.gpu.pin(aligned(pinned_size))
+
+    def renew(self, size: int) -> None:
+        """Take other memory from the calling thread's stream, to which it will return when freed.
+
+        So in a loop that drops its batches, the same few blocks go round.
+        """
+        memory, self._allocated_on = self.gpu.allocate(size), self.gpu.current_stream()
+        self.vacant, self.memory, self.size = self.gpu.mark(), memory, size
+
+    def give_away(self) -> torch.UntypedStorage:
+        """The filled memory, for use on the calling thread's stream."""
+        memory, allocated_on = self.memory, self._allocated_on
+        self.renew(self.size)
+        if self._allocated_on is not None and self._allocated_on != allocated_on:
+            memory.record_stream(self._allocated_on)
+        return memory.untyped_storage()
+
+    def copy_out(
+        self, start: int, count: int, dtype: torch.dtype, into: torch.dtype | None = None
+    ) -> Tensor:
+        """Values from a byte on, in a tensor that belongs to the calling thread's stream."""
+        copy = torch.empty(count, dtype=into or dtype, device=self.gpu.device)
+        self.gpu.copy(copy, self.memory[start : start + count * dtype.itemsize].view(dtype))
+        return copy
+
+    @contextlib.contextmanager
+    def copying_out(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.vacant = self.gpu.mark()
 
     def send(self, start: int, source: np.ndarray) -> None:
         """Copy host bytes of any size into the slot."""
@@ -72,26 +102,31 @@ class DeviceSlot:
         self.gpu.block_until(self.gpu.mark())
 
     def claim(self) -> None:
-        self.gpu.block_until(self.emptied)
+        self.gpu.block_until(self.vacant)
 
     def close(self) -> None:
         try:
             with contextlib.suppress(RuntimeError):  # a lost device has nothing left to wait for
                 self.claim()
-            # A traceback may keep the slot alive.
-            self.memory = self.pinned = torch.empty(0, dtype=torch.uint8)
-            self.rounds = None
+            self._drop_memory()  # a traceback may keep the slot alive
             self.gpu.close()
         finally:
             self.pool.close()
 
+    def _drop_memory(self) -> None:
+        self.memory = self.pinned = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.size = 0  # of `memory`
+        self.rounds: RoundRunner | None = None  # if the GPU decodes
+
 
 class DeviceSlots:
-    def __init__(self, open_gpu: Callable[[], Gpu], size: int, pinned_size: int) -> None:
+    def __init__(self, open_gpu: Callable[[], Gpu], pinned_size: int) -> None:
         self._slots = [DeviceSlot() for _ in range(BATCHES_AHEAD)]
         self._turns = itertools.cycle(self._slots)
         try:
-            self.on_each(lambda slot: slot.open(open_gpu, size, pinned_size))
+            self.on_each(lambda slot: slot.open(open_gpu, pinned_size))
+            if not all(slot.gpu.pinned_bytes() for slot in self):
+                warnings.warn(_NOT_PINNED, ShardkitWarning, stacklevel=1)
         except BaseException:
             self.close()
             raise
@@ -110,7 +145,7 @@ class DeviceSlots:
     def stats(self) -> dict[str, Any]:
         return {
             "device": self._slots[0].gpu.name,
-            "device_bytes": sum(slot.gpu.device_bytes() for slot in self),
+            "device_bytes": sum(slot.gpu.device_bytes() + slot.size for slot in self),
             "pinned_bytes": sum(slot.gpu.pinned_bytes() for slot in self),
         }
 
@@ -119,20 +154,20 @@ class DeviceSlots:
         closing = [slot.submit(slot.close) for slot in self]
         # A finalizer can run on any thread.
         if threading.current_thread() not in [slot.thread for slot in self]:
-            concurrent.futures.wait(closing, _CLOSE_SECONDS)
+            threads.wait_for(closing, _CLOSE_SECONDS)
             for slot in self:
                 slot.pool.close()
 
 
 class SlotBuilder(BatchBuilder):
-    """A batch that is made in a slot, by steps on the slot's thread."""
+    """A batch that is made in a slot, by one or more steps on the slot's thread."""
 
     def __init__(self, slot: DeviceSlot) -> None:
         self._slot, self._cancelled = slot, False
-        self._steps: list[Future[None]] = [slot.submit(slot.claim)]
+        self._steps: list[threads.Call[None]] = []
 
     def wait(self, seconds: float) -> bool:
-        return _finished(self._steps[-1], seconds)
+        return self._steps[-1].wait(seconds)
 
     def result(self) -> tuple[Any, Any]:
         gpu = self._slot.gpu
@@ -140,10 +175,7 @@ class SlotBuilder(BatchBuilder):
             for step in self._steps:
                 step.result()
             with gpu.selected():
-                try:
-                    return self._copy_out()
-                finally:
-                    self._slot.emptied = gpu.mark()
+                return self._take_out()
         except torch.cuda.OutOfMemoryError:  # the loop's own tensors: it may want to catch this
             raise
         except (RuntimeError, ShardkitError) as error:  # from PyTorch, and from a launch
@@ -153,29 +185,17 @@ class SlotBuilder(BatchBuilder):
         self._cancelled = True
 
     @abstractmethod
-    def _copy_out(self) -> tuple[Any, Any]:
-        """Images and labels, from `_own_copy`."""
-
-    def _own_copy(
-        self, start: int, count: int, dtype: torch.dtype, into: torch.dtype | None = None
-    ) -> Tensor:
-        """Values from a byte of the slot on, in a tensor that belongs to the caller's stream."""
-        slot = self._slot
-        copy = torch.empty(count, dtype=into or dtype, device=slot.gpu.device)
-        slot.gpu.copy(copy, slot.memory[start : start + count * dtype.itemsize].view(dtype))
-        return copy
+    def _take_out(self) -> tuple[Any, Any]:
+        """Images and labels, which the slot will not touch again."""
 
     def _then(self, work: Callable[..., None], *args: Any) -> Wait:
         step = self._slot.submit(self._step, work, args)
         self._steps.append(step)
-        return lambda seconds: _finished(step, seconds)
+        return step.wait
 
     def _step(self, work: Callable[..., None], args: tuple[Any, ...]) -> None:
         if not self._cancelled:
+            self._slot.claim()
             started = time.perf_counter()
             work(*args)
             self._slot.busy_seconds += time.perf_counter() - started
-
-
-def _finished(step: Future[None], seconds: float) -> bool:
-    return not concurrent.futures.wait([step], seconds).not_done

@@ -28,7 +28,7 @@ class Uploader(Decoder):
     def __init__(self, host: Decoder, open_gpu: Callable[[], Gpu], widen: bool = False) -> None:
         self._host, self.threads, self._widen = host, host.threads, widen
         try:
-            self.slots = DeviceSlots(open_gpu, 0, PINNED_BYTES)  # a slot's first batch sizes it
+            self.slots = DeviceSlots(open_gpu, PINNED_BYTES)  # a slot's first batch sizes it
         except BaseException:
             host.close()
             raise
@@ -97,18 +97,19 @@ class _Upload(SlotBuilder):
 
         self._layout = map_leaves(place, self._host.result())
         slot = self._slot
-        if end > len(slot.memory):  # only the transform knows the size of its results
-            slot.memory = slot.gpu.reserve(aligned(max(end, len(slot.memory) * 3 // 2)))
+        if end > slot.size:  # only the transform knows the size of its results
+            slot.renew(aligned(max(end, slot.size * 3 // 2)))
         for start, piece in pieces:
             slot.send(start, piece)
 
-    def _copy_out(self) -> tuple[Any, Any]:
-        images, labels = map_leaves(self._tensor, self._layout)
+    def _take_out(self) -> tuple[Any, Any]:
+        with self._slot.copying_out():  # as a loop may keep one small result of many
+            images, labels = map_leaves(self._tensor, self._layout)
         return images, labels
 
     def _tensor(self, placed: Any) -> Any:
         if not isinstance(placed, _Placed):
             return placed
         wider = torch.int64 if self._widen and placed.dtype == torch.int32 else None
-        values = self._own_copy(placed.start, placed.shape.numel(), placed.dtype, wider)
+        values = self._slot.copy_out(placed.start, placed.shape.numel(), placed.dtype, wider)
         return values.view(placed.shape).permute(np.argsort(placed.order).tolist())

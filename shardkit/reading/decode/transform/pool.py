@@ -37,7 +37,7 @@ class TransformJob:
     arrays: list[list[np.ndarray]] = field(default_factory=list)
     failure: WorkerFailure | None = None
     cancelled: bool = False
-    done: threading.Event = field(default_factory=threading.Event)
+    done: threads.Latch = field(default_factory=threads.Latch)
 
 
 class ProcessPool:
