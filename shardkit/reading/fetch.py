@@ -4,11 +4,12 @@ import functools
 import itertools
 import math
 import mmap
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from shardkit.storage.waiting import Waits
 _LARGEST_READ = 16 << 20
 _SMALLEST_PARALLEL_READ = 4 << 20  # botocore spends as long on a request as on 4 MB of its answer
 _SCRATCH_BYTES = 32 << 20  # for all reads under way whose gaps have no room in the slot
+_LOCAL_READERS = 4  # of the page cache or an SSD
+_PROBE_BYTES = 2 * mmap.PAGESIZE  # the first may be cached for the sake of the samples before
 _SHARDS_CHECKED_AT_START = 4096
 _LEAST_WINDOW_FOR_EARLY = 3  # times the samples that are read early
 _EARLY_SECONDS = 0.2  # beside a busy Python thread, each small read waits 5 ms for the GIL
@@ -66,6 +69,18 @@ class _File:
     shard: Shard | None = None
 
 
+_Fill = Callable[[_File, int, np.ndarray], bool]  # from an offset on, unless it declines
+
+
+class _Read(NamedTuple):
+    """Some of a shard. `run` gets its bytes with the function given; False if that declines."""
+
+    file: _File
+    offset: int
+    size: int
+    run: Callable[[_Fill], bool]
+
+
 _Run = tuple[_File, np.ndarray]  # samples that one read of the index covers
 _Asked = tuple[list[_Run], list[Callable[[], np.ndarray]], np.ndarray]  # records on their way
 
@@ -76,7 +91,10 @@ class Fetcher:
     def __init__(self, indexes: Sequence[Index], keep_cached: bool, meter: Meter) -> None:
         self._indexes, self._keep_cached, self._meter = indexes, keep_cached, meter
         self._parallel = max(index.store.parallel_reads for index in indexes)
-        self._pool = threads.ThreadPool("read", self._parallel)
+        readers = self._parallel if self._parallel > 1 else _LOCAL_READERS
+        self._pool = threads.ThreadPool("read", readers)
+        self._scratch_size = min(_LARGEST_READ, _SCRATCH_BYTES // self._parallel)
+        self._scratch_permits = threading.Semaphore(_SCRATCH_BYTES // self._scratch_size)
         self._under_way: dict[object, tuple[float, _File, int]] = {}
         self._waits = Waits()
         self._foreseen: deque[tuple[Window, _Asked]] = deque()
@@ -131,7 +149,7 @@ class Fetcher:
         buffer = slot.reserve(total)
         step = max(total // self._parallel, _SMALLEST_PARALLEL_READ)
 
-        def reads() -> Iterator[tuple[_File, int, Callable[[], None]]]:
+        def reads() -> Iterator[_Read]:
             for first, end in itertools.pairwise([*np.flatnonzero(begins).tolist(), len(begins)]):
                 file, out = runs[run_of[first]][0], buffer[places[first] : ends[end - 1]]
                 if keeps_gaps or not gaps[first:end].any():
@@ -139,7 +157,7 @@ class Fetcher:
                 else:
                     yield from self._sifted(file, offsets[first:end], sizes[first:end], out)
 
-        self._run(reads())
+        self._read_shards(list(reads()))
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
 
@@ -216,42 +234,88 @@ class Fetcher:
                     yield _File(index, shard), wanted[low:high] - (start - first)
                 start += end - first
 
-    def _whole(
-        self, file: _File, offset: int, out: np.ndarray, step: int
-    ) -> Iterator[tuple[_File, int, Callable[[], None]]]:
+    def _whole(self, file: _File, offset: int, out: np.ndarray, step: int) -> Iterator[_Read]:
         """Even reads of about `step` bytes, in whole pages."""
         count = max(round(len(out) / step), math.ceil(len(out) / _LARGEST_READ), 1)
         step = max(math.ceil(len(out) / count / mmap.PAGESIZE), 1) * mmap.PAGESIZE
+
+        def read(at: int, fill: _Fill) -> bool:
+            return fill(file, offset + at, out[at : at + step])
+
         for at in range(0, len(out), step):
-            piece = out[at : at + step]
-            yield file, offset + at, functools.partial(self._stream, file, offset + at, piece)
+            yield _Read(file, offset + at, min(step, len(out) - at), functools.partial(read, at))
 
     def _sifted(
         self, file: _File, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray
-    ) -> Iterator[tuple[_File, int, Callable[[], None]]]:
+    ) -> Iterator[_Read]:
         """Reads through the gaps between some samples, that put only the samples in `out`."""
-        step = min(_LARGEST_READ, _SCRATCH_BYTES // self._parallel)
-        pieces = np.flatnonzero(np.diff((offsets - offsets[0]) // step)) + 1
+        pieces = np.flatnonzero(np.diff((offsets - offsets[0]) // self._scratch_size)) + 1
         table = np.column_stack([offsets, sizes, np.cumsum(sizes) - sizes])
 
-        def read(samples: list[list[int]]) -> None:
-            start = samples[0][0]
-            scratch = memory.allocate(samples[-1][0] + samples[-1][1] - start)  # aligned
-            self._stream(file, start, scratch)
-            for offset, size, place in samples:
-                out[place : place + size] = scratch[offset - start : offset - start + size]
+        def read(start: int, length: int, samples: list[list[int]], fill: _Fill) -> bool:
+            with self._scratch_permits:
+                scratch = memory.allocate(length)  # aligned
+                if not fill(file, start, scratch):
+                    return False
+                for offset, size, place in samples:
+                    out[place : place + size] = scratch[offset - start : offset - start + size]
+                return True
 
         for piece in np.split(table, pieces):
-            yield file, int(piece[0, 0]), functools.partial(read, piece.tolist())
+            samples = piece.tolist()
+            span = samples[0][0], samples[-1][0] + samples[-1][1] - samples[0][0]
+            yield _Read(file, *span, functools.partial(read, *span, samples))
 
-    def _stream(self, file: _File, offset: int, out: np.ndarray) -> None:
+    def _read_shards(self, reads: list[_Read]) -> None:
+        """Several at once from a server, the page cache or an SSD; the rest in turn, from here."""
+        at_once: dict[Index, bool] = {}
+
+        def attempt(read: _Read) -> bool:
+            index = read.file.index
+            if at_once[index] and self._read(read, self._fill_without_seeking):
+                return True
+            at_once[index] = False  # each further miss could cost a seek
+            return False
+
+        with self._meter.reading():
+            attempts = []
+            for read in reads:
+                if (index := read.file.index) not in at_once:
+                    ask = functools.partial(self._begins_without_seeking, read)
+                    at_once[index] = self._watched(read.file, read.offset, ask)
+                call = functools.partial(attempt, read)
+                attempts.append(self._pool.submit(call).result if at_once[index] else call)
+            for read, succeeded in zip(reads, attempts, strict=True):
+                if not succeeded():
+                    self._read(read, self._fill)
+
+    def _begins_without_seeking(self, read: _Read) -> bool:
+        """If asking stirs a cold disk, it goes there anyway."""
+        store, shard = read.file.index.store, read.file.shard
+        assert shard
+        start = read.offset, memoryview(bytearray(min(read.size, _PROBE_BYTES)))
+        cached = self._keep_cached and store.read_cached(shard.name, [start])
+        return cached or not store.may_seek(shard.name)
+
+    def _read(self, read: _Read, fill: _Fill) -> bool:
+        if done := self._watched(read.file, read.offset, functools.partial(read.run, fill)):
+            self._meter.count_read(read.size)
+        return done
+
+    def _fill(self, file: _File, offset: int, out: np.ndarray) -> bool:
         index, shard = file.index, file.shard
         assert shard
         try:
             index.store.stream_into(shard.name, offset, out.data, keep_cached=self._keep_cached)
         except OSError as error:
             raise index.read_error(shard, offset, error) from error
-        self._meter.count_read(len(out))
+        return True
+
+    def _fill_without_seeking(self, file: _File, offset: int, out: np.ndarray) -> bool:
+        store, shard = file.index.store, file.shard
+        assert shard
+        cached = self._keep_cached and store.stream_cached(shard.name, offset, out.data)
+        return cached or (not store.may_seek(shard.name) and self._fill(file, offset, out))
 
     def _run(self, reads: Iterable[tuple[_File, int, Callable[[], T]]]) -> list[T]:
         """Those from a server all at once, and those from a disk in turn."""
@@ -266,7 +330,7 @@ class Fetcher:
             calls.append(call if _on_disk(read[0].index) else self._pool.submit(call).result)
         return calls
 
-    def _watched(self, file: _File, offset: int, read: Callable[[], Any]) -> Any:
+    def _watched(self, file: _File, offset: int, read: Callable[[], T]) -> T:
         if self._waits.cancelled.is_set():
             raise ShardkitError("The reader was closed.")
         self._under_way[read] = time.monotonic(), file, offset

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from shardkit.storage import page_cache
+from shardkit.storage import machine, page_cache
 from shardkit.storage.store import Folder, ShortRead, Taken, Versions
 
 UNFINISHED = ".tmp"  # ends the name of a file that is being written, or whose writer was killed
@@ -50,6 +50,16 @@ class LocalStore(Folder):
                 _fill(file, offset, out)
             if not keep_cached:
                 page_cache.evict(file.fileno(), offset, len(out))
+
+    def may_seek(self, name: str) -> bool:
+        with contextlib.suppress(OSError):  # the read will report it
+            return machine.may_seek(os.stat(os.path.join(self.location, name)).st_dev)
+        return True
+
+    def stream_cached(self, name: str, offset: int, out: memoryview) -> bool:
+        with contextlib.suppress(OSError), self._open(name) as file:
+            return page_cache.read_without_waiting(file.fileno(), offset, out)
+        return False
 
     def read_cached(self, name: str, pieces: Iterable[tuple[int, memoryview]]) -> bool:
         with contextlib.suppress(OSError), self._open(name) as file:

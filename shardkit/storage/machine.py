@@ -1,5 +1,6 @@
-"""The cores and memory that this process may use, inside a container too."""
+"""The cores, memory and disks that this process may use, inside a container too."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -32,6 +33,21 @@ def memory_for_cache(root: Path = Path("/")) -> int | None:
     return max(min(limits), 0)
 
 
+@functools.cache
+def may_seek(device: int, root: Path = Path("/")) -> bool:
+    """False if a file system's device is known to be an SSD or memory."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for mount in _text(root / "proc/self/mountinfo").splitlines():
+        if mount.split()[2] == number and mount.partition(" - ")[2].startswith(_IN_MEMORY):
+            return False
+    disk = root / "sys/dev/block" / number
+    if os.path.exists(disk / "partition"):
+        disk /= ".."
+    # A loop device calls itself solid whenever it cannot see what its file lies on.
+    return _words(disk / "queue/rotational") != ["0"] or os.path.exists(disk / "loop")
+
+
+_IN_MEMORY = ("tmpfs ", "ramfs ")
 _UNRECLAIMABLE = ("anon", "total_rss")  # as cgroups 2 and 1 call it
 
 
@@ -56,6 +72,6 @@ def _words(path: Path) -> list[str]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

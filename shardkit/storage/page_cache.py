@@ -30,18 +30,24 @@ def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
 
     It takes two checks. RWF_NOWAIT refuses to wait, but may still send the read to the disk.
     mincore does not, but calls everything cached in a file that this user may not write to.
-    Raises OSError where a file system cannot tell.
     """
     if not hasattr(os, "RWF_NOWAIT"):
         return False
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-    with contextlib.suppress(BlockingIOError, ValueError):  # an empty file cannot be mapped
+    with contextlib.suppress(ValueError):  # an empty file cannot be mapped
         file = np.frombuffer(mmap.mmap(fd, 0, prot=mmap.PROT_READ), np.uint8)  # never touched
         return all(
             _is_resident(file[at - at % mmap.PAGESIZE : at + len(out)])
-            and os.preadv(fd, [out], at, os.RWF_NOWAIT) == len(out)
+            and read_without_waiting(fd, at, out)
             for at, out in pieces
         )
+    return False
+
+
+def read_without_waiting(fd: int, offset: int, out: memoryview) -> bool:
+    """Fill `out` if all of it is cached. If not, the disk may be asked for some of the rest."""
+    with contextlib.suppress(OSError, AttributeError):  # it would wait, or the system cannot tell
+        return os.preadv(fd, [out], offset, os.RWF_NOWAIT) == len(out)
     return False
 
 

@@ -31,6 +31,14 @@ class Store(ABC):
         """As `read_into`, for a chunk of many megabytes that will not be needed again soon."""
         self.read_into(name, offset, out)
 
+    def may_seek(self, name: str) -> bool:
+        """Whether the file may lie on a hard disk, which several readers at once slow down."""
+        return self.parallel_reads == 1
+
+    def stream_cached(self, name: str, offset: int, out: memoryview) -> bool:
+        """Fill `out` if the page cache has it all. Unlike `read_cached`, a miss may cost a seek."""
+        return False
+
     def read_cached(self, name: str, pieces: Iterable[tuple[int, memoryview]]) -> bool:
         """Fill each buffer from its offset. Gives up at the first that the page cache lacks."""
         return False

@@ -97,7 +97,7 @@ def test_short_gaps_are_read_through_and_long_ones_are_not(tmp_path, monkeypatch
         stream(self, name, offset, out, **options)
 
     monkeypatch.setattr(store, "stream_into", noting)
-    read(dataset.select([1, 5, 100, 790, 799]))
+    read(dataset.select([1, 5, 100, 790, 799]), page_cache="drop")
     assert reads == {(1, 100), (790, 10)}
 
 

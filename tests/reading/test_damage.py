@@ -114,7 +114,7 @@ def test_a_read_error_is_reported_and_the_pass_can_be_tried_again(uneven, monkey
             raise OSError(errno.EIO, "Input/output error")
         stream_into(self, name, *args, **options)
 
-    reader = Reader(uneven, 8)
+    reader = Reader(uneven, 8, page_cache="drop")
     with (
         monkeypatch.context() as patch,
         pytest.raises(DataError, match=f"sample 41 .*{SHARD}: Input/output"),
@@ -132,7 +132,7 @@ def test_a_stuck_read_says_so_and_then_fails(uneven, monkeypatch):
         pytest.warns(ShardkitWarning, match="shard-000000.tar.*still waiting"),
         pytest.raises(DataError, match=r"shard-000000\.tar.*stuck"),
     ):
-        list(Reader(uneven, 8, timeout=2))
+        list(Reader(uneven, 8, timeout=2, page_cache="drop"))
     released.set()
 
 

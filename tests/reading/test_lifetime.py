@@ -90,7 +90,8 @@ def test_ctrl_c_ends_the_process(uneven, stuck):
     body = f"""
         import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
         if {stuck}:
-            shardkit.storage.LocalStore.stream_into = lambda *args, **options: time.sleep(999)
+            store = shardkit.storage.LocalStore
+            store.stream_into = store.stream_cached = lambda *args, **options: time.sleep(999)
         reader = make()
         batches = iter(reader)
         print(flush=True)
@@ -134,7 +135,8 @@ def test_stats_name_what_the_loop_waits_for(uneven, monkeypatch, slow):
     if slow != "none":
         delay(*{"disk": (LocalStore, "stream_into"), "decode": (DecodeJob, "check")}[slow])
     buffer_bytes = 100_000 if slow == "disk" else 10**8
-    with Reader(uneven, 16, crop=CenterCrop(8), buffer_bytes=buffer_bytes) as reader:
+    options = {"crop": CenterCrop(8), "buffer_bytes": buffer_bytes, "page_cache": "drop"}
+    with Reader(uneven, 16, **options) as reader:
         for _ in reader:
             time.sleep(0.3 * (slow == "none"))
         stats = reader.stats()

@@ -3,15 +3,17 @@ import itertools
 import mmap
 import os
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from shardkit import RandomResizedCrop, Reader
+from shardkit.plan.schedule import Schedule
 from shardkit.reading import fetch, memory, pipeline, ranks
 from shardkit.storage import LocalStore, page_cache
-from shardkit.storage.machine import memory_for_cache, usable_cores
+from shardkit.storage.machine import may_seek, memory_for_cache, usable_cores
 from shardkit.storage.store import ShortRead
 
 
@@ -111,7 +113,7 @@ def test_cached_batches_do_not_wait_for_their_window(shard, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(fetch, "_EARLY_SECONDS", 60)
     monkeypatch.setattr(pipeline, "_EARLY_SAMPLES", 10)
-    monkeypatch.setattr(LocalStore, "stream_into", lambda *args, **options: released.wait(60))
+    monkeypatch.setattr(LocalStore, "stream_cached", lambda *args: released.wait(60))
     with Reader(shard.parent, 4, shuffle=True, page_cache="keep", timeout=5) as reader:
         batches = iter(reader)
         assert len(list(itertools.islice(batches, 3))) == 3
@@ -126,6 +128,90 @@ def test_early_samples_change_no_batch(shard, monkeypatch, cached):
     if cached == "some":
         evict(shard.with_name("shard-000002.tar"))
     assert epoch(shard.parent, page_cache="keep") == epoch(shard.parent, page_cache="drop")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Notes the reads of shards. With `meet`, the first two wait until they run side by side."""
+    noted = SimpleNamespace(disk=[], cache=[], meet=False)
+    meeting, numbers = threading.Barrier(2), itertools.count()
+
+    def note(method, into):
+        original = getattr(LocalStore, method)
+
+        def noting(self, name, offset, out, **options):
+            into.append((threading.current_thread().name, name, offset))
+            if noted.meet and next(numbers) < 2:
+                meeting.wait(20)
+            return original(self, name, offset, out, **options)
+
+        monkeypatch.setattr(LocalStore, method, noting)
+
+    note("stream_into", noted.disk)
+    note("stream_cached", noted.cache)
+    monkeypatch.setattr(
+        Schedule, "windows", lambda *a, f=Schedule.windows: itertools.islice(f(*a), 1)
+    )
+    monkeypatch.setattr(fetch, "_EARLY_SECONDS", 0)
+    return noted
+
+
+@pytest.mark.parametrize(("choice", "seeks"), [("keep", True), ("drop", False)])
+def test_the_cache_and_an_ssd_are_read_on_several_threads(shard, monkeypatch, reads, choice, seeks):
+    expected = epoch(shard.parent)
+    monkeypatch.setattr(LocalStore, "may_seek", lambda *arguments: seeks)
+    reads.meet, reads.disk[:], reads.cache[:] = True, [], []
+    assert epoch(shard.parent, page_cache=choice) == expected
+    used, unused = (reads.cache, reads.disk) if seeks else (reads.disk, reads.cache)
+    assert {thread for thread, *_ in used} == {"shardkit-read"} and not unused
+
+
+@pytest.mark.parametrize(("choice", "cold"), [("drop", []), ("keep", [0, 2]), ("keep", [2])])
+def test_a_hard_disk_keeps_one_stream_in_order(shard, monkeypatch, reads, choice, cold):
+    expected, shards = epoch(shard.parent), sorted(shard.parent.glob("*.tar"))
+    monkeypatch.setattr(LocalStore, "may_seek", lambda *arguments: True)
+    for number in cold:
+        evict(shards[number])
+    reads.disk[:], reads.cache[:] = [], []
+    assert epoch(shard.parent, page_cache=choice) == expected
+    assert {thread for thread, *_ in reads.disk} == {"shardkit-fetch"}
+    assert reads.disk == sorted(reads.disk)
+    assert {shards[number].name for number in cold} <= {name for _, name, _ in reads.disk}
+    assert bool(reads.cache) == (cold == [2])  # a cold start is not asked about any further
+
+
+@pytest.mark.parametrize(
+    ("number", "seeks"),
+    [
+        ((8, 0), True),
+        ((8, 1), True),
+        ((259, 0), False),
+        ((259, 1), False),
+        ((7, 0), True),
+        ((0, 30), False),
+        ((0, 31), True),
+    ],
+    ids=["hard disk", "its partition", "SSD", "an SSD's partition", "loop", "tmpfs", "NFS"],
+)
+def test_only_an_ssd_or_memory_is_known_not_to_seek(tmp_path, number, seeks):
+    files = {
+        "proc/self/mountinfo": "25 1 0:30 / /dev/shm rw shared:4 - tmpfs tmpfs rw\n"
+        "26 1 0:31 / /data rw - nfs4 server:/data rw",
+        "hdd/queue/rotational": "1\n",
+        "hdd/1/partition": "1\n",
+        "ssd/queue/rotational": "0\n",
+        "ssd/1/partition": "1\n",
+        "loop0/queue/rotational": "0\n",
+        "loop0/loop/backing_file": "/image\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (block := tmp_path / "sys/dev/block").mkdir(parents=True)
+    links = {"8:0": "hdd", "8:1": "hdd/1", "259:0": "ssd", "259:1": "ssd/1", "7:0": "loop0"}
+    for name, device in links.items():
+        (block / name).symlink_to(tmp_path / device)
+    assert may_seek(os.makedev(*number), tmp_path) == seeks
 
 
 @pytest.mark.parametrize(("offset", "place"), [(4096, 0), (512, 1024), (100, 0), (4096, 3)])
