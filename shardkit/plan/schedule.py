@@ -1,5 +1,6 @@
 """One rank's endless run of windows and batches, from any position."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Schedule:
 
     def steps_after(self, epoch: int, over: History) -> int:
         """How many this layout takes for what earlier ones have left of the epoch."""
-        return self._split(over).steps
+        return self._split(over).steps if over else self._whole_steps
 
     def advance(self, position: Position) -> Position:
         """The position one step on. An epoch's last step leads to the next epoch's start."""
@@ -112,6 +113,10 @@ class Schedule:
         for number, (layout, steps) in enumerate(over):
             unread = order(number, unread, layout).unread_after(steps)
         return order(len(over), unread, self.layout)
+
+    @functools.cached_property
+    def _whole_steps(self) -> int:
+        return self._split(()).steps
 
     def _split(self, over: History) -> Split:
         samples = self.selection.epoch_length if self.selection else self.extents.count

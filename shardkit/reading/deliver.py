@@ -1,6 +1,5 @@
 """The deliver stage: a decoded batch becomes the caller's `Batch`, or an error with its name."""
 
-import contextlib
 import copy
 import dataclasses
 from collections import UserDict
@@ -117,16 +116,20 @@ class PendingBatch:
     ) -> None:
         self._builders, self._fields, self._options = builders, fields, options
         self._provenance = Provenance(options)
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._provenance.numbers)
+        return self._count
 
     def add(self, part: Encoded) -> Wait:
         """Only the images' decoder needs the part's bytes for longer than this call."""
         self._provenance.add(part)
+        self._count += len(part)
         decoded, *_ = [builder.add(part) for builder in self._builders]
-        with self._naming_samples():
+        try:
             self._fields.add(part)
+        except BadSample as error:
+            raise self._named(error) from error.__cause__
         return decoded
 
     def wait(self, seconds: float) -> bool:
@@ -134,16 +137,18 @@ class PendingBatch:
 
     def deliver(self) -> Batch:
         """Call once it has finished."""
-        options, numbers = self._options, self._provenance.numbers
-        with self._naming_samples():
+        options, numbers = self._options, self._provenance.numbers()
+        try:
             (images, labels), *others = [builder.result() for builder in self._builders]
+        except BadSample as error:
+            raise self._named(error) from error.__cause__
         if options.layout == "NHWC":  # which is how they lie in memory
             images = map_leaves(lambda each: each.swapaxes(-3, -2).swapaxes(-2, -1), images)
         if (given := options.source.given_labels) is not None:
             own = hand_over(given[numbers], options.device)
             labels = own if options.device is None else own.to(labels.device, non_blocking=True)
         annotations = unpack(others[0][0], options.has_views) if others else {}
-        indices, fields = hand_over(numbers.copy(), options.device), self._fields.result()
+        indices, fields = hand_over(numbers, options.device), self._fields.result()
         return Batch(images, labels, indices, fields, **annotations, _provenance=self._provenance)
 
     def cancel(self) -> None:
@@ -151,13 +156,9 @@ class PendingBatch:
         for builder in self._builders:
             builder.cancel()
 
-    @contextlib.contextmanager
-    def _naming_samples(self) -> Iterator[None]:
+    def _named(self, error: BadSample) -> ShardkitError:
         source = self._options.source
-        try:
-            yield
-        except FailedTransform as error:
-            what = source.describe(error.index) if error.index >= 0 else "an empty batch"
-            raise ShardkitError(f"`transform` failed on {what}: {error.cause}") from error.__cause__
-        except BadSample as error:
-            raise source.sample_error(error.index, error.cause) from error.__cause__
+        if not isinstance(error, FailedTransform):
+            return source.sample_error(error.index, error.cause)
+        what = source.describe(error.index) if error.index >= 0 else "an empty batch"
+        return ShardkitError(f"`transform` failed on {what}: {error.cause}")

@@ -14,6 +14,7 @@ from shardkit.reading.options import ReaderOptions
 
 _SIZES_PER_READ = 4096
 _READS_KEPT = 256  # enough for the chunks of a reader's window
+_NO_NUMBERS = np.empty(0, np.int64)
 _NAMES = ("keys", "original_sizes", "crop_boxes", "flipped")
 
 
@@ -23,16 +24,20 @@ class Provenance:
     def __init__(self, options: ReaderOptions) -> None:
         self._source, self._device = options.source, options.device
         self._views = len(options.augmentations) if options.has_views else None
-        self.numbers = np.empty(0, np.int64)
+        self._numbers = [_NO_NUMBERS]
         self._parts: list[tuple[np.ndarray, tuple[np.ndarray, ...]]] = []
 
     def add(self, part: Encoded) -> None:
-        self.numbers = np.concatenate([self.numbers, part.indices])
+        self._numbers.append(part.indices)
         self._parts.append((part.tasks, part.programs))
+
+    def numbers(self) -> np.ndarray:
+        """In a new array."""
+        return np.concatenate(self._numbers)
 
     @functools.cached_property
     def keys(self) -> list[str]:
-        return keys_of(self._source, self.numbers)
+        return keys_of(self._source, self.numbers())
 
     @functools.cached_property
     def original_sizes(self) -> Any:
@@ -64,7 +69,7 @@ class Provenance:
 
     @functools.cached_property
     def _originals(self) -> np.ndarray:
-        return _original_sizes(self._source, self.numbers)
+        return _original_sizes(self._source, self.numbers())
 
     def _by_view(self, of_view: Any) -> Any:
         found = [hand_over(of_view(view), self._device) for view in range(self._views or 1)]
