@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardkit.imaging.augment.programs import Output, shape_of, value_counts
 from shardkit.imaging.cuda.gpu import Gpu
-from shardkit.imaging.cuda.rounds import RoundRunner, arena_size
+from shardkit.imaging.cuda.rounds import Arena, RoundRunner, arena_size
 from shardkit.imaging.levels import Levels
 from shardkit.reading.decode.cuda.self_check import self_check
 from shardkit.reading.decode.cuda.slots import (
@@ -55,12 +55,12 @@ class DirectDecoder(Decoder):
             sample += min(largest, room) + _VALUE_ALIGNMENT
         stored = images.max_height, images.max_width
         sides = [(*(shape or stored), augmentation.operates) for shape, augmentation in views]
-        arena = arena_size(budget, count, images, sides) if on_gpu else 0
-        pinned = max(min(max(batch, arena), PINNED_BYTES), sample)
+        arena = arena_size(options.gpu_bytes, BATCHES_AHEAD * count, images, sides) if on_gpu else 0
+        pinned = max(min(max(batch, arena // BATCHES_AHEAD), PINNED_BYTES), sample)
         self.slots, self._pool = DeviceSlots(open_gpu, pinned), DecodePool(self.threads)
         try:
             if on_gpu:
-                self.slots.on_each(lambda slot: self._prepare_rounds(slot, arena))
+                self._prepare_rounds(arena)
             for slot in self.slots:
                 with slot.gpu.selected():
                     slot.renew(batch)
@@ -89,9 +89,15 @@ class DirectDecoder(Decoder):
         self.slots.close()
         self._pool.close()
 
-    def _prepare_rounds(self, slot: DeviceSlot, arena: int) -> None:
-        slot.rounds = RoundRunner(slot.gpu, arena, slot.pinned)
-        self_check(slot, self._pool, self._options.augmentations[0])
+    def _prepare_rounds(self, size: int) -> None:
+        owner = next(iter(self.slots))
+        arena = Arena(owner.submit(owner.gpu.reserve, size).result())
+
+        def prepare(slot: DeviceSlot) -> None:
+            slot.rounds = RoundRunner(slot.gpu, arena, slot.pinned)
+            self_check(slot, self._pool, self._options.augmentations[0])
+
+        self.slots.on_each(prepare)
 
 
 class _Region(NamedTuple):
