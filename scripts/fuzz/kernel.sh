@@ -13,9 +13,10 @@ clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize
     -ljpeg -lz -lm -o "$scratch/fuzzer"
 
 mkdir "$scratch/corpus"
-PYTHONPATH=$(dirname "$0")/../bench python - "$scratch/corpus" <<'PYTHON'
+PYTHONPATH=$(dirname "$0")/../bench:$(dirname "$0")/../../tests python - "$scratch/corpus" <<'PYTHON'
 import io, itertools, random, sys
 from PIL import Image
+from support.jpeg_writer import write_jpeg
 from synthetic import photograph
 
 layouts = [{}, {"restart_marker_rows": 1}, {"progressive": True}]
@@ -24,12 +25,17 @@ kinds = [("PNG", {})] + [
     ("JPEG", {**layout, "subsampling": subsampling, "optimize": optimize})
     for layout, subsampling, optimize in itertools.product(layouts, range(3), (False, True))
 ]
-cases = itertools.product([(1, 1), (17, 9), (70, 50), (40, 90)], ["RGB", "L"], kinds)
-for number, ((width, height), mode, (format, options)) in enumerate(cases):
-    image = Image.open(io.BytesIO(photograph(width, height, number))).convert(mode)
-    image.save(encoded := io.BytesIO(), format, **options)
-    head = bytes([width - 1, height - 1]) + random.Random(number).randbytes(14)
+samplings = [[(1, 2), (1, 1), (1, 1)], [(4, 2), (1, 1), (1, 1)], [(1, 1), (3, 1), (1, 1)], [(2, 2), (2, 1), (1, 2)]]
+files = []
+for size in [(1, 1), (17, 9), (70, 50), (40, 90)]:
+    for mode, (format, options) in itertools.product(["RGB", "L"], kinds):
+        image = Image.open(io.BytesIO(photograph(*size, len(files)))).convert(mode)
+        image.save(encoded := io.BytesIO(), format, **options)
+        files.append((size, encoded.getvalue()))
+    for sampling, interval in itertools.product(samplings, (0, 2)):
+        files.append((size, write_jpeg(*size, sampling, len(files), interval, fill=interval)))
+for number, ((width, height), data) in enumerate(files):
     with open(f"{sys.argv[1]}/{number}", "wb") as file:
-        file.write(head + encoded.getvalue())
+        file.write(bytes([width - 1, height - 1]) + random.Random(number).randbytes(14) + data)
 PYTHON
 "$scratch/fuzzer" "$scratch/corpus" -max_total_time="${1:-600}" -timeout=10 -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1
