@@ -117,7 +117,7 @@ INLINE Cursor read_mcus(const Work *work, Cursor at, uint32_t end_position, int 
     const uint32_t last_word = p->word_count - 1;
     const uint32_t last_pair = p->code_pairs - 1;
     const uint32_t block_components = p->block_components;
-    const int blocks = p->mcu_blocks;
+    const uint32_t blocks = p->mcu_blocks;
 
     const uint32_t kept_across = length_of(p->mcu_columns);
     const uint32_t kept_down = length_of(p->mcu_rows);
