@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.imaging.augment.programs import Code, Selection
+from shardkit.imaging.augment.programs import Code, Subset
 from shardkit.imaging.crops import PADDING_MODES
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
@@ -18,27 +18,27 @@ FIXED_ONE = 1 << 16
 Matrix = tuple[Any, Any, Any, Any, Any, Any]
 
 
-def turn_hue(samples: Selection, turns: Any) -> None:
+def turn_hue(samples: Subset, turns: Any) -> None:
     samples.add(Code.HUE, amount=np.trunc(turns * 255) % 256)
 
 
-def posterize(samples: Selection, bits: Any) -> None:
+def posterize(samples: Subset, bits: Any) -> None:
     samples.add(Code.POSTERIZE, amount=256 - 2.0 ** (8 - np.clip(bits, 0, 8)))
 
 
-def solarize(samples: Selection, threshold: Any) -> None:
+def solarize(samples: Subset, threshold: Any) -> None:
     """Invert the levels from `threshold` up."""
     samples.add(Code.SOLARIZE, amount=np.ceil(np.clip(threshold, 0, 256)))
 
 
-def gaussian_blur(samples: Selection, sigma: Any, width: int, height: int) -> None:
+def gaussian_blur(samples: Subset, sigma: Any, width: int, height: int) -> None:
     """torchvision's: a kernel of that size, over a reflected border."""
     decay, edge = np.exp(-0.5 / np.square(sigma)), PADDING_MODES.index("reflect")
     for vertical, size in enumerate((width, height)):
         samples.add(Code.BLUR, vertical=vertical, edge=edge, radius=size // 2, decay=decay, rim=1)
 
 
-def box_blur(samples: Selection, sigma: Any) -> None:
+def box_blur(samples: Subset, sigma: Any) -> None:
     """Pillow's Gaussian: three passes of a box whose outermost pixels count in part."""
     variance = np.square(sigma) / 3
     whole = np.floor((np.sqrt(12 * variance + 1) - 1) / 2)
@@ -49,7 +49,7 @@ def box_blur(samples: Selection, sigma: Any) -> None:
         samples.add(Code.BLUR, vertical=vertical, decay=1, **box)
 
 
-def warp(samples: Selection, matrix: Matrix, taps: Any = 1, fill: Any = 0) -> None:
+def warp(samples: Subset, matrix: Matrix, taps: Any = 1, fill: Any = 0) -> None:
     a, b, c, d, e, f = matrix
 
     def fixed(value: Any, limit: float = 2**31 - 1) -> Any:  # the limit is far outside any picture
@@ -61,7 +61,7 @@ def warp(samples: Selection, matrix: Matrix, taps: Any = 1, fill: Any = 0) -> No
     samples.draft.warped[samples.rows] = True
 
 
-def mirror(samples: Selection) -> None:
+def mirror(samples: Subset) -> None:
     """The crop does it for free, and every operation but a warp treats left and right alike."""
     warped = samples.draft.warped[samples.rows]
     samples.draft.views["flip"][samples.rows[~warped]] ^= 1
@@ -70,7 +70,7 @@ def mirror(samples: Selection) -> None:
 
 
 def affine_matrix(
-    samples: Selection,
+    samples: Subset,
     clockwise: Any,
     centre: Any = None,
     shift: Any = (0, 0),
@@ -89,7 +89,7 @@ def affine_matrix(
 
 
 def erase(
-    samples: Selection, shares: Any, ratios: Any, value: Any, spread: float, parts: Any = 1
+    samples: Subset, shares: Any, ratios: Any, value: Any, spread: float, parts: Any = 1
 ) -> None:
     """Overwrite a random box, if one of ten tries fits, with `value` plus `spread` times noise.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.imaging.augment import arguments, operations
-from shardkit.imaging.augment.programs import Code, Selection
+from shardkit.imaging.augment.programs import Code, Subset
 from shardkit.imaging.augment.steps import Step
 from shardkit.imaging.crops import colour
 
@@ -91,7 +91,7 @@ class _Policy(Step):
         self.fill = colour(self.fill)
         arguments.whole("num_magnitude_bins", self.num_magnitude_bins, 2, arguments.LARGEST)
 
-    def _apply(self, name: str, samples: Selection, bins: Any) -> None:
+    def _apply(self, name: str, samples: Subset, bins: Any) -> None:
         limits, last = self._limits, self.num_magnitude_bins - 1
         if name in _WARPS:
             matrix = self._matrix(name, samples, samples.signs() * bins, last)
@@ -108,7 +108,7 @@ class _Policy(Step):
         elif name == "Invert":
             operations.solarize(samples, 0)
 
-    def _matrix(self, name: str, samples: Selection, bins: Any, last: int) -> operations.Matrix:
+    def _matrix(self, name: str, samples: Subset, bins: Any, last: int) -> operations.Matrix:
         limits = self._limits
         if name == "Rotate":
             return operations.affine_matrix(samples, -limits.degrees * bins / last)
@@ -135,7 +135,7 @@ class RandAugment(_Policy):
         arguments.whole("num_ops", self.num_ops, 0, _MOST_OPERATIONS)
         arguments.whole("magnitude", self.magnitude, 0, self.num_magnitude_bins - 1)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for _ in range(self.num_ops):
             for name, chosen in samples.choose(_CHOICES):
                 self._apply(name, chosen, self.magnitude)
@@ -151,7 +151,7 @@ class TrivialAugmentWide(_Policy):
 
     _limits = _WIDE
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for name, chosen in samples.choose(_CHOICES):
             self._apply(name, chosen, chosen.integers(self.num_magnitude_bins))
 
@@ -170,7 +170,7 @@ class AutoAugment(_Policy):
         if self.policy not in tuple(_LEARNT):
             raise UsageError(f"`policy` must be one of {', '.join(_LEARNT)}, not {self.policy!r}.")
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for pair, chosen in samples.choose(_LEARNT[self.policy].split(";")):
             for name, probability, *bins in map(str.split, pair.split(",")):
                 self._apply(name, chosen.with_chance(float(probability)), int(*bins))

@@ -138,8 +138,8 @@ class Draft:
         # Counted by sample, so that its numbers do not depend on the samples beside it.
         self._drawn = np.zeros(len(views), np.int64)
 
-    def everything(self) -> "Selection":
-        return Selection(self, np.arange(len(self.views)))
+    def everything(self) -> "Subset":
+        return Subset(self, np.arange(len(self.views)))
 
     def uniform(self, rows: np.ndarray) -> np.ndarray:
         self._drawn[rows] = numbers = self._drawn[rows] + 1
@@ -160,7 +160,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Subset:
     """The samples that a step applies to. Each draw gives a number for each of them."""
 
     draft: Draft

@@ -11,7 +11,7 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.imaging.augment import arguments, operations
 from shardkit.imaging.augment.operations import MAX_RADIUS, TAPS
-from shardkit.imaging.augment.programs import Code, Selection
+from shardkit.imaging.augment.programs import Code, Subset
 from shardkit.imaging.crops import colour
 
 _TINY = 1e-4
@@ -21,7 +21,7 @@ class Step(ABC):
     """A description of some randomness. The reader's decoder does the work."""
 
     @abstractmethod
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         """Add this step's operations to the programs of `samples`."""
 
     def leaves(self) -> Iterator["Step"]:
@@ -37,12 +37,12 @@ class Sometimes(Step):
     def __post_init__(self) -> None:
         arguments.number("p", self.p, 0, 1)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         if chosen := samples.with_chance(self.p):
             self.apply(chosen)
 
     @abstractmethod
-    def apply(self, samples: Selection) -> None: ...
+    def apply(self, samples: Subset) -> None: ...
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Group(Step):
 class Compose(Group):
     """Each of `transforms`, in order."""
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for step in self.transforms:
             step.draw(samples)
 
@@ -79,7 +79,7 @@ class RandomApply(Group):
         super().__post_init__()
         arguments.number("p", self.p, 0, 1)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         Compose(self.transforms).draw(samples.with_chance(self.p))
 
 
@@ -96,7 +96,7 @@ class RandomChoice(Group):
         if self.p is not None:
             self.p = arguments.weights("p", self.p, len(self.transforms))
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for step, chosen in samples.choose(self.transforms, self.p):
             step.draw(chosen)
 
@@ -105,7 +105,7 @@ class RandomChoice(Group):
 class RandomOrder(Group):
     """Each of `transforms`, in a random order."""
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         for step, chosen in samples.shuffled(self.transforms):
             step.draw(chosen)
 
@@ -128,7 +128,7 @@ class ColorJitter(Step):
             setattr(self, name, arguments.around(name, _or_zero(getattr(self, name)), 1, least=0))
         self.hue = arguments.around("hue", _or_zero(self.hue), 0, -0.5, 0.5)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         changes = [
             (Code.BRIGHTNESS, self.brightness, 1),
             (Code.CONTRAST, self.contrast, 1),
@@ -149,7 +149,7 @@ class RandomGrayscale(Sometimes):
 
     p: float = 0.1
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         samples.add(Code.SATURATION, factor=0)
 
 
@@ -164,7 +164,7 @@ class RandomSolarize(Sometimes):
         super().__post_init__()
         arguments.number("threshold", self.threshold)
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         operations.solarize(samples, self.threshold)
 
 
@@ -174,7 +174,7 @@ class RandomInvert(Sometimes):
 
     p: float = 0.5
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         operations.solarize(samples, 0)
 
 
@@ -189,7 +189,7 @@ class RandomPosterize(Sometimes):
         super().__post_init__()
         arguments.whole("bits", self.bits, 0, 8)
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         operations.posterize(samples, self.bits)
 
 
@@ -204,7 +204,7 @@ class RandomAdjustSharpness(Sometimes):
         super().__post_init__()
         arguments.number("sharpness_factor", self.sharpness_factor, 0)
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         samples.add(Code.SHARPNESS, factor=self.sharpness_factor)
 
 
@@ -214,7 +214,7 @@ class RandomAutocontrast(Sometimes):
 
     p: float = 0.5
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         samples.add(Code.AUTOCONTRAST)
 
 
@@ -224,7 +224,7 @@ class RandomEqualize(Sometimes):
 
     p: float = 0.5
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         samples.add(Code.EQUALIZE)
 
 
@@ -249,7 +249,7 @@ class GaussianBlur(Step):
         sigma = (self.sigma,) * 2 if isinstance(self.sigma, Real) else self.sigma
         self.sigma = arguments.bounds("sigma", sigma, 1e-9)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         operations.gaussian_blur(samples, samples.uniform(*self.sigma), *self.kernel_size)
 
 
@@ -259,7 +259,7 @@ class RandomHorizontalFlip(Sometimes):
 
     p: float = 0.5
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         operations.mirror(samples)
 
 
@@ -269,7 +269,7 @@ class RandomVerticalFlip(Sometimes):
 
     p: float = 0.5
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         operations.warp(samples, (1, 0, 0, 0, -1, samples.heights))
 
 
@@ -291,7 +291,7 @@ class RandomRotation(Step):
         if self.expand:
             raise UsageError("expand=True would give each picture a size of its own.")
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         matrix = operations.affine_matrix(samples, -samples.uniform(*self.degrees), self.center)
         operations.warp(samples, matrix, TAPS[self.interpolation], self.fill)
 
@@ -323,7 +323,7 @@ class RandomAffine(Step):
         along_x, along_y = (shear[:2], shear[2:]) if both else (shear, 0)
         self.shear = arguments.around("shear", along_x, 0) + arguments.around("shear", along_y, 0)
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         angle = samples.uniform(*self.degrees)
         sides = zip(self.translate or (0, 0), (samples.widths, samples.heights), strict=True)
         shift = [np.rint(share * side * samples.uniform(-1, 1)) for share, side in sides]
@@ -368,7 +368,7 @@ class RandomErasing(Erasing):
     def writes_levels(self) -> bool:
         return self.value != "random" and all(value in range(256) for value in self.value)
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         value, spread = (0, 1) if self.value == "random" else (self.value, 0)
         operations.erase(samples, self.scale, self.ratio, value, spread)
 

@@ -9,7 +9,7 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.imaging.augment import arguments, operations
 from shardkit.imaging.augment.policies import ENHANCEMENTS, HISTOGRAMS
-from shardkit.imaging.augment.programs import Code, Selection
+from shardkit.imaging.augment.programs import Code, Subset
 from shardkit.imaging.augment.steps import Erasing, Group, Sometimes
 from shardkit.imaging.crops import colour
 
@@ -48,7 +48,7 @@ class TimmOperation(Sometimes):
         self.interpolations = [arguments.warp_interpolation(each) for each in self.interpolations]
         self.fill = colour(self.fill)
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         if self.deviation == np.inf:
             magnitude = samples.uniform(0, self.magnitude)
         else:
@@ -82,7 +82,7 @@ class TimmOperation(Sometimes):
         else:
             operations.box_blur(samples, samples.uniform(0.1, 2 * np.minimum(strength, 1)))
 
-    def _matrix(self, samples: Selection, strength: np.ndarray) -> operations.Matrix:
+    def _matrix(self, samples: Subset, strength: np.ndarray) -> operations.Matrix:
         if self.name == "Rotate":
             return operations.affine_matrix(samples, -30 * strength)
         along_x = "X" in self.name
@@ -106,7 +106,7 @@ class TimmRandAugment(Group):
             self.weights = arguments.weights("choice_weights", self.weights, len(self.transforms))
             arguments.whole("num_layers", self.count, 0, int(np.count_nonzero(self.weights)))
 
-    def draw(self, samples: Selection) -> None:
+    def draw(self, samples: Subset) -> None:
         if self.weights is None:
             drawn = (each for _ in range(self.count) for each in samples.choose(self.transforms))
         else:
@@ -134,7 +134,7 @@ class TimmErasing(Erasing):
     def writes_levels(self) -> bool:
         return self.mode not in ("rand", "pixel")
 
-    def apply(self, samples: Selection) -> None:
+    def apply(self, samples: Subset) -> None:
         fewest, most = self.counts
         counts = fewest + samples.integers(most - fewest + 1)
         for done in range(most):
