@@ -1,16 +1,13 @@
 """Refusing assignments that would change nothing, such as `reader.seed = 1` or `targets[i] = 3`.
 
 Trainers hang attributes of their own on loaders, so only names that look like settings are refused.
-A subclass is left alone: it may well read what it assigns.
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from shardkit.errors import ShardkitWarning, UsageError
-from shardkit.imaging.crops import Crop
+from shardkit.errors import UsageError
 
 _OF_A_DATALOADER = {"collate_fn": None, "batch_sampler": None, "target_transform": None}
 _RELABEL = (
@@ -27,19 +24,6 @@ def reader_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def fixed(value: Any) -> Any:
     """An iterator would not last, and a list could change without the reader's knowing."""
     return tuple(value) if isinstance(value, Iterator | list) else value
-
-
-def changes_subclass(settings: Mapping[str, Any], name: str, value: Any) -> bool:
-    """Whether it is meant for the reader: a subclass may use the same names for its own things."""
-    if name == "crop":
-        return isinstance(value, Crop) or (value is None and settings[name] is not None)
-    if settings[name] is None and (isinstance(value, list) or hasattr(value, "transforms")):
-        message = (
-            f"This subclass of Reader was made without `{name}`, so it only stores the value. To "
-            f"have it run, pass `{name}` when the reader is made."
-        )
-        warnings.warn(message, ShardkitWarning, stacklevel=3)
-    return settings[name] is not None
 
 
 def check_reader_assignment(settings: Mapping[str, Any], name: str, value: Any) -> None:

@@ -104,14 +104,12 @@ class Dataset:
 
     @functools.cached_property
     def class_to_idx(self) -> dict[str, int]:
-        labels = {name: label for label, name in enumerate(self.classes)}
-        return FixedDict(labels) if type(self) is Dataset else labels
+        return FixedDict({name: label for label, name in enumerate(self.classes)})
 
     @functools.cached_property
     def targets(self) -> list[Any]:
         """Every sample's label, read from the index on first use."""
-        labels = self._source.read_labels().tolist()
-        return FixedList(labels) if type(self) is Dataset else labels
+        return FixedList(self._source.read_labels().tolist())
 
     @functools.cached_property
     def keys(self) -> Keys:
@@ -164,8 +162,7 @@ class Dataset:
         return self._with(combining.concatenate(_sources([self, other])))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(self) is Dataset:
-            check_dataset_assignment(self, name, value)
+        check_dataset_assignment(self, name, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from shardkit.plan.state import carry_over_append, load_state, save_state
 from shardkit.reading import interrupts
 from shardkit.reading.arguments import check_timeout, whole_number
 from shardkit.reading.assignments import (
-    changes_subclass,
     check_reader_assignment,
     fixed,
     reader_settings,
@@ -219,13 +218,10 @@ class Reader:
 
     def __setattr__(self, name: str, value: Any) -> None:
         settings = vars(self).get("_settings", {})
-        is_setting = name in _CHANGEABLE and name in settings
-        if is_setting and (type(self) is Reader or changes_subclass(settings, name, value)):
+        if name in _CHANGEABLE and name in settings:
             self._change(name, fixed(value))
-            vars(self).pop(name, None)
             return
-        if type(self) is Reader:
-            check_reader_assignment(settings, name, value)
+        check_reader_assignment(settings, name, value)
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:

@@ -27,16 +27,11 @@ def test_a_readers_settings_are_fixed(uneven, name, value):
             setattr(each, name, value)
 
 
-def test_tags_unchanged_values_and_subclasses_are_let_through(uneven):
-    class Scaled(Reader):
-        def __init__(self):
-            super().__init__(uneven, 4)
-            self.transform = abs
-
+def test_tags_and_unchanged_values_are_let_through(uneven):
     reader = Reader(uneven, 4, crop=CenterCrop(8), drop_last=True)
     reader.crop, reader.drop_last, reader.dataset = CenterCrop(8), True, reader.dataset
     reader._is_accelerate_prepared = reader.mixup_enabled = True
-    assert reader.mixup_enabled and Scaled().transform is abs
+    assert reader.mixup_enabled
 
 
 def test_a_transform_set_on_a_readers_dataset(uneven):
@@ -64,10 +59,14 @@ def test_labels_are_fixed_and_their_copies_are_not(uneven):
     assert dataset.targets.shape == (103,)
 
 
-def test_a_subclass_may_keep_labels_of_its_own(uneven):
-    noisy = type("Noisy", (Dataset,), {})(uneven)
-    noisy.targets[0] = 3
-    assert noisy.targets[:2] == [3, 1]
+def test_a_subclass_has_the_same_rules(uneven):
+    with pytest.raises(UsageError, match="labels come from its index"):
+        type("Noisy", (Dataset,), {})(uneven).targets[0] = 3
+    with type("Own", (Reader,), {})(uneven, 200) as reader:
+        with pytest.raises(UsageError, match="`transform` on a Reader"):
+            reader.transform = abs
+        reader.views = [[CenterCrop(8)], [CenterCrop(9)]]
+        assert [view.shape[-1] for view in next(iter(reader)).images] == [8, 9]
 
 
 def test_arguments_that_do_nothing(uneven, tmp_path):

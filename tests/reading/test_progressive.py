@@ -12,7 +12,6 @@ from shardkit import (
     CenterCrop,
     RandomResizedCrop,
     Reader,
-    ShardkitWarning,
     UsageError,
     augment,
 )
@@ -78,19 +77,6 @@ def test_what_the_old_settings_held_is_freed(uneven):
             list(reader)
         gc.collect()
         assert decoder() is None and threading.active_count() <= threads
-
-
-def test_a_subclass_keeps_the_names_that_it_did_not_pass(uneven):
-    class Own(Reader):
-        def __init__(self):
-            super().__init__(uneven, 200, crop=CenterCrop(8))
-            self.augment, self.crop = abs, 8
-
-    with Own() as reader:
-        reader.crop = CenterCrop(9)
-        assert reader.augment is abs and next(iter(reader)).images.shape == (103, 3, 9, 9)
-        with pytest.warns(ShardkitWarning, match="only stores the value"):
-            reader.augment = [augment.RandAugment()]
 
 
 def test_a_list_that_changes_later_does_not_reach_the_reader(uneven):

@@ -82,7 +82,6 @@ class DirectDecoder(Decoder):
             **self.slots.stats(),
             "gpu_images": sum(slot.gpu_images for slot in self.slots),
             "cpu_images": sum(slot.cpu_images for slot in self.slots),
-            **({"resize": "cuda"} if self.name == "gpu" else {}),
         }
 
     def close(self) -> None:
