@@ -1,8 +1,8 @@
-"""A rank's time and memory to plan its first window, after changes of layout within one epoch.
+"""A rank's time and memory to plan its first window, after changes of setup within one epoch.
 
     python scripts/bench/resume.py [--samples 100000000] [--ranks 1024] [--sample-bytes 30000]
 
-It runs the real planner on a dataset's marks, with no files. Every layout stops about half-way
+It runs the real planner on a dataset's marks, with no files. Every setup stops about half-way
 through a window, which leaves the most scattered remainder. With PYTHONPATH set to another version
 of shardkit, equal digests show an equal order. Linux only.
 """
@@ -15,8 +15,8 @@ import numpy as np
 from harness import argument_parser, in_new_process, megabytes
 
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.split import Layout
 
 BUFFER_BYTES, MARK_BYTES = 512 << 20, 4 << 20
 STOPS = [(256, 47), (128, 94), (192, 63)]  # batch size and steps: a window and a half
@@ -25,8 +25,8 @@ STOPS = [(256, 47), (128, 94), (192, 63)]  # batch size and steps: a window and 
 def resume(samples: int, ranks: int, sample_bytes: int, changes: int) -> str:
     marks = np.append(np.arange(0, samples, MARK_BYTES // sample_bytes), samples)
     extents = Extents(marks, marks * sample_bytes)
-    history = tuple((Layout(ranks, batch, BUFFER_BYTES), steps) for batch, steps in STOPS[:changes])
-    schedule = Schedule(extents, Order(True, 0, False), Layout(ranks, 64, BUFFER_BYTES), ranks // 3)
+    history = tuple((Setup(ranks, batch, BUFFER_BYTES), steps) for batch, steps in STOPS[:changes])
+    schedule = Schedule(extents, Order(True, 0, False), Setup(ranks, 64, BUFFER_BYTES), ranks // 3)
     started = time.process_time()
     windows = schedule.windows(Position(0, history))
     first = next(windows)

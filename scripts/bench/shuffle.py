@@ -12,9 +12,9 @@ import numpy as np
 from harness import argument_parser
 
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.selection import Selection
-from shardkit.plan.split import Layout
 
 SAMPLE_BYTES, BUFFER_BYTES, CLASSES, BATCH = 30_000, 512 << 20, 1000, 256
 
@@ -22,10 +22,10 @@ SAMPLE_BYTES, BUFFER_BYTES, CLASSES, BATCH = 30_000, 512 << 20, 1000, 256
 def planned(count: int, ranks: int, epoch: int, selection: Selection | None = None) -> np.ndarray:
     """Sample numbers by rank, step and place in the batch."""
     marks = np.arange(count + 1)
-    extents, layout = Extents(marks, marks * SAMPLE_BYTES), Layout(ranks, BATCH, BUFFER_BYTES)
+    extents, setup = Extents(marks, marks * SAMPLE_BYTES), Setup(ranks, BATCH, BUFFER_BYTES)
     shares = []
     for rank in range(ranks):
-        windows = Schedule(extents, Order(True, 0, True), layout, rank, selection).windows
+        windows = Schedule(extents, Order(True, 0, True), setup, rank, selection).windows
         own = itertools.takewhile(lambda window: window.epoch == epoch, windows(Position(epoch)))
         shares.append(np.concatenate([window.samples for window in own]))
     return np.reshape(shares, (ranks, -1, BATCH))

@@ -276,7 +276,7 @@ class Round:
         shutil.copytree(self.root / name, self.dest, dirs_exist_ok=True)
 
     def read(self) -> None:
-        """One epoch, resumed on a new layout after each fault from the last step of all ranks."""
+        """One epoch, resumed on a new setup after each fault from the last step of all ranks."""
         self.make_twins()
         cache = self.root / "cache" if self.place != "disk" and self.draw.random() < 0.5 else None
         dataset = shardkit.Dataset(self.url, storage_options=self.storage, cache_dir=cache)

@@ -17,7 +17,7 @@ from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME
 from shardkit.format.record import RECORD, seals
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
-from shardkit.storage.stream import Stream, Submit
+from shardkit.storage.stream import FileStream, Submit
 
 _RECORDS_PER_READ = 1 << 14
 _MISMATCH = "its checksum does not match"
@@ -79,7 +79,7 @@ def check_dataset(
 ) -> Verification:
     """Check the index, and all shards or `only` some. Damage is a result; Unavailable is raised.
 
-    `progress` is told the bytes of shards as they are done. `submit` is as for a Stream.
+    `progress` is told the bytes of shards as they are done. `submit` is as for a FileStream.
     """
     return _Checker(store, manifest, progress, submit, decoder).run(only)
 
@@ -95,7 +95,7 @@ class _Checker:
     ) -> None:
         self._store, self._manifest, self._decoder = store, manifest, decoder
         self._progress, self._unreported = progress, 0
-        self._stream = functools.partial(Stream, store, submit=submit, keep_going=True)
+        self._stream = functools.partial(FileStream, store, submit=submit, keep_going=True)
         self._index: Index | None = None
         names = map(manifest.file, (INDEX_NAME, SIZES_NAME, COLUMNS_NAME))
         self._index_name, self._sizes_name, self._columns_name = names

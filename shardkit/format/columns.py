@@ -15,7 +15,7 @@ from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
-from shardkit.storage.stream import Stream
+from shardkit.storage.stream import FileStream
 
 COLUMNS_NAME = "columns.bin"
 FIELD = "json"
@@ -68,7 +68,7 @@ def scan_columns(index: Index, progress: Callable[[int], object]) -> Iterator[Sh
     """From the shards, in one pass. `progress` is told the bytes as they are read."""
     for shard, start, stop in index.by_shard(0, index.samples):
         index.check_shard(shard)
-        stream = Stream(index.store, shard.name, shard.size, progress=progress)
+        stream = FileStream(index.store, shard.name, shard.size, progress=progress)
         builder, places = (
             ColumnsBuilder(),
             index.records(start, stop)[["offset", "size", "checksum"]],

@@ -16,7 +16,7 @@ from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
 from shardkit.progress import Progress
 from shardkit.sources.names import split_order
 from shardkit.storage import Folder
-from shardkit.storage.stream import Stream
+from shardkit.storage.stream import FileStream
 
 DEFAULT_READERS = ("dali", "wids", "open_clip")
 READERS = (*DEFAULT_READERS, "timm", "huggingface")
@@ -112,7 +112,7 @@ def _as_packed(manifest: Manifest, first: int, records: np.ndarray) -> Iterator[
 
 def _as_read(index: Index, first: int, records: np.ndarray) -> Iterator[list[Member]]:
     shard, fields = index.shard_of(first), set(index.manifest.fields)
-    stream = Stream(index.store, shard.name, shard.size)
+    stream = FileStream(index.store, shard.name, shard.size)
     rows = records[["offset", "size", "checksum"]].tolist()
     for number, (offset, size, checksum) in enumerate(rows, first):
         try:

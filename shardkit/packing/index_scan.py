@@ -15,7 +15,7 @@ from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import base_name, is_clutter
 from shardkit.sources.rules.members import find_label, image_field, key_and_field
 from shardkit.storage import Store
-from shardkit.storage.stream import Stream
+from shardkit.storage.stream import FileStream
 
 _MOST_BYTES, _MOST_MEMBERS = 1 << 30, 100  # of a sample
 
@@ -71,7 +71,7 @@ class _AdjacentMembers:
 class _ScanPass:
     def __init__(self, scan: ScanTask, scattered: Collection[str]) -> None:
         self._scan, self._known_scattered = scan, scattered
-        self._stream = Stream(scan.store, scan.name, scan.size)
+        self._stream = FileStream(scan.store, scan.name, scan.size)
         self._index = ShardIndexBuilder()
         self._fields: set[str] = set()
         self._skips: list[Skip] = []

@@ -1,8 +1,8 @@
 """The order of an epoch that has weights, several stored datasets, or one that was appended to.
 
-A `Blend` lays the epoch's deliveries out in one sequence. It deals them from *streams*, each a set
+A `Blend` lays the epoch's deliveries out in one sequence. It deals them from *strata*, each a set
 of samples that is gone through a number of times, chunk by chunk. So any stretch of the sequence
-has every stream's proportion, takes few large reads, and holds its share of a heavy sample's
+has every stratum's proportion, takes few large reads, and holds its share of a heavy sample's
 copies.
 `BlendOrder` deals that sequence to the ranks a window at a time, and shuffles each window.
 """
@@ -16,14 +16,14 @@ import numpy as np
 from shardkit.plan import randomness, weights
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import LazyWindow, Window
+from shardkit.plan.partition import Partition, Setup
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Selection
-from shardkit.plan.split import Layout, Split
 
 _LATEST_APPENDS = 6
 
 
-class Stream:
+class Stratum:
     """Passes over the samples between some chunks' `edges`. Their numbers count from `first`."""
 
     def __init__(
@@ -48,16 +48,16 @@ class Stream:
 
 
 class Blend:
-    """`layout`, the epoch's first, decides the size of chunks."""
+    """`setup`, the epoch's first, decides the size of chunks."""
 
     def __init__(
-        self, extents: Extents, selection: Selection, layout: Layout, shuffle: bool, key: int
+        self, extents: Extents, selection: Selection, setup: Setup, shuffle: bool, key: int
     ) -> None:
         self._extents, self._selection, self._shuffle = extents, selection, shuffle
         parts = [choice.weights for choice in selection.choices]
         counts = weights.draw_counts(parts, selection.weight, randomness.key(key, "counts"))
         if shuffle:
-            self._streams = list(self._make_streams(counts, layout, key))
+            self._strata = list(self._make_strata(counts, setup, key))
         else:
             self._before = np.zeros(selection.count + 1, np.uint32)  # deliveries before each sample
             for first, each in zip(selection.starts, counts, strict=False):
@@ -83,24 +83,24 @@ class Blend:
         numbers, copies = np.empty((2, len(places)), np.int64)
         rows, places = np.arange(len(places)), places.astype(np.uint64)
         left = self._selection.epoch_length
-        for stream in self._streams:  # each takes evenly spaced places of those that are left
-            length = np.uint64(stream.length)
-            scaled = places * length + np.uint64(randomness.key(stream.key, "phase") % left)
+        for stratum in self._strata:  # each takes evenly spaced places of those that are left
+            length = np.uint64(stratum.length)
+            scaled = places * length + np.uint64(randomness.key(stratum.key, "phase") % left)
             before, rest = np.divmod(scaled, np.uint64(left))
             own = rest + length >= left
-            numbers[rows[own]], copies[rows[own]] = stream.at(before[own].astype(np.int64))
-            rows, places, left = rows[~own], (places - before)[~own], left - stream.length
+            numbers[rows[own]], copies[rows[own]] = stratum.at(before[own].astype(np.int64))
+            rows, places, left = rows[~own], (places - before)[~own], left - stratum.length
         return self._selection.stored(numbers), copies
 
-    def _make_streams(
-        self, counts: Iterator[np.ndarray], layout: Layout, key: int
-    ) -> Iterator[Stream]:
+    def _make_strata(
+        self, counts: Iterator[np.ndarray], setup: Setup, key: int
+    ) -> Iterator[Stratum]:
         selection, extents = self._selection, self._extents
-        window_bytes = extents.window_bytes(layout.buffer_bytes, shuffle=True)
+        window_bytes = extents.window_bytes(setup.buffer_bytes, shuffle=True)
         if extents.size <= window_bytes:  # shuffled perfectly
             stored_edges = np.arange(extents.count + 1)
         else:
-            stored_edges = extents.chunk_edges(layout, window_bytes, randomness.key(key, "phase"))
+            stored_edges = extents.chunk_edges(setup, window_bytes, randomness.key(key, "phase"))
         for part, each in enumerate(counts):
             start, stop = selection.stored_starts[part : part + 2]
             choice, first, sections = selection.choices[part], int(selection.starts[part]), []
@@ -111,14 +111,14 @@ class Blend:
             for samples, copies in _sets_by_count(each):
                 for number, edges in enumerate(sections if samples.count and copies else ()):
                     own_key = randomness.key(key, "stream", part, copies.start) ^ number
-                    if (stream := Stream(samples, first, copies, edges, own_key)).length:
-                        yield stream
+                    if (stratum := Stratum(samples, first, copies, edges, own_key)).length:
+                        yield stratum
 
 
 def _sections(appended_at: Sequence[int], count: int) -> Iterator[tuple[int, int]]:
     """The first pack and each append, which were shuffled apart.
 
-    A stream costs a seek in every window, so of many the oldest appends share one.
+    A stratum costs a seek in every window, so of many the oldest appends share one.
     """
     own = [*appended_at[:1], *appended_at[1:][-_LATEST_APPENDS:]]
     return itertools.pairwise([0, *own, count])
@@ -138,14 +138,15 @@ def _sets_by_count(counts: np.ndarray) -> Iterator[tuple[SampleSet, range]]:
 
 
 class BlendOrder:
-    """For one layout. `unread` holds places in the blend; `key` seeds the shuffle, or is None."""
+    """For one setup. `unread` holds places in the blend; `key` seeds the shuffle, or is None."""
 
     def __init__(
-        self, blend: Blend, unread: SampleSet, split: Split, epoch: int, key: int | None
+        self, blend: Blend, unread: SampleSet, partition: Partition, epoch: int, key: int | None
     ) -> None:
-        self._blend, self._unread, self._split = blend, unread, split
+        self._blend, self._unread, self._partition = blend, unread, partition
         self._epoch, self._key = epoch, key
-        self._windows = -(-len(split.stretch(0)) // blend.window_length(split.layout.buffer_bytes))
+        window_length = blend.window_length(partition.setup.buffer_bytes)
+        self._windows = -(-len(partition.stretch(0)) // window_length)
 
     def windows(self, rank: int) -> Iterator[LazyWindow]:
         for share in self._shares(rank):
@@ -153,14 +154,14 @@ class BlendOrder:
 
     def unread_after(self, steps: int) -> SampleSet:
         """What is left when every rank has taken `steps`."""
-        ranks = range(self._split.layout.world_size)
+        ranks = range(self._partition.setup.world_size)
         return self._unread.without(read for rank in ranks for read in self._read(rank, steps))
 
     def _window(self, share: range) -> Window:
         return Window.of(self._epoch, *self._blend.at(self._in_order(share)))
 
     def _read(self, rank: int, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        taken, finished = self._split.taken(rank, steps), []
+        taken, finished = self._partition.taken(rank, steps), []
         for share in self._shares(rank):
             if taken < len(share):
                 places = self._in_order(share)[:taken]
@@ -173,8 +174,8 @@ class BlendOrder:
     def _shares(self, rank: int) -> Iterator[range]:
         """The rank's windows, as ranges of what is unread. Under a shuffle the ranks take turns, so
         that they all go through the blend together."""
-        split, world_size = self._split, self._split.layout.world_size
-        own, shortest = split.stretch(rank), split.stretch(world_size - 1)
+        partition, world_size = self._partition, self._partition.setup.world_size
+        own, shortest = partition.stretch(rank), partition.stretch(world_size - 1)
         longer = shortest.stop - len(shortest) * world_size  # the first ranks may have one more
 
         def dealt(ranks: int, windows: int) -> int:

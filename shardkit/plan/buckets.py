@@ -17,11 +17,11 @@ import numpy as np
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import Window
+from shardkit.plan.partition import Partition, Setup
 from shardkit.plan.ranges import expand
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.schedule import History, Order, Position, Schedule
 from shardkit.plan.selection import Selection
-from shardkit.plan.split import Layout, Split
 
 # A window is planned as a quarter of the buffer, and another quarter is for samples that wait for
 # their batch. The two slots share what is left, as they take in those samples too.
@@ -53,11 +53,11 @@ class BucketSchedule(Schedule):
 
     @property
     def slot_bytes(self) -> int:
-        return (self.layout.buffer_bytes - self.waiting_bytes) // 2
+        return (self.setup.buffer_bytes - self.waiting_bytes) // 2
 
     @property
     def waiting_bytes(self) -> int:
-        return self.layout.buffer_bytes // BUFFER_PARTS
+        return self.setup.buffer_bytes // BUFFER_PARTS
 
     def steps_after(self, epoch: int, over: History) -> int:
         return self._batches(epoch, over).steps
@@ -93,33 +93,33 @@ def least_buffer(extents: Extents, membership: Membership | None) -> int:
 def make_schedule(
     extents: Extents,
     order: Order,
-    layout: Layout,
+    setup: Setup,
     rank: int,
     selection: Selection | None,
     membership: Membership | None,
 ) -> Schedule:
     if membership is None:
-        return Schedule(extents, order, layout, rank, selection)
-    return BucketSchedule(extents, order, layout, rank, selection, membership=membership)
+        return Schedule(extents, order, setup, rank, selection)
+    return BucketSchedule(extents, order, setup, rank, selection, membership=membership)
 
 
 def _plan_batches(schedule: BucketSchedule, epoch: int, over: History) -> "_Batches":
-    order, first = schedule.order, over[0][0] if over else schedule.layout
-    alone = Layout(1, 1, 2 * first.buffer_bytes // BUFFER_PARTS)
+    order, first = schedule.order, over[0][0] if over else schedule.setup
+    alone = Setup(1, 1, 2 * first.buffer_bytes // BUFFER_PARTS)
     plain = Schedule(
         schedule.extents, replace(order, drop_last=False), alone, 0, schedule.selection
     )
     windows = [window for _, window in plain.epoch_order(epoch, ()).windows(0)]
     sequence = _Sequence(epoch, windows, schedule.membership)
 
-    def cut(number: int, unread: SampleSet, layout: Layout) -> _Batches:
+    def cut(number: int, unread: SampleSet, setup: Setup) -> _Batches:
         key = randomness.key("buckets", order.seed, epoch, number) if order.shuffle else None
-        return _Batches(sequence, unread, layout, order.drop_last, key)
+        return _Batches(sequence, unread, setup, order.drop_last, key)
 
     unread = SampleSet(int(sequence.bucket_edges[-1]))
-    for number, (layout, steps) in enumerate(over):
-        unread = cut(number, unread, layout).unread_after(steps)
-    return cut(len(over), unread, schedule.layout)
+    for number, (setup, steps) in enumerate(over):
+        unread = cut(number, unread, setup).unread_after(steps)
+    return cut(len(over), unread, schedule.setup)
 
 
 class _Sequence:
@@ -155,20 +155,20 @@ class _Sequence:
 
 
 class _Batches:
-    """For one layout. A batch is a range of places in `unread`; `key` is None for stored order."""
+    """For one setup. A batch is a range of places in `unread`; `key` is None for stored order."""
 
     def __init__(
         self,
         sequence: _Sequence,
         unread: SampleSet,
-        layout: Layout,
+        setup: Setup,
         drop_last: bool,
         key: int | None,
     ) -> None:
         self._sequence, self._unread = sequence, unread
         firsts = unread.count_before(sequence.bucket_edges)
-        self.members, size = np.diff(firsts), layout.batch_size
-        counts = _batch_counts(self.members, layout, drop_last)
+        self.members, size = np.diff(firsts), setup.batch_size
+        counts = _batch_counts(self.members, setup, drop_last)
         self.left_out = np.maximum(self.members - counts * size, 0)
         cuts = map(_cuts, self.members - self.left_out, counts, itertools.repeat(size))
         edges = [first + each for first, each in zip(firsts, cuts, strict=False)]
@@ -188,8 +188,8 @@ class _Batches:
         self._due = sequence.window_of(unread.samples_at(lasts))
         self._order = np.lexsort((ties, self._due))
         self._turns = self._order.argsort()
-        self._split = Split(len(numbers), replace(layout, batch_size=1), drop_last=False)
-        self.steps, self.stretch = self._split.steps, self._split.stretch
+        self._partition = Partition(len(numbers), replace(setup, batch_size=1), drop_last=False)
+        self.steps, self.stretch = self._partition.steps, self._partition.stretch
 
     def sizes(self, rank: int) -> np.ndarray:
         own = self._of(rank)
@@ -207,7 +207,7 @@ class _Batches:
 
     def unread_after(self, steps: int) -> SampleSet:
         """What is left when every rank has taken `steps`."""
-        ranks = range(self._split.layout.world_size)
+        ranks = range(self._partition.setup.world_size)
         read = np.concatenate([self._of(rank)[:steps] for rank in ranks])
         starts, lasts = map(self._unread.samples_at, (self._starts[read], self._stops[read] - 1))
         return self._unread.without([(starts, lasts + 1)])
@@ -227,15 +227,15 @@ class _Batches:
         return tickets.compress(wanted)
 
 
-def _batch_counts(members: np.ndarray, layout: Layout, drop_last: bool) -> np.ndarray:
+def _batch_counts(members: np.ndarray, setup: Setup, drop_last: bool) -> np.ndarray:
     """For each bucket, so that all ranks get as many. The largest buckets make up for the rest."""
     if drop_last:
-        counts = members // layout.batch_size
-        for _ in range(counts.sum() % layout.world_size):
+        counts = members // setup.batch_size
+        for _ in range(counts.sum() % setup.world_size):
             counts[counts.argmax()] -= 1
         return counts
-    counts = -(-members // layout.batch_size)
-    for _ in range(min(-counts.sum() % layout.world_size, (members - counts).sum())):
+    counts = -(-members // setup.batch_size)
+    for _ in range(min(-counts.sum() % setup.world_size, (members - counts).sum())):
         counts[(members / (counts + 1)).argmax()] += 1
     return counts
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardkit.plan.split import Layout
+from shardkit.plan.partition import Setup
 
 SLOTS = 2  # the buffer holds the window in use, and the next one arriving
 
@@ -49,12 +49,12 @@ class Extents:
         slot = buffer_bytes // SLOTS
         return slot if shuffle else min(slot, _ORDERED_WINDOW_BYTES + self.widest_gap)
 
-    def chunk_edges(self, layout: Layout, window_bytes: int, phase: int) -> np.ndarray:
+    def chunk_edges(self, setup: Setup, window_bytes: int, phase: int) -> np.ndarray:
         """The samples at which chunks start, and the count. Each chunk is smaller than a window."""
         chunk_bytes = min(
             _CHUNK_BYTES,
             (window_bytes - self.widest_gap) // _CHUNKS_PER_WINDOW,
-            self.size // (layout.world_size * _CHUNKS_PER_RANK),
+            self.size // (setup.world_size * _CHUNKS_PER_RANK),
         )
         chunk_bytes = max(chunk_bytes, 1)
         chunks = (self.positions + phase % chunk_bytes) // chunk_bytes

@@ -1,8 +1,8 @@
-"""The order of an epoch's unread samples, for one layout.
+"""The order of an epoch's unread samples, for one setup.
 
 Cut them into chunks, permute the chunks, give each rank a stretch of that sequence, and shuffle
 the samples of each window of chunks. An epoch has one such order, and one more each time that it
-is resumed with another layout.
+is resumed with another setup.
 """
 
 import functools
@@ -14,9 +14,9 @@ import numpy as np
 
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Partition
 from shardkit.plan.ranges import cover
 from shardkit.plan.sample_set import SampleSet
-from shardkit.plan.split import Split
 
 _WIDEST_GAP = 1024  # samples within one read of the index
 
@@ -51,18 +51,18 @@ class EpochOrder:
     """`key` seeds the shuffle; None keeps the stored order."""
 
     def __init__(
-        self, extents: Extents, unread: SampleSet, split: Split, epoch: int, key: int | None
+        self, extents: Extents, unread: SampleSet, partition: Partition, epoch: int, key: int | None
     ) -> None:
-        self._extents, self._unread, self._split = extents, unread, split
+        self._extents, self._unread, self._partition = extents, unread, partition
         self._epoch, self._key = epoch, key
-        self._window_bytes = extents.window_bytes(split.layout.buffer_bytes, key is not None)
+        self._window_bytes = extents.window_bytes(partition.setup.buffer_bytes, key is not None)
         # A dataset that fits in one window is shuffled perfectly: every rank reads all of it.
         self._whole = key is not None and extents.size <= self._window_bytes
         if self._whole:
             edges = np.arange(unread.count + 1)
         else:
             phase = 0 if key is None else randomness.key(key, "phase")
-            samples = extents.chunk_edges(split.layout, self._window_bytes, phase)
+            samples = extents.chunk_edges(partition.setup, self._window_bytes, phase)
             edges = unread.count_before(samples)
             edges = edges[np.diff(edges, prepend=-1) > 0]
         order = np.arange(len(edges) - 1)
@@ -79,7 +79,7 @@ class EpochOrder:
 
     def unread_after(self, steps: int) -> SampleSet:
         """What is left when every rank has taken `steps`."""
-        ranks = range(self._split.layout.world_size)
+        ranks = range(self._partition.setup.world_size)
         return self._unread.without(read for rank in ranks for read in self._read(rank, steps))
 
     def _window(self, starts: np.ndarray, stops: np.ndarray) -> Window:
@@ -89,7 +89,7 @@ class EpochOrder:
 
     def _read(self, rank: int, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Ranges that hold what the rank has had after `steps`, and no other unread sample."""
-        taken, finished = self._split.taken(rank, steps), []
+        taken, finished = self._partition.taken(rank, steps), []
         for starts, stops, count in self._window_chunks(rank):
             if taken < count:
                 samples = self._unread.within(starts, stops)
@@ -105,7 +105,7 @@ class EpochOrder:
 
     def _window_chunks(self, rank: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """For each window, its chunks as ranges of samples, and how many of those are unread."""
-        if not (stretch := self._split.stretch(rank)):
+        if not (stretch := self._partition.stretch(rank)):
             return
         counts, (starts, stops, sizes) = self._chunks(stretch)
         cuts = [0, len(starts)]

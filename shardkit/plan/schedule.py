@@ -9,23 +9,23 @@ from shardkit.plan import randomness
 from shardkit.plan.blend import Blend, BlendOrder
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import EpochOrder, Window
+from shardkit.plan.partition import Partition, Setup
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Selection
-from shardkit.plan.split import Layout, Split
 
-History = tuple[tuple[Layout, int], ...]
+History = tuple[tuple[Setup, int], ...]
 
 
 @dataclass(frozen=True)
 class Position:
-    """An epoch, and the steps taken in it under each layout. It is the same on all ranks."""
+    """An epoch, and the steps taken in it under each setup. It is the same on all ranks."""
 
     epoch: int = 0
     history: History = ()
 
-    def under(self, layout: Layout) -> tuple[History, int]:
-        """The steps taken under earlier layouts, and those already taken under `layout`."""
-        if self.history and self.history[-1][0] == layout:
+    def under(self, setup: Setup) -> tuple[History, int]:
+        """The steps taken under earlier setups, and those already taken under `setup`."""
+        if self.history and self.history[-1][0] == setup:
             return self.history[:-1], self.history[-1][1]
         return self.history, 0
 
@@ -43,7 +43,7 @@ class Order:
 class Schedule:
     extents: Extents
     order: Order
-    layout: Layout
+    setup: Setup
     rank: int
     selection: Selection | None = None  # by default, every sample once
 
@@ -54,72 +54,72 @@ class Schedule:
     @property
     def slot_bytes(self) -> int:
         """The most that a window may take."""
-        return self.extents.window_bytes(self.layout.buffer_bytes, self.order.shuffle)
+        return self.extents.window_bytes(self.setup.buffer_bytes, self.order.shuffle)
 
     def steps_left(self, position: Position) -> int:
-        over, steps = position.under(self.layout)
+        over, steps = position.under(self.setup)
         return self.steps_after(position.epoch, over) - steps
 
     def steps_after(self, epoch: int, over: History) -> int:
-        """How many this layout takes for what earlier ones have left of the epoch."""
-        return self._split(over).steps if over else self._whole_steps
+        """How many this setup takes for what earlier ones have left of the epoch."""
+        return self._partition(over).steps if over else self._whole_steps
 
     def advance(self, position: Position) -> Position:
         """The position one step on. An epoch's last step leads to the next epoch's start."""
         if self.steps_left(position) <= 1:
             return Position(position.epoch + 1)
-        over, steps = position.under(self.layout)
-        return Position(position.epoch, (*over, (self.layout, steps + 1)))
+        over, steps = position.under(self.setup)
+        return Position(position.epoch, (*over, (self.setup, steps + 1)))
 
     def batch_sizes(self, position: Position) -> Iterator[int]:
-        for _, over, taken in self._epochs(position, endless=self._split(()).steps > 0):
-            split = self._split(over)
-            for step in range(taken, split.steps):
-                yield split.taken(self.rank, step + 1) - split.taken(self.rank, step)
+        for _, over, taken in self._epochs(position, endless=self._partition(()).steps > 0):
+            partition = self._partition(over)
+            for step in range(taken, partition.steps):
+                yield partition.taken(self.rank, step + 1) - partition.taken(self.rank, step)
 
     def windows(self, position: Position) -> Iterator[Window]:
-        has_samples = bool(self._split(()).stretch(self.rank))
+        has_samples = bool(self._partition(()).stretch(self.rank))
         for epoch, over, taken in self._epochs(position, endless=has_samples):
-            skipped = self._split(over).taken(self.rank, taken)
+            skipped = self._partition(over).taken(self.rank, taken)
             for length, window in self.epoch_order(epoch, over).windows(self.rank):
                 if skipped < length:
                     yield window()[skipped:]
                 skipped = max(skipped - length, 0)
 
     def _epochs(self, position: Position, endless: bool) -> Iterator[tuple[int, History, int]]:
-        yield position.epoch, *position.under(self.layout)
+        yield position.epoch, *position.under(self.setup)
         if endless:
             for epoch in itertools.count(position.epoch + 1):
                 yield epoch, (), 0
 
     def epoch_order(self, epoch: int, over: History) -> EpochOrder | BlendOrder:
-        """The order of what the earlier layouts have left."""
+        """The order of what the earlier setups have left."""
         selection, shuffle, seed = self.selection, self.order.shuffle, self.order.seed
         blend = None
         if selection and selection.needs_blending(shuffle):
-            key, first = randomness.key("blend", seed, epoch), over[0][0] if over else self.layout
+            key, first = randomness.key("blend", seed, epoch), over[0][0] if over else self.setup
             blend = Blend(self.extents, selection, first, shuffle, key)
             unread = SampleSet(selection.epoch_length)
         else:
             unread = selection.choices[0].chosen if selection else SampleSet(self.extents.count)
 
-        def order(number: int, unread: SampleSet, layout: Layout) -> EpochOrder | BlendOrder:
+        def order(number: int, unread: SampleSet, setup: Setup) -> EpochOrder | BlendOrder:
             key = randomness.key("order", seed, epoch, number) if shuffle else None
-            split = Split(unread.count, layout, self.order.drop_last)
+            partition = Partition(unread.count, setup, self.order.drop_last)
             if blend:
-                return BlendOrder(blend, unread, split, epoch, key)
-            return EpochOrder(self.extents, unread, split, epoch, key)
+                return BlendOrder(blend, unread, partition, epoch, key)
+            return EpochOrder(self.extents, unread, partition, epoch, key)
 
-        for number, (layout, steps) in enumerate(over):
-            unread = order(number, unread, layout).unread_after(steps)
-        return order(len(over), unread, self.layout)
+        for number, (setup, steps) in enumerate(over):
+            unread = order(number, unread, setup).unread_after(steps)
+        return order(len(over), unread, self.setup)
 
     @functools.cached_property
     def _whole_steps(self) -> int:
-        return self._split(()).steps
+        return self._partition(()).steps
 
-    def _split(self, over: History) -> Split:
+    def _partition(self, over: History) -> Partition:
         samples = self.selection.epoch_length if self.selection else self.extents.count
-        for layout, steps in over:
-            samples = Split(samples, layout, self.order.drop_last).left(steps)
-        return Split(samples, self.layout, self.order.drop_last)
+        for setup, steps in over:
+            samples = Partition(samples, setup, self.order.drop_last).left(steps)
+        return Partition(samples, self.setup, self.order.drop_last)

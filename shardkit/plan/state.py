@@ -8,13 +8,13 @@ from typing import Any
 from shardkit.errors import DataError, ShardkitWarning, UsageError
 from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position
 from shardkit.plan.selection import Selection
-from shardkit.plan.split import Layout
 
 STATE_VERSION = 1
 MAX_WORLD_SIZE = 1 << 16
-_COLUMNS = [*(field.name for field in dataclasses.fields(Layout)), "steps"]
+_COLUMNS = [*(field.name for field in dataclasses.fields(Setup)), "steps"]
 
 
 def save_state(
@@ -33,7 +33,7 @@ def save_state(
         "epoch": position.epoch,
         # Lists, not dicts: torch.distributed.checkpoint would flatten those into keys that a
         # fresh reader's state does not have.
-        "history": [[*dataclasses.astuple(layout), steps] for layout, steps in position.history],
+        "history": [[*dataclasses.astuple(setup), steps] for setup, steps in position.history],
     }
 
 
@@ -65,18 +65,18 @@ def load_state(
     if not isinstance(state.get("history"), list | tuple):
         raise _damaged("'history' is not a list")
     _check_digests(digests, _digests(selection, membership if state["history"] else None))
-    epoch, history = _number(state, "epoch", 0), list[tuple[Layout, int]]()
+    epoch, history = _number(state, "epoch", 0), list[tuple[Setup, int]]()
     least = least_buffer(extents, membership)
     for entry in state["history"]:
         row = dict(zip(_COLUMNS, entry, strict=False)) if isinstance(entry, list | tuple) else None
         *sizes, steps = (_number(row, name, 1) for name in _COLUMNS)
-        layout = Layout(*sizes)
-        if layout.world_size > MAX_WORLD_SIZE or layout.buffer_bytes < least:
-            raise _damaged(f"no reader of this dataset has {layout}")
-        schedule = make_schedule(extents, order, layout, 0, selection, membership)
+        setup = Setup(*sizes)
+        if setup.world_size > MAX_WORLD_SIZE or setup.buffer_bytes < least:
+            raise _damaged(f"no reader of this dataset has {setup}")
+        schedule = make_schedule(extents, order, setup, 0, selection, membership)
         if steps >= schedule.steps_after(epoch, tuple(history)):
             raise _damaged("it counts more steps than the epoch has")
-        history.append((layout, steps))
+        history.append((setup, steps))
     return Position(epoch, tuple(history))
 
 

@@ -15,7 +15,7 @@ from shardkit.reading.threads import Call, ThreadPool
 _MOST_NAMED = 8
 
 
-class _Failure(Exception):
+class _FailedFunction(Exception):
     def __init__(self, name: str, rows: list[int]) -> None:
         self.name, self.rows = name, rows
 
@@ -58,7 +58,7 @@ class BatchFields:
         try:
             if self._call:
                 self._call.result()
-        except _Failure as failure:
+        except _FailedFunction as failure:
             cause, numbers = failure.__cause__, np.take(self._numbers, failure.rows).tolist()
             raise ShardkitError(
                 f"The function for the field {failure.name!r} failed on {self._named(numbers)}: "
@@ -82,7 +82,7 @@ class BatchFields:
             except BaseException as error:
                 fails = functools.partial(_fails, function)
                 alone = [row for row, value in enumerate(values) if fails([value])]
-                raise _Failure(name, alone or list(range(len(values)))) from error
+                raise _FailedFunction(name, alone or list(range(len(values)))) from error
 
     def _named(self, numbers: list[int]) -> str:
         names = [self._options.source.describe(number) for number in numbers[:_MOST_NAMED]]

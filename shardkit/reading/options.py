@@ -17,8 +17,8 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.plan.buckets import BucketSchedule, Membership, least_buffer, make_schedule
 from shardkit.plan.extents import SLOTS, Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Schedule
-from shardkit.plan.split import Layout
 from shardkit.reading import ranks
 from shardkit.reading.buckets import bucket_concerns
 from shardkit.reading.composition import Composition, by_shard
@@ -171,12 +171,12 @@ class ReaderOptions:
     def schedule(self) -> Schedule:
         """Asked afresh each time, as trainers often start their process group after the reader."""
         rank, world_size = ranks.find_rank(self.rank, self.world_size)
-        layout = Layout(world_size, self.batch_size, self.buffer_bytes)
+        setup = Setup(world_size, self.batch_size, self.buffer_bytes)
         selection = self.source.selection
-        return make_schedule(self.extents, self.order, layout, rank, selection, self.membership)
+        return make_schedule(self.extents, self.order, setup, rank, selection, self.membership)
 
     def thread_count(self) -> int:
-        return self.threads or ranks.share_of_cores(self.schedule().layout.world_size)
+        return self.threads or ranks.share_of_cores(self.schedule().setup.world_size)
 
     def keeps_cached(self, world_size: int) -> bool:
         if self.page_cache == "auto":

@@ -58,7 +58,7 @@ class Pipeline:
         self.decoders = open_decoders(options)
         self.decoder = self.decoders[0]  # the images'
         self.field_thread = threads.ThreadPool("fields", 1)
-        self._stages: Stages | None = None
+        self._prefetcher: Prefetcher | None = None
 
     @property
     def inherited(self) -> bool:
@@ -69,24 +69,24 @@ class Pipeline:
         # Two, as Ctrl-C can end a finalizer before its first line.
         self._finalizers = [weakref.finalize(owner, self.close) for _ in range(2)]
 
-    def stages_at(self, schedule: Schedule, position: Position) -> "Stages":
-        """The running stages, if they are about to deliver that very batch; else new ones."""
-        stages = self._stages
-        if not (stages and stages.is_at(schedule, position)):
+    def prefetcher_at(self, schedule: Schedule, position: Position) -> "Prefetcher":
+        """The running one, if it is about to deliver that very batch; else a new one."""
+        prefetcher = self._prefetcher
+        if not (prefetcher and prefetcher.is_at(schedule, position)):
             self.stop()
             if self._keep_cached is None:
-                self._keep_cached = self.options.keeps_cached(schedule.layout.world_size)
+                self._keep_cached = self.options.keeps_cached(schedule.setup.world_size)
             fetcher = Fetcher(self.options.source.indexes, self._keep_cached, self.meter)
-            stages = self._stages = Stages(self, fetcher, schedule, position)
+            prefetcher = self._prefetcher = Prefetcher(self, fetcher, schedule, position)
             with interrupts.deferred():
-                stages.start()
-        return stages
+                prefetcher.start()
+        return prefetcher
 
     def stop(self) -> None:
         with interrupts.deferred():
-            stages, self._stages = self._stages, None
-            if stages and not self.inherited:
-                stages.stop()
+            prefetcher, self._prefetcher = self._prefetcher, None
+            if prefetcher and not self.inherited:
+                prefetcher.stop()
 
     def stats(self) -> dict[str, Any]:
         page_cache = {None: self.options.page_cache, True: "keep", False: "drop"}
@@ -96,7 +96,7 @@ class Pipeline:
         return {
             **self.meter.summary(sum(each.busy_seconds() for each in self.decoders)),
             "buffer_bytes": self.options.buffer_bytes,
-            "buffer_used_bytes": self._stages.buffered_bytes() if self._stages else 0,
+            "buffer_used_bytes": self._prefetcher.buffered_bytes() if self._prefetcher else 0,
             "page_cache": page_cache[self._keep_cached],
             "decoder": self.decoder.name,
             "threads": self.decoder.threads,
@@ -115,7 +115,9 @@ class Pipeline:
                     finalizer.detach()
 
 
-class Stages:
+class Prefetcher:
+    """The stages at work ahead of the loop, from one position on."""
+
     def __init__(
         self, pipeline: Pipeline, fetcher: Fetcher, schedule: Schedule, position: Position
     ) -> None:

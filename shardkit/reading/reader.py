@@ -172,7 +172,7 @@ class Reader:
         step, schedule = whole_number("step", step, 0), self._options.schedule()
         if step and step >= (steps := schedule.steps_after(epoch, ())):
             raise UsageError(f"`step` must be less than the epoch's {steps} steps, not {step}.")
-        self._cursor.move_to(Position(epoch, ((schedule.layout, step),) if step else ()))
+        self._cursor.move_to(Position(epoch, ((schedule.setup, step),) if step else ()))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small JSON, the same on all ranks."""
@@ -213,7 +213,7 @@ class Reader:
         warn_if_undivided(self._options.world_size)
         pipeline, schedule = self._running_pipeline(), self._options.schedule()
         this_pass = self._cursor.begin_pass()
-        pipeline.stages_at(schedule, self._cursor.position)  # start reading now
+        pipeline.prefetcher_at(schedule, self._cursor.position)  # start reading now
         return self._batches(pipeline, schedule, this_pass)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -278,9 +278,9 @@ class Reader:
                 pipeline.stop()
 
     def _deliver(self, pipeline: Pipeline, schedule: Schedule) -> Batch:
-        stages = pipeline.stages_at(schedule, self._cursor.position)
-        batch = stages.next_batch()
-        self._cursor.delivered(stages.position)
+        prefetcher = pipeline.prefetcher_at(schedule, self._cursor.position)
+        batch = prefetcher.next_batch()
+        self._cursor.delivered(prefetcher.position)
         return batch
 
     def _running_pipeline(self) -> Pipeline:

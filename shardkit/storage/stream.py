@@ -21,7 +21,7 @@ class PendingRead(Protocol):
 Submit = Callable[[Callable[[], memoryview]], PendingRead]
 
 
-class Stream:
+class FileStream:
     """A file's first `size` bytes. It never goes back behind `position`.
 
     `submit` runs a call on another thread, and makes the stream read ahead. `progress` is told

@@ -22,8 +22,8 @@ from shardkit.format.manifest import FORMAT_VERSION
 from shardkit.inspection.verify import verify
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.split import Layout
 from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore
 
@@ -89,8 +89,8 @@ def planned_digest(count, shuffle):
     """The stored dataset is too small to show the sizes of chunks and windows; this is not."""
     marks = np.append(np.arange(0, count, 20), count)
     extents = Extents(marks, marks * 30_000)
-    position = Position(2, ((Layout(3, 256, 512 << 20), 5),))
-    schedule = Schedule(extents, Order(shuffle, 7, False), Layout(8, 128, 256 << 20), 5)
+    position = Position(2, ((Setup(3, 256, 512 << 20), 5),))
+    schedule = Schedule(extents, Order(shuffle, 7, False), Setup(8, 128, 256 << 20), 5)
     samples = [window.samples for window in itertools.islice(schedule.windows(position), 9)]
     return hashlib.sha256(np.concatenate(samples).astype("<i8").tobytes()).hexdigest()[:16]
 
@@ -109,25 +109,25 @@ def test_the_order_that_states_rely_on(count, shuffle, digest):
 
 
 def resumed_digest(seed):
-    """Every rank's rest of an epoch, after three changes of layout that `seed` picks."""
+    """Every rank's rest of an epoch, after three changes of setup that `seed` picks."""
     numbers = (int(word) for word in randomness.words(seed, np.arange(100)))
     count = 3000 + next(numbers) % 30_000
     marks = np.append(np.arange(0, count, 1 + next(numbers) % 9), count)
     extents = Extents(marks, marks * 30_000 + marks**2 % 20_000)
     order, position = Order(seed % 4 > 0, seed, seed % 3 == 0), Position(1)
     for _ in range(4):
-        layout = Layout(1 + next(numbers) % 9, 8 + next(numbers) % 30, 4 << 20 + next(numbers) % 10)
-        stopped, schedule = position, Schedule(extents, order, layout, 0)
+        setup = Setup(1 + next(numbers) % 9, 8 + next(numbers) % 30, 4 << 20 + next(numbers) % 10)
+        stopped, schedule = position, Schedule(extents, order, setup, 0)
         steps = 1 + next(numbers) % (schedule.steps_left(position) // 2)
-        position = Position(1, (*position.history, (layout, steps)))
+        position = Position(1, (*position.history, (setup, steps)))
     digest = hashlib.sha256()
-    for rank in range(layout.world_size):
-        windows = Schedule(extents, order, layout, rank).windows(stopped)
+    for rank in range(setup.world_size):
+        windows = Schedule(extents, order, setup, rank).windows(stopped)
         for window in itertools.takewhile(lambda window: window.epoch == 1, windows):
             digest.update(window.samples.astype("<i8").tobytes() + repr(window.reads).encode())
     return digest.digest()
 
 
-def test_the_order_after_several_changes_of_layout():
+def test_the_order_after_several_changes_of_setup():
     digest = hashlib.sha256(b"".join(map(resumed_digest, range(40))))
     assert digest.hexdigest()[:16] == "e06cd455a5f4c060"  # from the release

@@ -10,18 +10,18 @@ from support.planning import (
     advanced,
     batches,
     even_extents,
-    layouts,
     orders,
     selections,
+    setups,
 )
 
 from shardkit import UsageError
 from shardkit.plan import weights
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.selection import Choice, Selection, random_share
-from shardkit.plan.split import Layout
 from shardkit.plan.state import load_state, save_state
 
 SHUFFLED = Order(True, 0, False)
@@ -29,12 +29,12 @@ SHUFFLED = Order(True, 0, False)
 
 @settings(max_examples=120)
 @given(selections(), orders, st.integers(0, 3), st.data())
-def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, data):
+def test_exact_counts_in_step_through_changes_of_setup(case, order, changes, data):
     extents, selection, wanted = case
     position, seen = Position(1), []
     for left_to_make in range(changes, -1, -1):
-        layout = data.draw(layouts(extents))
-        ranks = [Schedule(extents, order, layout, r, selection) for r in range(layout.world_size)]
+        setup = data.draw(setups(extents))
+        ranks = [Schedule(extents, order, setup, r, selection) for r in range(setup.world_size)]
         (left,) = {schedule.steps_left(position) for schedule in ranks}
         steps = data.draw(st.integers(0, max(left - 1, 0))) if left_to_make else left
         for schedule in ranks:
@@ -45,7 +45,7 @@ def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, da
     assert (counts <= np.ceil(wanted)).all()
     missing = round(round(wanted.sum(), 6)) - len(seen)
     if order.drop_last:
-        assert 0 <= missing < layout.world_size * layout.batch_size
+        assert 0 <= missing < setup.world_size * setup.batch_size
     else:
         assert missing == 0 and (counts >= np.floor(wanted)).all()
     if not (order.shuffle or changes):
@@ -56,9 +56,9 @@ def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, da
 @given(selections(), orders, st.data())
 def test_resuming_gives_the_identical_rest_of_the_run(case, order, data):
     extents, selection, _ = case
-    layout = data.draw(layouts(extents))
-    rank = data.draw(st.integers(0, layout.world_size - 1))
-    schedule = Schedule(extents, order, layout, rank, selection)
+    setup = data.draw(setups(extents))
+    rank = data.draw(st.integers(0, setup.world_size - 1))
+    schedule = Schedule(extents, order, setup, rank, selection)
     total = 2 * schedule.steps_per_epoch
     stop = data.draw(st.integers(0, total))
     rest = batches(schedule, advanced(schedule, Position(), stop), total - stop)
@@ -83,9 +83,9 @@ def test_counts_are_exact_across_blocks_and_parts():
 def whole_epoch(choices, ranks):
     """Each rank's windows."""
     extents = Extents.end_to_end([even_extents(each.chosen.limit) for each in choices])
-    layout, selection = Layout(ranks, 32, 64 << 20), Selection(choices)
+    setup, selection = Setup(ranks, 32, 64 << 20), Selection(choices)
     for rank in range(ranks):
-        windows = Schedule(extents, SHUFFLED, layout, rank, selection).windows(Position())
+        windows = Schedule(extents, SHUFFLED, setup, rank, selection).windows(Position())
         yield [each.samples for each in itertools.takewhile(lambda w: w.epoch == 0, windows)]
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.planning import advanced, batches, even_extents, layouts, orders, selections
+from support.planning import advanced, batches, even_extents, orders, selections, setups
 
 from shardkit import UsageError
 from shardkit.plan.buckets import BUFFER_PARTS, Membership, make_schedule
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position
-from shardkit.plan.split import Layout
 from shardkit.plan.state import load_state, save_state
 
 SHARES = [0.6, 0.3, 0.08, 0.02, 0]
@@ -23,23 +23,23 @@ def membership(count, shares=SHARES, seed=0):
     return Membership(buckets.astype(np.uint8), len(shares))
 
 
-def all_ranks(extents, order, layout, selection, members):
-    ranks = range(layout.world_size)
-    return [make_schedule(extents, order, layout, rank, selection, members) for rank in ranks]
+def all_ranks(extents, order, setup, selection, members):
+    ranks = range(setup.world_size)
+    return [make_schedule(extents, order, setup, rank, selection, members) for rank in ranks]
 
 
-def roomy_layouts(extents):
-    return layouts(extents).map(lambda it: replace(it, buffer_bytes=it.buffer_bytes * BUFFER_PARTS))
+def roomy_setups(extents):
+    return setups(extents).map(lambda it: replace(it, buffer_bytes=it.buffer_bytes * BUFFER_PARTS))
 
 
 @settings(max_examples=60)
 @given(selections(), orders, st.integers(0, 2), st.data())
-def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, data):
+def test_exact_counts_in_step_through_changes_of_setup(case, order, changes, data):
     extents, selection, wanted = case
     members, position, seen = membership(extents.count), Position(1), []
     for left_to_make in range(changes, -1, -1):
-        layout = data.draw(roomy_layouts(extents))
-        ranks = all_ranks(extents, order, layout, selection, members)
+        setup = data.draw(roomy_setups(extents))
+        ranks = all_ranks(extents, order, setup, selection, members)
         (left,) = {schedule.steps_left(position) for schedule in ranks}
         steps = data.draw(st.integers(0, max(left - 1, 0))) if left_to_make else left
         unread, sizes = selection.epoch_length - len(seen), []
@@ -47,10 +47,10 @@ def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, da
             assert len({members.buckets[sample] for sample, _ in batch}) <= 1
             sizes.append(len(batch))
             seen += batch
-        assert len(sizes) == steps * layout.world_size
-        assert all(size <= layout.batch_size for size in sizes)
+        assert len(sizes) == steps * setup.world_size
+        assert all(size <= setup.batch_size for size in sizes)
         if order.drop_last:
-            assert set(sizes) <= {layout.batch_size}
+            assert set(sizes) <= {setup.batch_size}
         elif not left_to_make and unread >= len(sizes):
             assert all(sizes)
         position = advanced(ranks[0], position, steps)
@@ -59,7 +59,7 @@ def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, da
     assert (counts <= np.ceil(wanted)).all()
     missing = selection.epoch_length - len(seen)
     if order.drop_last:
-        assert missing < layout.batch_size * (len(SHARES) + layout.world_size)
+        assert missing < setup.batch_size * (len(SHARES) + setup.world_size)
         assert changes or missing == ranks[0].census(1)[1].sum()
     else:
         assert missing == 0 and (counts >= np.floor(wanted)).all()
@@ -69,9 +69,9 @@ def test_exact_counts_in_step_through_changes_of_layout(case, order, changes, da
 @given(selections(), orders, st.data())
 def test_resuming_gives_the_same_batches(case, order, data):
     extents, selection, _ = case
-    layout = data.draw(roomy_layouts(extents))
+    setup = data.draw(roomy_setups(extents))
     schedule = data.draw(
-        st.sampled_from(all_ranks(extents, order, layout, selection, membership(extents.count)))
+        st.sampled_from(all_ranks(extents, order, setup, selection, membership(extents.count)))
     )
     steps = schedule.steps_per_epoch + 2
     stop = data.draw(st.integers(0, schedule.steps_per_epoch))
@@ -83,8 +83,8 @@ def test_resuming_gives_the_same_batches(case, order, data):
 def large(drop_last=False, world_size=4):
     count = 40_000
     members = membership(count, [0.7, 0.28, 0.019, 0.001])
-    layout = Layout(world_size, 16, 256 << 20)
-    return members, all_ranks(even_extents(count), Order(True, 0, drop_last), layout, None, members)
+    setup = Setup(world_size, 16, 256 << 20)
+    return members, all_ranks(even_extents(count), Order(True, 0, drop_last), setup, None, members)
 
 
 def test_nearly_every_sample_is_read_with_its_neighbours():
@@ -116,7 +116,7 @@ def test_a_rare_bucket_comes_on_any_rank_at_any_time_and_whole(drop_last):
 
 def test_other_buckets_are_refused_only_within_an_epoch():
     extents, order = even_extents(100), Order(True, 0, False)
-    ours, within = membership(100), Position(1, ((Layout(1, 4, 10**7), 2),))
+    ours, within = membership(100), Position(1, ((Setup(1, 4, 10**7), 2),))
     for theirs in (membership(100, seed=1), None):
         between = save_state(Position(1), "id", order, None, theirs)
         assert load_state(between, "id", order, extents, None, ours) == Position(1)

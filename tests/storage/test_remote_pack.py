@@ -150,7 +150,7 @@ def test_of_many_who_ask_at_once_one_gets_the_lease(bucket, monkeypatch):
 
     with Front(atomically) as front:
         folder = open_store(f"{bucket.url}/x", bucket.through(front))
-        (holder,) = filter(None, folder.each(acquire, [lease.Lease(folder) for _ in range(6)]))
+        (holder,) = filter(None, folder.each(acquire, [folder.lock() for _ in range(6)]))
         holder.release()
     assert not bucket.contents("x")
 
@@ -162,7 +162,7 @@ def test_a_server_without_conditional_writes_still_gives_the_lease(bucket):
         return (501, {}, b"") if "If-None-Match" in headers else ask(method, target, headers, body)
 
     with Front(plain) as front:
-        held = lease.Lease(open_store(f"{bucket.url}/x", bucket.through(front)))
+        held = open_store(f"{bucket.url}/x", bucket.through(front)).lock()
         held.acquire()
         assert list(bucket.contents("x")) == ["lock-0"]
         assert any("If-None-Match" in request[2] for request in front.requests)
@@ -171,7 +171,7 @@ def test_a_server_without_conditional_writes_still_gives_the_lease(bucket):
 
 def test_a_second_pack_is_refused_while_the_first_lives(bucket, source, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
-    first = lease.Lease(open_store(f"{bucket.url}/out/.packing", bucket.options))
+    first = open_store(f"{bucket.url}/out/.packing", bucket.options).lock()
     first.acquire()
     with pytest.raises(ShardkitError, match="Another pack is writing"):
         pack_into(bucket, source, overwrite=True)

@@ -1,4 +1,4 @@
-"""Made-up datasets and layouts for the planner's tests."""
+"""Made-up datasets and setups for the planner's tests."""
 
 import itertools
 import json
@@ -8,11 +8,11 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.ranges import expand
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.schedule import Order
 from shardkit.plan.selection import Choice, Selection
-from shardkit.plan.split import Layout
 from shardkit.plan.state import load_state, save_state
 
 orders = st.builds(Order, st.booleans(), st.integers(0, 9), st.booleans())
@@ -29,10 +29,10 @@ def datasets(draw):
     return Extents(marked, positions[marked]), positions
 
 
-def layouts(extents):
+def setups(extents):
     spare = st.sampled_from([0, 5000, 50_000, 300_000, 10**9])
     buffers = spare.map(lambda extra: extents.smallest_buffer + extra)
-    return st.builds(Layout, st.integers(1, 9), st.integers(1, 20), buffers)
+    return st.builds(Setup, st.integers(1, 9), st.integers(1, 20), buffers)
 
 
 def even_extents(count, size=30_000):

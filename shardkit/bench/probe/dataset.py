@@ -21,8 +21,8 @@ from shardkit.format.index import Index
 from shardkit.format.manifest import Shard
 from shardkit.imaging.crops import Buckets
 from shardkit.plan.extents import Extents
+from shardkit.plan.partition import Setup
 from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.split import Layout
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.reading.fetch import Fetcher, WindowSlot
@@ -31,7 +31,7 @@ from shardkit.reading.reader import Reader
 from shardkit.reading.stats import Meter
 from shardkit.storage import LocalStore, Store
 from shardkit.storage.machine import memory_for_cache, usable_cores
-from shardkit.storage.stream import Stream
+from shardkit.storage.stream import FileStream
 from shardkit.text import counted
 
 BUFFER_BYTES: int = inspect.signature(Reader).parameters["buffer_bytes"].default
@@ -127,9 +127,9 @@ def measure_decoding(
 
 def fetch_as_reader(index: Index, extents: Extents, tally: Tally) -> None:
     """A shuffling Reader's plan and fetcher, without its decoder."""
-    layout = Layout(tally.ranks, BATCH_SIZE, max(BUFFER_BYTES, extents.smallest_buffer))
-    schedule = Schedule(extents, Order(shuffle=True, seed=0, drop_last=False), layout, tally.rank)
-    slot = WindowSlot(extents.window_bytes(layout.buffer_bytes, shuffle=True))
+    setup = Setup(tally.ranks, BATCH_SIZE, max(BUFFER_BYTES, extents.smallest_buffer))
+    schedule = Schedule(extents, Order(shuffle=True, seed=0, drop_last=False), setup, tally.rank)
+    slot = WindowSlot(extents.window_bytes(setup.buffer_bytes, shuffle=True))
     slot.reserve(extents.size // tally.ranks)
     meter = _TallyMeter(tally, extents.count / extents.size)
     with contextlib.closing(Fetcher([index], False, meter)) as fetcher:
@@ -199,7 +199,7 @@ def read_as_webdataset(index: Index, tally: Tally) -> None:
 def _open(store: Store, shard: Shard) -> Any:
     if isinstance(store, LocalStore):
         return open(store.describe(shard.name), "rb")  # just as the library opens a path
-    stream = Stream(store, shard.name, shard.size)
+    stream = FileStream(store, shard.name, shard.size)
 
     def read(size: int) -> bytes:
         return bytes(stream.span(stream.position, min(size, shard.size - stream.position)))

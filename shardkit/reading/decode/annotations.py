@@ -65,7 +65,7 @@ def unpack(views: list[dict[str, Any]], has_views: bool) -> dict[str, Any]:
 
 
 @dataclass
-class _Sample:
+class _AnnotatedSample:
     number: int
     size: tuple[int, int]
     members: dict[str, bytes]
@@ -77,7 +77,7 @@ class _Sample:
 class _Annotations(BatchBuilder):
     def __init__(self, decoder: AnnotationDecoder, count: int) -> None:
         self._decoder, self._options, self._count = decoder, decoder.options, count
-        self._samples: list[_Sample] = []
+        self._samples: list[_AnnotatedSample] = []
         self._calls: list[threads.Call[None]] = []
         self._stacks: dict[int, np.ndarray] = {}
 
@@ -92,7 +92,9 @@ class _Annotations(BatchBuilder):
             programs = [each[row] for each in part.programs]
             masks = [self._room(*each) for each in enumerate(programs) if options.masks]
             number = int(part.indices[row])
-            self._samples.append(_Sample(number, (height, width), members, programs, masks, []))
+            self._samples.append(
+                _AnnotatedSample(number, (height, width), members, programs, masks, [])
+            )
         pixels = sum(int(value_counts(each).max()) // 3 for each in part.programs)
         step = max(_PIXELS_PER_CALL // pixels, 1) if options.masks else len(part)
         for at in range(first, len(self._samples), step):
@@ -126,7 +128,7 @@ class _Annotations(BatchBuilder):
             self._stacks[view] = values[: self._count * math.prod(shape)].reshape(-1, *shape)
         return self._stacks[view]
 
-    def _work(self, samples: list[_Sample]) -> None:
+    def _work(self, samples: list[_AnnotatedSample]) -> None:
         started = time.perf_counter()
         for sample in samples:
             try:
@@ -138,7 +140,7 @@ class _Annotations(BatchBuilder):
                 raise BadSample(sample.number, str(error)) from error
         self._decoder.seconds += time.perf_counter() - started
 
-    def _move_mask(self, sample: _Sample) -> None:
+    def _move_mask(self, sample: _AnnotatedSample) -> None:
         data = sample.members.pop(MASK, b"")
         if (shape := mask_shape(data)) != sample.size:
             raise ValueError(
@@ -149,7 +151,7 @@ class _Annotations(BatchBuilder):
         for program, out in zip(sample.programs, sample.masks, strict=True):
             move_mask(mask, program, self._options.mask_fill, out)
 
-    def _move_boxes(self, sample: _Sample) -> None:
+    def _move_boxes(self, sample: _AnnotatedSample) -> None:
         boxes, labels = decode_boxes(sample.members.pop(BOXES, b""))
         for program, view in zip(sample.programs, self._options.augmentations, strict=True):
             moved = move_boxes(boxes, program)

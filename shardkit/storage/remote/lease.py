@@ -14,22 +14,22 @@ import secrets
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shardkit.errors import ShardkitWarning
 from shardkit.storage.remote.retries import Unsupported
-from shardkit.storage.store import Taken
-
-if TYPE_CHECKING:
-    from shardkit.storage.remote.store import RemoteStore
+from shardkit.storage.store import Folder, Taken
 
 BEAT_SECONDS = 3.0
 _BEATS_MISSED = 10
 
 
 class Lease:
-    def __init__(self, folder: "RemoteStore") -> None:
+    """`create` writes a file of the folder, or raises FileExistsError if it is there."""
+
+    def __init__(self, folder: Folder, create: Callable[[str, bytes], None]) -> None:
+        self._create = create
         self._folder, self._owner, self._name = folder, secrets.token_hex(8), ""
         self._released = threading.Event()
         self._beater = threading.Thread(target=self._beat, name="shardkit-lease", daemon=True)
@@ -41,7 +41,7 @@ class Lease:
         self._name = f"lock-{numbers[-1] + 1 if numbers else 0}"
         try:
             with contextlib.suppress(FileExistsError):  # it may be ours, if an answer was lost
-                self._folder.put(self._name, self._note(), exclusive=True)
+                self._create(self._name, self._note())
         except Unsupported:  # then the last writer wins, and the others see that as they check
             self._folder.put(self._name, self._note())
         self.check()

@@ -8,20 +8,18 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardkit.storage.remote.requester import Requester
 from shardkit.storage.urls import Url
 from shardkit.storage.waiting import Waits
-
-if TYPE_CHECKING:
-    from shardkit.storage.remote.store import RemoteStore
 
 PART_BYTES = 16 << 20
 LARGEST_COPY = 5 * 10**9  # in one request
 _MOST_PARTS = 10_000
 
 
-def upload(store: "RemoteStore", url: Url, size: int, read: Callable[[int, int], bytes]) -> None:
+def upload(store: Requester, url: Url, size: int, read: Callable[[int, int], bytes]) -> None:
     """`read(start, stop)` gives a part's bytes."""
 
     def send(start: int, stop: int, **part: Any) -> Any:
@@ -33,7 +31,7 @@ def upload(store: "RemoteStore", url: Url, size: int, read: Callable[[int, int],
         _in_parts(store, url, size, send)
 
 
-def copy(store: "RemoteStore", source: Url, url: Url, size: int) -> None:
+def copy(store: Requester, source: Url, url: Url, size: int) -> None:
     ask = partial(store.s3, url=url, CopySource={"Bucket": source.host, "Key": source.path[1:]})
 
     def send(start: int, stop: int, **part: Any) -> Any:
@@ -47,7 +45,7 @@ def copy(store: "RemoteStore", source: Url, url: Url, size: int) -> None:
         _in_parts(store, url, size, send)
 
 
-def abort_unfinished(store: "RemoteStore", url: Url, *, folder: bool = False) -> None:
+def abort_unfinished(store: Requester, url: Url, *, folder: bool = False) -> None:
     """Abort the uploads to a file, or into a folder, as far as the credentials allow."""
     prefix, marker = url.path[1:] + "/" * folder, dict[str, Any]()
     with contextlib.suppress(OSError):
@@ -61,7 +59,7 @@ def abort_unfinished(store: "RemoteStore", url: Url, *, folder: bool = False) ->
             marker = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
 
 
-def _in_parts(store: "RemoteStore", url: Url, size: int, send: Callable[..., Any]) -> None:
+def _in_parts(store: Requester, url: Url, size: int, send: Callable[..., Any]) -> None:
     step = max(PART_BYTES, -(-size // _MOST_PARTS))
     tries, upload_id = 0, None
 
@@ -101,7 +99,7 @@ def _all(calls: list[partial[Any]], at_once: int) -> list[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _complete(store: "RemoteStore", url: Url, upload_id: str, tags: list[str]) -> None:
+def _complete(store: Requester, url: Url, upload_id: str, tags: list[str]) -> None:
     parts = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]}
     try:
         store.s3(
@@ -117,6 +115,6 @@ def _complete(store: "RemoteStore", url: Url, upload_id: str, tags: list[str]) -
         raise
 
 
-def _abort(store: "RemoteStore", url: Url, upload_id: str) -> None:
+def _abort(store: Requester, url: Url, upload_id: str) -> None:
     with contextlib.suppress(OSError):
         store.s3("abort_multipart_upload", url, UploadId=upload_id)

@@ -4,19 +4,17 @@ import contextlib
 import io
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkit.storage.remote import multipart
 from shardkit.storage.remote.clients import Client, HttpError
+from shardkit.storage.remote.requester import Requester
 from shardkit.storage.urls import Url
-
-if TYPE_CHECKING:
-    from shardkit.storage.remote.store import RemoteStore
 
 _DONE, _UNFINISHED = (200, 201), 308
 
 
-def upload(store: "RemoteStore", url: Url, size: int, read: Callable[[int, int], bytes]) -> None:
+def upload(store: Requester, url: Url, size: int, read: Callable[[int, int], bytes]) -> None:
     """`read(start, stop)` gives a part's bytes."""
     from gcsfs.core import initiate_upload
 
@@ -25,14 +23,16 @@ def upload(store: "RemoteStore", url: Url, size: int, read: Callable[[int, int],
     try:
         while kept < size:
             data = read(kept, min(kept + multipart.PART_BYTES, size))
-            kept = store.request(_Part(session, kept, data, size), store.seconds_to_send(len(data)))
+            kept = store.request(
+                _PartUpload(session, kept, data, size), store.seconds_to_send(len(data))
+            )
     except BaseException:
         with contextlib.suppress(OSError):
             store.request(lambda client: _ask(client, "DELETE", session, {}, b""))
         raise
 
 
-class _Part:
+class _PartUpload:
     """A call is one try. It returns how many of the object's bytes the server has."""
 
     def __init__(self, session: str, start: int, data: bytes, size: int) -> None:

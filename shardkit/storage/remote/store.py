@@ -2,51 +2,29 @@
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import os
 import tempfile
 import warnings
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar, cast
+from typing import Any, BinaryIO, Self, TypeVar
 
 from shardkit.errors import ShardkitWarning, UsageError
 from shardkit.storage.remote import multipart, resumable
-from shardkit.storage.remote.clients import Client, Redirects, S3Client, client_for
+from shardkit.storage.remote.clients import Client
 from shardkit.storage.remote.lease import Lease
-from shardkit.storage.remote.network import Connection, filesystem_class, network
-from shardkit.storage.remote.retries import OutOfRange, Retries
+from shardkit.storage.remote.requester import SLOW, Requester
+from shardkit.storage.remote.retries import OutOfRange
 from shardkit.storage.store import Folder, ShortRead, Versions
 from shardkit.storage.urls import WEB, Url
 
 T = TypeVar("T")
 
-_SLOWEST_UPLOAD = 100_000  # bytes a second
-_SLOW = 20  # timeouts, for a server to copy or to join an object
 
-
-class RemoteStore(Folder):
-    """It holds only its address and options: connections belong to the process."""
-
-    def __init__(self, url: Url, options: Mapping[str, Any] | None = None) -> None:
-        if not isinstance(options, Mapping | None):
-            raise UsageError(f"`storage_options` must be a dict, not {type(options).__name__}.")
-        filesystem_class(url)
-        self.url, self.location, self._options = url, str(url), dict(options or {})
-        self.parallel_reads = int(self._own_option("parallel_reads", 32, least=1))
-        self._timeout = self._own_option("request_timeout", 30, least=0.001)
-        self._retries = Retries(self._own_option("max_retries", 8, least=0))
-        if url.scheme == "s3":
-            self.parallel_parts = int(self._own_option("max_concurrency", 4, least=1))
-        self._warned = False
-        # Not the process's: a dataset that is opened anew must be found where it is now.
-        self._redirects: Redirects = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_redirects": {}}  # they may be signed
+class RemoteStore(Requester, Folder):
+    _warned = False
 
     def size(self, name: str) -> int:
         return self.request(lambda client: client.size(self.url / name))
@@ -119,12 +97,9 @@ class RemoteStore(Folder):
             seconds = self.seconds_to_send(size)
             self.request(lambda c: c.call("put_file", os.fspath(path), c.path(url)), seconds)
 
-    def put(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
-        """If `exclusive`, the server refuses to replace a file: FileExistsError."""
-        url = self.url / name
-        if exclusive or not self._write_in_parts(url, len(data), lambda a, b: data[a:b]):
-            mode = {"mode": "create"} if exclusive else {}
-            self._call("pipe_file", name, data, seconds=self.seconds_to_send(len(data)), **mode)
+    def put(self, name: str, data: bytes) -> None:
+        if not self._write_in_parts(self.url / name, len(data), lambda a, b: data[a:b]):
+            self._call("pipe_file", name, data, seconds=self.seconds_to_send(len(data)))
 
     def get(self, name: str) -> bytes:
         """A small file. From a bucket it comes in one request, so that it may change meanwhile."""
@@ -138,7 +113,7 @@ class RemoteStore(Folder):
             multipart.copy(self, self.url / name, target.url / new_name, self.size(name))
         else:
             new_path = self._client().path(target.url / new_name)
-            self._call("cp_file", name, new_path, seconds=_SLOW * self._timeout)
+            self._call("cp_file", name, new_path, seconds=SLOW * self._timeout)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -154,45 +129,15 @@ class RemoteStore(Folder):
                 self.child(name).remove_all()
 
     def lock(self) -> Lease:
-        return Lease(self)
+        return Lease(self, self._create)
 
     def each(self, work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """`map`, with the waits for the server overlapping."""
         with ThreadPoolExecutor(self.parallel_reads) as pool:
             return list(pool.map(work, items))
 
-    def request(
-        self,
-        attempt: Callable[[Client], Awaitable[T]],
-        seconds: float = 0,
-        progress: Callable[[], int] | None = None,
-    ) -> T:
-        """With retries. Each try gets `seconds`, unless it has `progress` and times itself."""
-        seconds = seconds or self._timeout
-        connection = self._connect(renew=not self._retries.answered)
-
-        async def once() -> T:
-            async with asyncio.timeout(None if progress else seconds):
-                return await attempt(client_for(self.url, connection.fs, self._redirects))
-
-        def renew() -> bool:
-            nonlocal connection
-            old, connection = connection, self._connect(renew=True)
-            return connection is not old
-
-        return self._retries.run(
-            lambda: network().run(once()), self.url, seconds, renew=renew, progress=progress or int
-        )
-
-    def s3(
-        self, method: str, url: Url, *, sending: int = 0, slow: bool = False, **more: Any
-    ) -> Any:
-        """One of botocore's methods, with retries."""
-        seconds = _SLOW * self._timeout if slow else self.seconds_to_send(sending)
-        return self.request(lambda c: cast(S3Client, c).request(method, url, **more), seconds)
-
-    def seconds_to_send(self, size: int) -> float:
-        return self._timeout + size / _SLOWEST_UPLOAD
+    def _create(self, name: str, data: bytes) -> None:
+        self._call("pipe_file", name, data, seconds=self.seconds_to_send(len(data)), mode="create")
 
     def _write_in_parts(self, url: Url, size: int, read: Callable[[int, int], bytes]) -> bool:
         """False if the file is left to fsspec, as it is for gcsfs to check its `consistency`."""
@@ -204,30 +149,6 @@ class RemoteStore(Folder):
         else:
             return False
         return True
-
-    def _at(self, url: Url) -> Self:
-        other = copy.copy(self)
-        other.url, other.location = url, str(url)
-        other._retries = copy.copy(self._retries)
-        return other
-
-    def _call(
-        self, method: str, name: str, *arguments: Any, seconds: float = 0, **options: Any
-    ) -> Any:
-        url = self.url / name
-        return self.request(lambda c: c.call(method, c.path(url), *arguments, **options), seconds)
-
-    def _client(self) -> Client:
-        return client_for(self.url, self._connect().fs, self._redirects)
-
-    def _connect(self, renew: bool = False) -> Connection:
-        return network().connect(self.url, self._options, 2 * self.parallel_reads, renew=renew)
-
-    def _own_option(self, name: str, default: float, least: float) -> float:
-        value = self._options.pop(name, default)
-        if isinstance(value, bool) or not (isinstance(value, Real) and least <= float(value) < 1e9):
-            raise UsageError(f"The storage option {name} must be {least} or more, not {value!r}.")
-        return float(value)
 
 
 class _Download:

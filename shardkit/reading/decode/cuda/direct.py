@@ -114,7 +114,7 @@ class _Region(NamedTuple):
         return cls(byte // dtype.itemsize, (byte + room) // dtype.itemsize, shape, levels, dtype)
 
 
-class _Stacked:
+class _StackedInSlot:
     """Pictures of one shape, end to end in a region that has room for all."""
 
     def __init__(self, region: _Region, shape: tuple[int, int]) -> None:
@@ -137,7 +137,7 @@ class _Stacked:
         )
 
 
-class _Listed:
+class _ListedInSlot:
     """Pictures of any shapes, end to end in a region as far as they fit."""
 
     def __init__(self, region: _Region) -> None:
@@ -177,7 +177,8 @@ class _Pictures(SlotBuilder):
         super().__init__(slot)
         self._pool, self._has_views = pool, has_views
         self._views = [
-            _Stacked(each, each.shape) if each.shape else _Listed(each) for each in regions
+            _StackedInSlot(each, each.shape) if each.shape else _ListedInSlot(each)
+            for each in regions
         ]
         self._labels, self._added = np.empty(count, np.int64), 0
         self._overflows = False
@@ -239,7 +240,7 @@ class _Pictures(SlotBuilder):
         outputs = [Output.in_new_memory(programs, view.region.levels) for view, programs in views]
         self._pool.decode_now(part, outputs)
         for view, output, each in zip(self._views, outputs, places, strict=True):
-            if isinstance(view, _Listed):
+            if isinstance(view, _ListedInSlot):
                 view.overflow += output.pictures()
             else:
                 self._slot.send(int(each[0]) * output.values.itemsize, output.values.view(np.uint8))

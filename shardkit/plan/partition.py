@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class Setup:
     """What may differ between the runs that read one epoch."""
 
     world_size: int
@@ -13,20 +13,20 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Split:
+class Partition:
     """Each rank takes a stretch of a sequence of `samples`, in the same number of steps."""
 
     samples: int
-    layout: Layout
+    setup: Setup
     drop_last: bool
 
     @property
     def steps(self) -> int:
-        whole, rest = divmod(self.samples, self.layout.world_size * self.layout.batch_size)
+        whole, rest = divmod(self.samples, self.setup.world_size * self.setup.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def stretch(self, rank: int) -> range:
-        world_size, batch_size = self.layout.world_size, self.layout.batch_size
+        world_size, batch_size = self.setup.world_size, self.setup.batch_size
         used = self.steps * world_size * batch_size if self.drop_last else self.samples
         each, extra = divmod(used, world_size)
         start = rank * each + min(rank, extra)
@@ -38,11 +38,11 @@ class Split:
         if count < self.steps:
             return min(steps, count)
         # Hold one sample back for each later step, so that none is empty.
-        return min(steps * self.layout.batch_size, count - (self.steps - steps))
+        return min(steps * self.setup.batch_size, count - (self.steps - steps))
 
     def left(self, steps: int) -> int:
         """How many samples no rank has had after `steps`."""
-        world_size = self.layout.world_size
+        world_size = self.setup.world_size
         longer = self.samples % world_size  # the first ranks may have one sample more
         first, last = self.taken(0, steps), self.taken(world_size - 1, steps)
         return self.samples - longer * first - (world_size - longer) * last
