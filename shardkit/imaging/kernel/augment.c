@@ -115,6 +115,7 @@ static void narrow(const uint32_t *words, uint8_t *pixels, int count) {
 /* Saturation or hue, a strip of words at a time; or for contrast, the sum of the greys. */
 INLINE uint64_t by_words(Operation operation, uint8_t *pixels, size_t count) {
     enum { STRIP = 1024 };
+
     _Alignas(64) uint32_t words[STRIP];
     uint64_t total = 0;
     for (size_t first = 0; first < count; first += STRIP, pixels += 3 * STRIP) {
@@ -307,9 +308,11 @@ INLINE void erase_inline(const Erase *erase, int format, uint8_t *out, int width
 SIMD static void operate_avx2(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
+
 WIDE static void operate_avx512(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
+
 SIMD static void erase_avx2(const Erase *erase, int format, uint8_t *out, int width) {
     erase_inline(erase, format, out, width);
 }

@@ -1,13 +1,15 @@
-/* The host's share of GPU decoding: stage.c prepares a round, launches.c lists its kernels,
- * and emulate.c runs them without a GPU. */
-#include "kernel.h"
+/* The host's share of GPU decoding: stage.c prepares a round, with layout.c for each header,
+ * launches.c lists its kernels, and emulate.c runs them without a GPU. */
+#include "scan.h"
 
 #include "../cuda/kernels/kernels.h"
 
 #define KERNEL_NUMBER(name, block) KERNEL_##name,
+
 enum { EACH_KERNEL(KERNEL_NUMBER) KERNELS };
 
 #define BLOCK_THREADS(name, block) block,
+
 INLINE int block_threads(int kernel) {
     return (int[]){EACH_KERNEL(BLOCK_THREADS)}[kernel];
 }
@@ -30,6 +32,13 @@ typedef struct {
 typedef struct {
     int kernel, blocks, rows, step; /* a grid has so many blocks in each of its rows */
 } Launch;
+
+typedef HuffmanCode Codes[2 * MAX_CHANNELS]; /* pairs of DC and AC */
+
+/* For a plain scan, and a picture that has its size and crop. False unless it is grey, YCbCr or
+ * RGB, in a sampling that libjpeg takes. */
+bool read_layout(Header *header, Picture *p);
+void read_codes(Header *header, Picture *p, Codes codes);
 
 /* Take as many of the job's tasks as fit, and at least one. Their sizes must have been checked. */
 void stage_round(Staging *staging, const Job *job);

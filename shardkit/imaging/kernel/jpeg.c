@@ -14,6 +14,7 @@ struct jpeg_entropy_decoder {
     void (*start_pass)(j_decompress_ptr);
     boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW *);
 };
+
 #define LAYOUT_IS_KNOWN (LIBJPEG_TURBO_VERSION_NUMBER < 4000000)
 
 #define IRREGULAR "the JPEG is irregular"

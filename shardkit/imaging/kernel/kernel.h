@@ -28,10 +28,13 @@
 
 #define NO_MEMORY "out of memory"
 #define WRONG_SIZE "the image's size differs from the index's"
+
 enum { MAX_SIDE = 65535, MAX_VIEWS = 256, MESSAGE_SIZE = 256 };
+
 enum { CODEC_PIXELS, CODEC_JPEG, CODEC_PNG };
 
 enum { PORTABLE, AVX2, AVX512 };
+
 extern int use_simd;
 
 static inline int best_simd(void) {
@@ -75,8 +78,10 @@ typedef struct {
 /* How pixels are filtered and stored: as bytes, through a 16-bit table, or as scaled floats. */
 typedef struct {
     int filter, item_size;
+
     union {
         uint16_t table[3][256];
+
         struct {
             float scale[3], bias[3];
         };

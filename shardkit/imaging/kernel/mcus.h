@@ -13,6 +13,7 @@ typedef struct {
 INLINE int length_of(Span span) {
     return span.end - span.first;
 }
+
 INLINE int divide_up(int count, int divisor) {
     return (count + divisor - 1) / divisor;
 }

@@ -25,8 +25,11 @@ enum {
     OP_ERASE,
     OP_COUNT
 };
+
 enum { EDGE_CONSTANT, EDGE_REPEAT, EDGE_REFLECT, EDGE_SYMMETRIC, EDGE_COUNT };
+
 enum { FORMAT_UINT8, FORMAT_FLOAT32, FORMAT_FLOAT16, FORMAT_BFLOAT16, FORMAT_COUNT };
+
 enum { MAX_RADIUS = 127, TAP_BITS = 10 };
 
 typedef struct {
@@ -64,6 +67,7 @@ typedef struct {
 
 typedef struct {
     int code;
+
     union {
         float factor; /* brightness, contrast, saturation, sharpness */
         int amount;   /* hue, posterize, solarize, lighten */
@@ -77,9 +81,11 @@ typedef struct {
 INLINE bool changes_levels(const Operation *operation) {
     return operation->code != OP_END && operation->code != OP_ERASE;
 }
+
 INLINE int distance_between(int a, int b) {
     return a - b < 0 ? b - a : a - b;
 }
+
 INLINE int to_level(int value) {
     return clamp(value, 0, 255);
 }
@@ -106,9 +112,11 @@ INLINE int blend(int base, int level, float factor) {
 INLINE uint32_t pack_pixel(int r, int g, int b) {
     return r | g << 8 | b << 16;
 }
+
 INLINE int channel_of(uint32_t word, int channel) {
     return word >> 8 * channel & 255;
 }
+
 INLINE uint32_t pixel_at(const uint8_t *bytes) {
     return pack_pixel(bytes[0], bytes[1], bytes[2]);
 }
@@ -131,9 +139,11 @@ INLINE int mean_grey(uint64_t sum, uint64_t pixels) {
 INLINE int posterized(int level, int mask) {
     return level & mask;
 }
+
 INLINE int solarized(int level, int threshold) {
     return level < threshold ? level : 255 - level;
 }
+
 INLINE int lightened(int level, int amount) {
     return level < 128 ? level + amount : level;
 }
@@ -236,6 +246,7 @@ INLINE int blur_weights(const Blur *blur, int16_t *weights) {
 INLINE int64_t warp_x(const Warp *warp, int64_t x, int64_t y) {
     return warp->xx * x + warp->xy * y + warp->x0;
 }
+
 INLINE int64_t warp_y(const Warp *warp, int64_t x, int64_t y) {
     return warp->yx * x + warp->yy * y + warp->y0;
 }
@@ -249,6 +260,7 @@ INLINE int lands_inside(const Warp *warp, int x, int y, int width, int height) {
 INLINE int first_tap(uint32_t position, int taps) {
     return (int)((position + 0x8080) >> 16) - taps / 2;
 }
+
 INLINE int tap_phase(uint32_t position) {
     return (position + 0x8080) >> 8 & 255;
 }

@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 enum { HEADER_SIZE = 33, CHUNK_OVERHEAD = 12 };
+
 #define CUT_SHORT "the PNG is cut short"
 
 static uint32_t big_endian(const uint8_t *bytes) {

@@ -88,6 +88,7 @@ void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_
         return filter_rows_simd(rows, weights, count, out, size);
 #endif
     enum { STRIP = 256 }; /* in strips, which compilers vectorise */
+
     for (size_t at = 0; at < size; at += STRIP) {
         size_t length = MIN(STRIP, size - at);
         int32_t sums[STRIP] = {0};

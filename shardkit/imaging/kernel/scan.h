@@ -101,6 +101,7 @@ bool entropy_ends_well(Entropy *self);
 void entropy_free(Entropy *self);
 
 typedef enum { PIXELS_MADE, PIXELS_REFUSED, PIXELS_OVERFLOWED } PixelOutcome;
+
 PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, const Grid *grid);
 
 #endif

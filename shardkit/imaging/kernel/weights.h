@@ -7,6 +7,7 @@
 #include "portable.h"
 
 enum { NEAREST, BOX, BILINEAR, BICUBIC, LANCZOS, FILTERS };
+
 enum { WEIGHT_BITS = 14, HALF = 1 << (WEIGHT_BITS - 1) };
 
 /* These mirror the NumPy types in geometry.py. */

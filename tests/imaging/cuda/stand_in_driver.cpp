@@ -8,6 +8,7 @@
 static thread_local struct {
     unsigned x, y;
 } blockIdx, threadIdx, gridDim;
+
 #define __global__
 #define __launch_bounds__(threads)
 #include "kernels.cu"
@@ -19,9 +20,11 @@ enum {
     NOT_FOUND = 500,
     LAUNCH_FAILED = 719
 };
+
 struct Context {
     const char *module;
 };
+
 static Context contexts[2];
 static thread_local Context *current;
 
@@ -32,21 +35,26 @@ void *last_stream;
 int cuInit(unsigned) {
     return 0;
 }
+
 int cuGetExportTable(void **, void *) {
     return NOT_FOUND;
 } // NVRTC asks, for its own cache
+
 int cuDeviceGet(int *device, int index) {
     return (*device = index) < 2 ? 0 : INVALID_VALUE;
 }
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 75 ? 8 + device : 0;
     return attribute == 75 || attribute == 76 ? 0 : INVALID_VALUE;
 }
+
 int cuDevicePrimaryCtxRetain(Context **context, int device) {
     retained[device]++;
     *context = &contexts[device];
     return 0;
 }
+
 int cuCtxSetCurrent(Context *context) {
     current = context;
     return 0;

@@ -9,15 +9,19 @@
 INLINE const Operation *operation_of(const Work *work) {
     return UPLOADED(Operation, rendering->operations) + work->step;
 }
+
 INLINE int code_of(const Work *work) {
     return work->step < work->rendering->steps ? operation_of(work)->code : OP_END;
 }
+
 INLINE const uint32_t *canvas_of(const Work *work) {
     return SCRATCH(const uint32_t, rendering->canvases[work->step % 2]);
 }
+
 INLINE Tables *tables_of(const Work *work) {
     return SCRATCH(Tables, rendering->tables);
 }
+
 INLINE bool needs_counts(int code) {
     return code == OP_AUTOCONTRAST || code == OP_EQUALIZE;
 }
@@ -30,6 +34,7 @@ enum { PIXELS_PER_LANE = 255, PIXELS_AT_ONCE = 5, COUNTS = 3 * 256 };
 INLINE int lane_count(const Rendering *r) {
     return QUAD * divide_up(pixel_count(r), QUAD * PIXELS_PER_LANE);
 }
+
 INLINE int tally_size(int code) {
     return needs_counts(code) ? COUNTS : code == OP_CONTRAST ? 4 : 0;
 }
@@ -69,6 +74,7 @@ INLINE void tally(const Work *work, int item) {
 INLINE int total_items(const Work *work) {
     return needs_counts(code_of(work)) ? COUNTS : 0;
 }
+
 INLINE void total(const Work *work, int item) {
     uint32_t sum = 0;
     uint32_t words = lane_count(work->rendering) / QUAD;
@@ -86,6 +92,7 @@ INLINE int prepare_count(int code) {
 INLINE int prepare_items(const Work *work) {
     return prepare_count(code_of(work));
 }
+
 INLINE void prepare(const Work *work, int item) {
     Tables *tables = tables_of(work);
     int code = code_of(work);
@@ -225,6 +232,7 @@ INLINE bool gathers(int code) {
 INLINE int perform_items(const Work *work) {
     return code_of(work) == OP_END ? 0 : quad_count(work->rendering);
 }
+
 INLINE void perform(const Work *work, int item) {
     const Operation *operation = operation_of(work);
     uint32_t across = quads_across(work->rendering);

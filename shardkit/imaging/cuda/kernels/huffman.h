@@ -43,6 +43,7 @@ INLINE int lookup_entries(const Picture *p) {
 INLINE int lookups_items(const Picture *p) {
     return p->builds_lookups * lookup_entries(p);
 }
+
 INLINE void lookups(const Work *work, int item) {
     int table = item / LOOKUP_SIZE;
     int index = item % LOOKUP_SIZE;
@@ -67,6 +68,7 @@ typedef struct {
 INLINE uint32_t byte_swapped(uint32_t word) {
     return __byte_perm(word, 0, 0x0123);
 }
+
 INLINE uint32_t bits_from(uint32_t high, uint32_t low, uint32_t count) {
     return __funnelshift_l(low, high, count);
 }
@@ -74,6 +76,7 @@ INLINE uint32_t bits_from(uint32_t high, uint32_t low, uint32_t count) {
 INLINE uint32_t byte_swapped(uint32_t word) {
     return __builtin_bswap32(word);
 }
+
 INLINE uint32_t bits_from(uint32_t high, uint32_t low, uint32_t count) {
     return ((uint64_t)high << 32 | low) << count % 32 >> 32;
 }

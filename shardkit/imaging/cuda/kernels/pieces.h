@@ -76,6 +76,7 @@ INLINE Cursor skip_to(const Work *work, Cursor at, uint32_t border) {
 INLINE int scout_items(const Picture *p) {
     return p->is_split * p->piece_count;
 }
+
 INLINE void scout(const Work *work, int item) {
     const Piece *piece = UPLOADED(Piece, picture->pieces) + item;
     uint32_t border = border_of(piece);
@@ -87,6 +88,7 @@ INLINE void scout(const Work *work, int item) {
 INLINE int rescout_items(const Picture *p) {
     return scout_items(p);
 }
+
 INLINE void rescout(const Work *work, int item) {
     const Piece *piece = UPLOADED(Piece, picture->pieces) + item;
     Cursor at = cursor_at(waypoint_of(work, item, 0)->position, 0);
@@ -109,6 +111,7 @@ enum { LANDINGS_AT_ONCE = 8 };
 INLINE int chain_items(const Picture *p) {
     return scout_items(p);
 }
+
 INLINE void chain(const Work *work, int item) {
     const Piece *piece = UPLOADED(Piece, picture->pieces) + item;
     if (piece->number > 0)
@@ -145,6 +148,7 @@ INLINE Cursor proven_start(const Work *work, int piece) {
 INLINE int clear_items(const Picture *p) {
     return kept_blocks(p) * BLOCK_SIDE;
 }
+
 INLINE void clear(const Work *work, int item) {
     Quad zeros = {{0}};
     SCRATCH(Quad, picture->coefficients)
@@ -154,6 +158,7 @@ INLINE void clear(const Work *work, int item) {
 INLINE int entropy_items(const Picture *p) {
     return p->piece_count;
 }
+
 INLINE void entropy(const Work *work, int item) {
     const Picture *p = work->picture;
     const Piece *piece = UPLOADED(Piece, picture->pieces) + item;

@@ -55,6 +55,7 @@ typedef struct ALIGNED(16) {
 INLINE int idct_items(const Picture *p) {
     return kept_blocks(p);
 }
+
 INLINE void idct(const Work *work, int item) {
     const uint8_t unzigzag[BLOCK_SIZE] = {
         0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
@@ -160,6 +161,7 @@ INLINE uint32_t from_ycbcr(int luma, int blue, int red) {
 INLINE int colour_items(const Picture *p) {
     return length_of(p->columns) / BLOCK_SIDE * length_of(p->rows);
 }
+
 INLINE void colour(const Work *work, int item) {
     const Picture *p = work->picture;
     uint32_t across = length_of(p->columns) / BLOCK_SIDE;

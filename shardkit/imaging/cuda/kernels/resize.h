@@ -8,6 +8,7 @@ enum { TAP_START, TAP_COUNT, TAP_WEIGHTS };
 INLINE int taps_items(const Work *work) {
     return work->rendering->view.x.size + work->rendering->view.y.size;
 }
+
 INLINE void taps(const Work *work, int item) {
     const Rendering *r = work->rendering;
     bool is_column = item < r->view.x.size;
@@ -49,6 +50,7 @@ enum { ROWS_AT_ONCE = 8 };
 INLINE int narrowed_width(const Rendering *r) {
     return QUAD * quads_across(r);
 }
+
 INLINE int narrowed_height(const Rendering *r) {
     return ROWS_AT_ONCE * divide_up(length_of(r->rows), ROWS_AT_ONCE);
 }
@@ -56,6 +58,7 @@ INLINE int narrowed_height(const Rendering *r) {
 INLINE int columns_items(const Work *work) {
     return work->rendering->view.x.size * (narrowed_height(work->rendering) / ROWS_AT_ONCE);
 }
+
 INLINE void columns(const Work *work, int item) {
     const Picture *p = work->picture;
     const Rendering *r = work->rendering;
@@ -83,6 +86,7 @@ INLINE void columns(const Work *work, int item) {
 INLINE int rows_items(const Work *work) {
     return quad_count(work->rendering);
 }
+
 INLINE void rows(const Work *work, int item) {
     uint32_t across = quads_across(work->rendering);
     uint32_t x = item % across;

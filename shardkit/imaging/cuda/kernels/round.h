@@ -88,6 +88,7 @@ typedef struct ALIGNED(16) {
 
 /* The widest load or store. */
 enum { QUAD = 4 };
+
 typedef struct ALIGNED(16) {
     uint32_t words[QUAD];
 } Quad;
@@ -118,9 +119,11 @@ INLINE void leave_to_cpu(const Work *work) {
 INLINE int kept_mcus(const Picture *p) {
     return length_of(p->mcu_columns) * length_of(p->mcu_rows);
 }
+
 INLINE int kept_blocks(const Picture *p) {
     return kept_mcus(p) * p->mcu_blocks;
 }
+
 INLINE int component_of(const Picture *p, int block) {
     return p->block_components >> 2 * block & 3;
 }

@@ -6,9 +6,11 @@ enum { PIXEL_SIZE = 4 };
 INLINE int pixel_count(const Rendering *r) {
     return r->view.x.size * r->view.y.size;
 }
+
 INLINE int quads_across(const Rendering *r) {
     return divide_up(r->view.x.size, QUAD);
 }
+
 INLINE int quad_count(const Rendering *r) {
     return quads_across(r) * r->view.y.size;
 }
