@@ -77,10 +77,9 @@ class BucketSchedule(Schedule):
                 return
             yield from batches.windows(self.rank, taken)
 
-    def census(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each bucket: its samples in that epoch, and how many `drop_last` leaves out."""
+    def census(self, epoch: int) -> list[tuple[int, int]]:
         batches = self._batches(epoch, ())
-        return batches.members, batches.left_out
+        return list(zip(batches.members.tolist(), batches.left_out.tolist(), strict=True))
 
     def _batches(self, epoch: int, over: History) -> "_Batches":
         return self.membership.batches(replace(self, rank=0), epoch, over)

@@ -56,6 +56,15 @@ class Schedule:
         """The most that a window may take."""
         return self.extents.window_bytes(self.setup.buffer_bytes, self.order.shuffle)
 
+    @property
+    def waiting_bytes(self) -> int:
+        """The buffer's share for samples that are read before their batch is due."""
+        return 0
+
+    def census(self, epoch: int) -> list[tuple[int, int]]:
+        """For each bucket, if any: its samples in that epoch, and those `drop_last` leaves out."""
+        return []
+
     def steps_left(self, position: Position) -> int:
         over, steps = position.under(self.setup)
         return self.steps_after(position.epoch, over) - steps

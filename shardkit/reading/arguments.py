@@ -1,7 +1,8 @@
 """Checks of single arguments of `Dataset` and `Reader`."""
 
 import math
-from numbers import Integral, Real
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from shardkit.errors import UsageError
@@ -15,6 +16,6 @@ def whole_number(name: str, value: Any, least: float = 1) -> int:
     return int(value)
 
 
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
-        raise UsageError(f"`timeout` must be None or positive seconds, not {timeout!r}.")
+def snapshot(value: Any) -> Any:
+    """An iterator would not last, and a list could change without the reader's knowing."""
+    return tuple(value) if isinstance(value, Iterator | list) else value

@@ -4,30 +4,20 @@ Trainers hang attributes of their own on loaders, so only names that look like s
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from shardkit.errors import UsageError
 
-_OF_A_DATALOADER = {"collate_fn": None, "batch_sampler": None, "target_transform": None}
 _RELABEL = (
     "A Dataset's labels come from its index, so changing `targets` or `class_to_idx` would not "
     "change its samples. Change a copy, or use `with_labels` or `target_transform`."
 )
 
 
-def reader_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """What to compare assignments with."""
-    return _OF_A_DATALOADER | {name: fixed(v) for name, v in arguments.items() if name != "self"}
-
-
-def fixed(value: Any) -> Any:
-    """An iterator would not last, and a list could change without the reader's knowing."""
-    return tuple(value) if isinstance(value, Iterator | list) else value
-
-
-def check_reader_assignment(settings: Mapping[str, Any], name: str, value: Any) -> None:
-    if name in settings and not same(value, settings[name]):
+def check_reader_assignment(name: str, value: Any, current: Any) -> None:
+    if name == "device":  # "cpu" is torch.device("cpu")
+        value, current = str(value), str(current)
+    if not same(value, current):
         raise UsageError(
             f"Setting `{name}` on a Reader would have no effect: only `crop`, `augment`, `views` "
             "and `batch_size` can change. Make a new Reader, and load this one's state_dict() to "

@@ -10,18 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from shardkit.errors import ShardkitError
+from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
-from shardkit.reading.decode.annotations import unpack
 from shardkit.reading.decode.interface import (
     BadSample,
     BatchBuilder,
     Encoded,
     FailedTransform,
+    Outputs,
     Wait,
     hand_over,
 )
-from shardkit.reading.fields import BatchFields
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 from shardkit.reading.provenance import Provenance
 
 
@@ -96,11 +96,18 @@ class Batch:
             moved.update(map_leaves(move, value))
             return moved
 
-        names = "images", "labels", "masks", "boxes", "box_labels"
-        changes = {name: map_leaves(move, getattr(self, name)) for name in names}
+        changes = {name: map_leaves(move, getattr(self, name)) for name in _MOVED}
         if not all(map(_are_bytes, self.fields.values())):
             changes["fields"] = {name: move_field(value) for name, value in self.fields.items()}
         return dataclasses.replace(self, **changes)
+
+
+_ATTRIBUTES = [each.name for each in dataclasses.fields(Batch)]
+_MOVED = [name for name in _ATTRIBUTES if name not in ("indices", "fields", "_provenance")]
+
+
+def _channels_last(images: Any) -> Any:
+    return images.swapaxes(-3, -2).swapaxes(-2, -1)
 
 
 def _are_bytes(values: Any) -> bool:
@@ -108,56 +115,51 @@ def _are_bytes(values: Any) -> bool:
 
 
 class PendingBatch:
-    """A batch whose samples are on their way through the decoders: of images, and of any masks
-    and boxes."""
+    """A batch whose samples are on their way through the decoders."""
 
-    def __init__(
-        self, builders: list[BatchBuilder], fields: BatchFields, options: ReaderOptions
-    ) -> None:
-        self._builders, self._fields, self._options = builders, fields, options
-        self._provenance = Provenance(options)
+    def __init__(self, builders: list[BatchBuilder], source: Composition, spec: BatchSpec) -> None:
+        self._builders, self._source, self._spec = builders, source, spec
+        self._provenance = Provenance(source, spec)
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
-    def add(self, part: Encoded) -> Wait:
-        """Only the images' decoder needs the part's bytes for longer than this call."""
+    def add(self, part: Encoded) -> list[Wait]:
+        """The answer has a wait for each builder that still needs the part's bytes."""
         self._provenance.add(part)
         self._count += len(part)
-        decoded, *_ = [builder.add(part) for builder in self._builders]
         try:
-            self._fields.add(part)
+            return [wait for builder in self._builders if (wait := builder.add(part))]
         except BadSample as error:
             raise self._named(error) from error.__cause__
-        return decoded
 
     def wait(self, seconds: float) -> bool:
-        return all(each.wait(seconds) for each in self._builders) and self._fields.wait(seconds)
+        return all(each.wait(seconds) for each in self._builders)
 
     def deliver(self) -> Batch:
         """Call once it has finished."""
-        options, numbers = self._options, self._provenance.numbers()
+        device, numbers = self._spec.device, self._provenance.numbers()
+        outputs: Outputs = {"indices": hand_over(numbers, device), "fields": {}}
         try:
-            (images, labels), *others = [builder.result() for builder in self._builders]
+            for builder in self._builders:
+                outputs |= builder.result()
         except BadSample as error:
             raise self._named(error) from error.__cause__
-        if options.layout == "NHWC":  # which is how they lie in memory
-            images = map_leaves(lambda each: each.swapaxes(-3, -2).swapaxes(-2, -1), images)
-        if (given := options.source.given_labels) is not None:
-            own = hand_over(given[numbers], options.device)
-            labels = own if options.device is None else own.to(labels.device, non_blocking=True)
-        annotations = unpack(others[0][0], options.has_views) if others else {}
-        indices, fields = hand_over(numbers, options.device), self._fields.result()
-        return Batch(images, labels, indices, fields, **annotations, _provenance=self._provenance)
+        batch = Batch(**outputs, _provenance=self._provenance)
+        if self._spec.layout == "NHWC":  # which is how they lie in memory
+            batch.images = map_leaves(_channels_last, batch.images)
+        if (given := self._source.given_labels) is not None:
+            own = hand_over(given[numbers], device)
+            batch.labels = own if device is None else own.to(batch.labels.device, non_blocking=True)
+        return batch
 
     def cancel(self) -> None:
-        self._fields.cancel()
         for builder in self._builders:
             builder.cancel()
 
     def _named(self, error: BadSample) -> ShardkitError:
-        source = self._options.source
+        source = self._source
         if not isinstance(error, FailedTransform):
             return source.sample_error(error.index, error.cause)
         what = source.describe(error.index) if error.index >= 0 else "an empty batch"

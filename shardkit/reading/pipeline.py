@@ -8,7 +8,6 @@ queues as the data, so it reaches the caller in its turn.
 """
 
 import contextlib
-import copy
 import os
 import threading
 import time
@@ -19,17 +18,16 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning
-from shardkit.plan.buckets import BucketSchedule
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.schedule import Position, Schedule
 from shardkit.reading import interrupts, threads
 from shardkit.reading.carry import CarryingFetcher
-from shardkit.reading.decode import open_decoders
-from shardkit.reading.decode.interface import BATCHES_AHEAD, Encoded, Wait
+from shardkit.reading.composition import Composition
+from shardkit.reading.decode.interface import BATCHES_AHEAD, Decoder, Encoded, Wait
 from shardkit.reading.deliver import Batch, PendingBatch
 from shardkit.reading.fetch import Fetcher, WindowSlot
-from shardkit.reading.fields import BatchFields
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec, FetchOptions
+from shardkit.reading.ranks import fits_in_cache
 from shardkit.reading.stats import Meter
 from shardkit.reading.views import with_views
 
@@ -42,22 +40,18 @@ class Pipeline:
     """All of a reader that runs or holds memory.
 
     It never refers to the reader, so dropping the reader can close it. The caller's functions may,
-    so they are held weakly.
+    so no decoder holds one strongly.
     """
 
-    def __init__(self, options: ReaderOptions) -> None:
-        options = copy.copy(options)
-        functions = {name: weakref.proxy(each) for name, each in options.field_functions.items()}
-        object.__setattr__(options, "field_functions", functions)
-        if options.transform is not None:
-            object.__setattr__(options, "transform", weakref.proxy(options.transform))
-        self.options, self.meter, self._pid = options, Meter(), os.getpid()
+    def __init__(
+        self, source: Composition, fetch: FetchOptions, spec: BatchSpec, decoders: list[Decoder]
+    ) -> None:
+        self.source, self.fetch, self.spec, self.decoders = source, fetch, spec, decoders
+        self.decoder = decoders[0]  # the images'
+        self.meter, self._pid = Meter(), os.getpid()
         self._closed = False
         self._finalizers: list[weakref.finalize[[], object]] = []
         self._keep_cached: bool | None = None
-        self.decoders = open_decoders(options)
-        self.decoder = self.decoders[0]  # the images'
-        self.field_thread = threads.ThreadPool("fields", 1)
         self._prefetcher: Prefetcher | None = None
 
     @property
@@ -75,8 +69,8 @@ class Pipeline:
         if not (prefetcher and prefetcher.is_at(schedule, position)):
             self.stop()
             if self._keep_cached is None:
-                self._keep_cached = self.options.keeps_cached(schedule.setup.world_size)
-            fetcher = Fetcher(self.options.source.indexes, self._keep_cached, self.meter)
+                self._keep_cached = _keeps_cached(self.fetch.page_cache, schedule)
+            fetcher = Fetcher(self.source.indexes, self._keep_cached, self.meter)
             prefetcher = self._prefetcher = Prefetcher(self, fetcher, schedule, position)
             with interrupts.deferred():
                 prefetcher.start()
@@ -89,13 +83,13 @@ class Pipeline:
                 prefetcher.stop()
 
     def stats(self) -> dict[str, Any]:
-        page_cache = {None: self.options.page_cache, True: "keep", False: "drop"}
+        page_cache = {None: self.fetch.page_cache, True: "keep", False: "drop"}
         memory = self.decoder.stats()
         for name in {"device_bytes", "pinned_bytes"} & memory.keys():
-            memory[name] += sum(each.stats()[name] for each in self.decoders[1:])
+            memory[name] += sum(each.stats().get(name, 0) for each in self.decoders[1:])
         return {
             **self.meter.summary(sum(each.busy_seconds() for each in self.decoders)),
-            "buffer_bytes": self.options.buffer_bytes,
+            "buffer_bytes": self.fetch.buffer_bytes,
             "buffer_used_bytes": self._prefetcher.buffered_bytes() if self._prefetcher else 0,
             "page_cache": page_cache[self._keep_cached],
             "decoder": self.decoder.name,
@@ -108,11 +102,17 @@ class Pipeline:
             self.stop()
             if not (self.inherited or self._closed):
                 self._closed = True
-                self.field_thread.close()
                 for each in self.decoders:
                     each.close()
                 for finalizer in self._finalizers:
                     finalizer.detach()
+
+
+def _keeps_cached(page_cache: str, schedule: Schedule) -> bool:
+    if page_cache != "auto":
+        return page_cache == "keep"
+    setup = schedule.setup
+    return fits_in_cache(schedule.extents.size, setup.world_size, setup.buffer_bytes)
 
 
 class Prefetcher:
@@ -122,13 +122,13 @@ class Prefetcher:
         self, pipeline: Pipeline, fetcher: Fetcher, schedule: Schedule, position: Position
     ) -> None:
         self.schedule, self.position = schedule, position
-        self._options, self._decoders = pipeline.options, pipeline.decoders
-        self._field_thread = pipeline.field_thread
+        self._source, self._spec, self._decoders = pipeline.source, pipeline.spec, pipeline.decoders
+        self._timeout = pipeline.fetch.timeout
         self._fetcher, self._meter = fetcher, pipeline.meter
         self._stopped = False
         self._delivered_at: float | None = None
         self._carrier = None
-        if isinstance(schedule, BucketSchedule):
+        if schedule.waiting_bytes:
             self._carrier = CarryingFetcher(fetcher, schedule.waiting_bytes)
         self._slots = [WindowSlot(schedule.slot_bytes) for _ in range(SLOTS)]
         # SimpleQueue is the one queue that a finalizer may use from inside any other code.
@@ -190,7 +190,7 @@ class Prefetcher:
     def _fetch(self, position: Position) -> None:
         fetch = (self._carrier or self._fetcher).fetch
         self._fetcher.prepare()
-        early = [self._options.batch_size, _EARLY_SAMPLES]
+        early = [self.schedule.setup.batch_size, _EARLY_SAMPLES]
         # While one slot is held back, the first batch has the cores to itself.
         held_back = [self._take(self._free_slots)]
         windows = self.schedule.windows(position)
@@ -213,32 +213,33 @@ class Prefetcher:
         groups, taken, count = self._samples(), 0, 0
         for size in self.schedule.batch_sizes(position):
             self._take(self._permits)
-            fields = BatchFields(self._options, self._field_thread, size)
-            pending = PendingBatch([d.begin(size) for d in self._decoders], fields, self._options)
+            builders = [decoder.begin(size) for decoder in self._decoders]
+            pending = PendingBatch(builders, self._source, self._spec)
             self._begun.add(pending)
             while missing := size - len(pending):
                 if taken >= count:
                     samples, users, slot_to_free = next(groups)
                     taken, count = 0, len(samples)
                 part, taken = samples[taken : taken + missing], taken + missing
-                users[:] = [wait for wait in users if not wait(0)] + [pending.add(part)]
+                users[:] = [wait for wait in users if not wait(0)] + pending.add(part)
                 if taken >= count and slot_to_free:
                     self._free_slots.put((slot_to_free, users))
             self._batches.put(pending)
-            del pending, fields  # or a waiting thread would keep a batch alive
+            del pending, builders  # or a waiting thread would keep a batch alive
 
     def _samples(self) -> Iterator[tuple[Encoded, list[Wait], WindowSlot | None]]:
         """Samples with views, who is decoding from their slot, and that slot if they end it."""
+        seed = self.schedule.order.seed
         while True:
             slot, fetched = self._take(self._windows)
             users: list[Wait] = []
             left = len(fetched.records)
-            for samples in with_views(fetched, self._options):
+            for samples in with_views(fetched, self._source, self._spec.augmentations, seed):
                 left -= len(samples)
                 yield samples, users, None if left else slot
 
     def _next_pending(self) -> PendingBatch:
-        timeout, warned, waited = self._options.timeout, False, 0.0
+        timeout, warned, waited = self._timeout, False, 0.0
         while True:
             with contextlib.suppress(Empty):
                 pending: PendingBatch = self._take(self._batches, _POLL_SECONDS)

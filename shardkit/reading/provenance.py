@@ -10,7 +10,7 @@ from shardkit.imaging.annotations import are_flipped, crop_boxes
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.interface import Encoded, hand_over
 from shardkit.reading.keys import keys_of
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 
 _SIZES_PER_READ = 4096
 _READS_KEPT = 256  # enough for the chunks of a reader's window
@@ -21,9 +21,9 @@ _NAMES = ("keys", "original_sizes", "crop_boxes", "flipped")
 class Provenance:
     """A copy or a pickle holds the answers themselves."""
 
-    def __init__(self, options: ReaderOptions) -> None:
-        self._source, self._device = options.source, options.device
-        self._views = len(options.augmentations) if options.has_views else None
+    def __init__(self, source: Composition, spec: BatchSpec) -> None:
+        self._source, self._device = source, spec.device
+        self._views = len(spec.augmentations) if spec.has_views else None
         self._numbers = [_NO_NUMBERS]
         self._parts: list[tuple[np.ndarray, tuple[np.ndarray, ...]]] = []
 

@@ -1,9 +1,13 @@
 """`Reader`, which a training loop iterates over."""
 
+import inspect
+import math
 import os
 import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -11,32 +15,33 @@ from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.index import CACHE_BYTES
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
-from shardkit.plan.buckets import BucketSchedule
-from shardkit.plan.schedule import Position, Schedule
-from shardkit.plan.state import carry_over_append, load_state, save_state
+from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.state import carry_over_append
 from shardkit.reading import interrupts
-from shardkit.reading.arguments import check_timeout, whole_number
-from shardkit.reading.assignments import (
-    check_reader_assignment,
-    fixed,
-    reader_settings,
-    same,
-)
-from shardkit.reading.buckets import bucket_census
+from shardkit.reading.arguments import whole_number
+from shardkit.reading.assignments import check_reader_assignment, same
 from shardkit.reading.cursor import Cursor, Sampler
-from shardkit.reading.dataset import Dataset
+from shardkit.reading.dataset import Dataset, composition_of
+from shardkit.reading.decode import open_decoders
 from shardkit.reading.deliver import Batch
+from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
+from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import warn_if_undivided
-from shardkit.reading.settings import MASK_FILL, idle_arguments, make_options
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.waiting import Opening
 
-_CHANGEABLE = ("crop", "augment", "views", "batch_size")
 _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
 )
+
+
+def _changeable(name: str) -> property:
+    return property(
+        lambda reader: getattr(reader._spec, name),
+        lambda reader, value: reader._change(name, value),
+    )
 
 
 class Reader:
@@ -80,6 +85,9 @@ class Reader:
     """
 
     batch_sampler = None  # Lightning expects one of whatever has a `sampler`
+    crop = _changeable("crop")
+    augment = _changeable("augment")
+    views = _changeable("views")
 
     def __init__(
         self,
@@ -114,36 +122,61 @@ class Reader:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
-        settings = reader_settings(locals())
-        check_timeout(timeout)
+        self._fetch = FetchOptions(buffer_bytes, page_cache, timeout)
+        self._storage: dict[str, Any] = {
+            "storage_options": storage_options,
+            "cache_dir": cache_dir,
+            "cache_bytes": cache_bytes,
+        }
         opening = Opening(timeout)
         self._made_dataset = not isinstance(dataset, Dataset)
         if not isinstance(dataset, Dataset):
-            making = partial(
-                Dataset,
-                dataset,
-                storage_options=storage_options,
-                cache_dir=cache_dir,
-                cache_bytes=cache_bytes,
-            )
+            making = partial(Dataset, dataset, **self._storage)
             dataset = opening.step(open_store(dataset, storage_options).location, making)
         elif storage_options or cache_dir is not None or cache_bytes != CACHE_BYTES:
             raise UsageError(
                 "Give `storage_options`, `cache_dir` and `cache_bytes` to the Dataset."
             )
-        self.dataset = dataset
+        self.dataset, source = dataset, composition_of(dataset)
         _check_no_transforms(dataset, refuse=True)
-        self._cursor = Cursor(bool(shuffle))
+        self._spec = spec = BatchSpec(
+            source,
+            opening,
+            batch_size=batch_size,
+            max_pixels=max_pixels,
+            crop=crop,
+            augment=augment,
+            views=views,
+            normalize=normalize,
+            dtype=dtype,
+            layout=layout,
+            masks=bool(masks),
+            mask_fill=mask_fill,
+            boxes=bool(boxes),
+            device=device,
+            has_transform=transform is not None,
+        )
+        self._fields = FieldOptions(source, fields, timeout)
+        self._decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
+        order = Order(bool(shuffle), whole_number("seed", seed, -math.inf), bool(drop_last))
+        self._planner = Planner(
+            source, order, rank, world_size, self._fetch, spec.size, spec.buckets, opening
+        )
+        self._cursor = Cursor(order.shuffle)
         self._pipeline: Pipeline | None = None
         self._closed = False
-        self._settings = settings | {"dataset": dataset}
-        self._options = make_options(self._settings, opening)
-        for concern in (*idle_arguments(self._settings, self._options), *self._options.concerns()):
+        idle = *spec.idle_arguments(), *self._fields.idle_arguments()
+        for concern in (*idle, *self._concerns(spec, self._planner)):
             warnings.warn(concern, ShardkitWarning, stacklevel=2)
 
     @property
     def batch_size(self) -> int:
-        return self._options.batch_size
+        """The one in use, which `max_pixels` may have lowered."""
+        return self._spec.size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self._change("batch_size", value)
 
     @property
     def decoder(self) -> str:
@@ -169,28 +202,25 @@ class Reader:
         if step is None:
             self._cursor.set_epoch(epoch)
             return
-        step, schedule = whole_number("step", step, 0), self._options.schedule()
+        step, schedule = whole_number("step", step, 0), self._planner.schedule()
         if step and step >= (steps := schedule.steps_after(epoch, ())):
             raise UsageError(f"`step` must be less than the epoch's {steps} steps, not {step}.")
         self._cursor.move_to(Position(epoch, ((schedule.setup, step),) if step else ()))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small JSON, the same on all ranks."""
-        options, source = self._options, self._options.source
-        reader = source.identity, options.order, source.selection, options.membership
-        return save_state(self._cursor.position, *reader)
+        return self._planner.state_of(self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        options, source = self._options, self._options.source
+        source = self._planner.source
         state = carry_over_append(state, source.identity, source.earlier_samples)
-        reader = source.identity, options.order, options.extents, source.selection
-        self._cursor.move_to(load_state(state, *reader, options.membership))
+        self._cursor.move_to(self._planner.position_of(state))
 
     def stats(self) -> dict[str, Any]:
         """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use."""
-        schedule, found = self._options.schedule(), self._running_pipeline().stats()
-        if isinstance(schedule, BucketSchedule):
-            found["buckets"] = bucket_census(schedule, self._options.augmentations, self.epoch)
+        found = self._running_pipeline().stats()
+        if census := self._planner.census(self.epoch):
+            found["buckets"] = census
         return found
 
     def close(self) -> None:
@@ -201,7 +231,7 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
-        return self._options.schedule().steps_after(self.epoch, ())
+        return self._planner.schedule().steps_after(self.epoch, ())
 
     def __getitem__(self, position: object) -> NoReturn:
         raise UsageError(_NOT_A_DATASET)
@@ -209,25 +239,17 @@ class Reader:
     def __iter__(self) -> Iterator[Batch]:
         self._check_open()
         _check_no_transforms(self.dataset, refuse=self._made_dataset)
-        _check_dataloader_worker(self._options.order.shuffle)
-        warn_if_undivided(self._options.world_size)
-        pipeline, schedule = self._running_pipeline(), self._options.schedule()
+        _check_dataloader_worker(self._planner.order.shuffle)
+        warn_if_undivided(self._planner.world_size)
+        pipeline, schedule = self._running_pipeline(), self._planner.schedule()
         this_pass = self._cursor.begin_pass()
         pipeline.prefetcher_at(schedule, self._cursor.position)  # start reading now
         return self._batches(pipeline, schedule, this_pass)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        settings = vars(self).get("_settings", {})
-        if name in _CHANGEABLE and name in settings:
-            self._change(name, fixed(value))
-            return
-        check_reader_assignment(settings, name, value)
+        if name in _FIXED and "_planner" in vars(self):
+            check_reader_assignment(name, value, self._argument(name))
         super().__setattr__(name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _CHANGEABLE or "_settings" not in vars(self):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._settings[name]
 
     def __enter__(self) -> Self:
         return self
@@ -238,24 +260,35 @@ class Reader:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipeline": None}
 
+    def _argument(self, name: str) -> Any:
+        """Its value, from whichever group has it."""
+        planner = self._planner
+        groups = planner, planner.order, self._fetch, self._spec, self._fields, self._decode
+        return ChainMap({"dataset": self.dataset}, self._storage, *map(vars, groups)).get(name)
+
+    def _concerns(self, spec: BatchSpec, planner: Planner) -> list[str]:
+        return [*planner.concerns(), *self._decode.concerns(spec)]
+
     def _change(self, name: str, value: Any) -> None:
-        settings = self._settings | {name: value}
-        old, new = self._options, make_options(settings, Opening(self._options.timeout))
-        if not same(
-            *((each.augmentations, each.has_views, each.batch_size) for each in (old, new))
-        ):
-            digests = {each.membership and each.membership.digest for each in (old, new)}
+        old, opening = self._spec, Opening(self._fetch.timeout)
+        spec = replace(old, source=self._planner.source, opening=opening, **{name: value})
+        if not same(*((each.augmentations, each.has_views, each.size) for each in (old, spec))):
+            before = self._planner
+            planner = replace(before, batch_size=spec.size, buckets=spec.buckets, opening=opening)
+            digests = {each.membership and each.membership.digest for each in (before, planner)}
             if self._cursor.is_within_pass or (self._cursor.position.history and len(digests) > 1):
                 raise UsageError(
                     f"`{name}` can be set between epochs, and epoch {self.epoch} is under way. "
                     "Finish it, or call set_epoch() with another."
                 )
-            for concern in sorted({*new.concerns()} - {*old.concerns()}):
-                warnings.warn(concern, ShardkitWarning, stacklevel=3)
+            for concern in sorted(
+                {*self._concerns(spec, planner)} - {*self._concerns(old, before)}
+            ):
+                warnings.warn(concern, ShardkitWarning, stacklevel=4)
             if self._pipeline:
                 self._pipeline.close()
-            self._options, self._pipeline = new, None
-        self._settings = settings
+            self._planner, self._pipeline = planner, None
+        self._spec = spec
 
     def _batches(
         self, pipeline: Pipeline, schedule: Schedule, this_pass: object
@@ -267,7 +300,7 @@ class Reader:
                 if pipeline.inherited:
                     raise ShardkitError("An iterator does not survive a fork: call iter() again.")
                 if pipeline is not self._pipeline:  # a setting changed after a trainer's iter()
-                    pipeline, schedule = self._running_pipeline(), self._options.schedule()
+                    pipeline, schedule = self._running_pipeline(), self._planner.schedule()
                 if not schedule.steps_left(cursor.position):
                     cursor.delivered(schedule.advance(cursor.position))
                     return
@@ -288,13 +321,20 @@ class Reader:
         if self._pipeline is None or self._pipeline.inherited:
             self._check_open()
             with interrupts.deferred():
-                self._pipeline = Pipeline(self._options)
+                planner, spec = self._planner, self._spec
+                decoders = open_decoders(spec, self._decode, self._fields, planner.schedule())
+                self._pipeline = Pipeline(planner.source, self._fetch, spec, decoders)
                 self._pipeline.close_with(self)
         return self._pipeline
 
     def _check_open(self) -> None:
         if self._closed:
             raise ShardkitError("The reader is closed. Make a new one.")
+
+
+# The arguments that cannot change, and those that only a DataLoader has.
+_FIXED = {*inspect.signature(Reader).parameters, "collate_fn", "batch_sampler", "target_transform"}
+_FIXED -= {"crop", "augment", "views", "batch_size"}
 
 
 def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:

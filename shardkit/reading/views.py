@@ -4,46 +4,55 @@ Every draw is a function of the seed, epoch, sample and view, so no decoder can 
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shardkit.imaging.augment.augmentation import Augmentation
 from shardkit.imaging.tasks import make_tasks
 from shardkit.plan import randomness
 from shardkit.plan.order import Window
+from shardkit.plan.selection import Selection
+from shardkit.reading.composition import Composition
 from shardkit.reading.decode.interface import Encoded
 from shardkit.reading.fetch import Fetched
-from shardkit.reading.options import ReaderOptions
 
 _VIEWS_AT_ONCE = 4096  # enough to hide NumPy's cost per call, and quick enough for a first batch
 _LEAST_AT_ONCE = 1024
 
 
-def with_views(fetched: Fetched, options: ReaderOptions) -> Iterator[Encoded]:
+def with_views(
+    fetched: Fetched, source: Composition, augmentations: Sequence[Augmentation], seed: int
+) -> Iterator[Encoded]:
     """A window's samples, ready to decode, some thousands at a time."""
-    epoch, views = fetched.window.epoch, range(len(options.augmentations))
-    step = max(_VIEWS_AT_ONCE // len(views), _LEAST_AT_ONCE)
+    epoch, step = fetched.window.epoch, max(_VIEWS_AT_ONCE // len(augmentations), _LEAST_AT_ONCE)
     for first in range(0, len(fetched.records), step):
         rows = slice(first, first + step)
-        records, (numbers, draws) = fetched.records[rows], _numbers(fetched.window[rows], options)
-        programs = tuple(_programs(options, epoch, view, draws, records) for view in views)
+        records = fetched.records[rows]
+        numbers, draws = _numbers(fetched.window[rows], source.selection)
+        programs = tuple(
+            _programs(augmentation, seed, epoch, view, draws, records)
+            for view, augmentation in enumerate(augmentations)
+        )
         tasks = make_tasks(records, fetched.starts[rows])
-        labels = options.source.renumbered(numbers, records["label"])
+        labels = source.renumbered(numbers, records["label"])
         yield Encoded(epoch, fetched.buffer, tasks, numbers, labels, programs, draws=draws)
 
 
-def _numbers(window: Window, options: ReaderOptions) -> tuple[np.ndarray, np.ndarray]:
+def _numbers(window: Window, selection: Selection) -> tuple[np.ndarray, np.ndarray]:
     """The samples' numbers in the reader's Dataset, and those they draw by: each copy its own."""
-    selection = options.source.selection
     numbers = selection.numbers(window.samples)
     return numbers, numbers if window.copies is None else numbers + window.copies * selection.count
 
 
 def _programs(
-    options: ReaderOptions, epoch: int, view: int, samples: np.ndarray, records: np.ndarray
+    augmentation: Augmentation,
+    seed: int,
+    epoch: int,
+    view: int,
+    samples: np.ndarray,
+    records: np.ndarray,
 ) -> np.ndarray:
-    augmentation, seed = options.augmentations[view], options.order.seed
-
     @functools.cache  # a plain crop never asks
     def keys() -> np.ndarray:
         return randomness.words(randomness.key("augment", seed, epoch, view), samples)

@@ -60,7 +60,7 @@ def test_exact_counts_in_step_through_changes_of_setup(case, order, changes, dat
     missing = selection.epoch_length - len(seen)
     if order.drop_last:
         assert missing < setup.batch_size * (len(SHARES) + setup.world_size)
-        assert changes or missing == ranks[0].census(1)[1].sum()
+        assert changes or missing == sum(left for _, left in ranks[0].census(1))
     else:
         assert missing == 0 and (counts >= np.floor(wanted)).all()
 

@@ -17,7 +17,7 @@ deliver, seen = Reader._deliver, {}
 
 def noting(reader, *arguments):
     epoch, batch = reader.epoch, deliver(reader, *arguments)
-    if reader._options.order.shuffle:
+    if reader._planner.order.shuffle:
         seen[name].append([epoch, batch.indices.tolist()])
     return batch
 

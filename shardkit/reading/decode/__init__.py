@@ -1,42 +1,65 @@
-"""The decode stage turns encoded samples into a batch's pixels."""
+"""The decode stage turns encoded samples into a batch's named outputs."""
+
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
+from shardkit.plan.schedule import Schedule
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
+from shardkit.reading.decode.fields import FieldDecoder
 from shardkit.reading.decode.interface import Decoder
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions
+from shardkit.reading.ranks import share_of_cores
 
 
-def open_decoders(options: ReaderOptions) -> list[Decoder]:
-    """That of the images, and then that of any masks and boxes."""
-    images = _open_image_decoder(options)
-    if not (options.masks or options.boxes):
-        return [images]
-    if not (options.on_cuda or options.decoder == "gpu"):
-        return [images, AnnotationDecoder(options)]
-    from shardkit.reading.decode.cuda import open_uploader
-
-    try:
-        return [images, open_uploader(options, AnnotationDecoder(options, np.int32), widen=True)]
-    except BaseException:
-        images.close()
-        raise
+def open_decoders(
+    spec: BatchSpec, options: DecodeOptions, fields: FieldOptions, schedule: Schedule
+) -> list[Decoder]:
+    """One for each kind of output that is asked for. The first is that of the images."""
+    threads = options.threads or share_of_cores(schedule.setup.world_size)
+    decoders = [_open_image_decoder(spec, options, threads, schedule.order.seed)]
+    with _closed_on_failure(decoders[0]):
+        if spec.masks or spec.boxes:
+            decoders.append(_open_annotation_decoder(spec, options, threads))
+    if fields.names:
+        decoders.append(FieldDecoder(fields))
+    return decoders
 
 
-def _open_image_decoder(options: ReaderOptions) -> Decoder:
-    on_host: Decoder | None = None
+def _open_image_decoder(
+    spec: BatchSpec, options: DecodeOptions, threads: int, seed: int
+) -> Decoder:
     if options.transform is not None:
         from shardkit.reading.decode.transform.decoder import TransformDecoder
 
-        on_host = TransformDecoder(options)
-    if options.on_cuda or options.decoder == "gpu":
+        on_host = TransformDecoder(spec, options.transform, seed, threads, options.timeout)
+        if not spec.on_cuda:
+            return on_host
+        from shardkit.reading.decode.cuda import open_uploader
+
+        with _closed_on_failure(on_host):
+            return open_uploader(spec.device, on_host)
+    if spec.on_cuda or options.decoder == "gpu":
         from shardkit.reading.decode.cuda import open_cuda_decoder
 
-        try:
-            return open_cuda_decoder(options, on_host)
-        except BaseException:
-            if on_host:
-                on_host.close()
-            raise
-    return on_host or CpuDecoder(options)
+        return open_cuda_decoder(spec, options, threads)
+    return CpuDecoder(spec, threads)
+
+
+def _open_annotation_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
+    if not (spec.on_cuda or options.decoder == "gpu"):
+        return AnnotationDecoder(spec, threads)
+    from shardkit.reading.decode.cuda import open_uploader
+
+    return open_uploader(spec.device, AnnotationDecoder(spec, threads, np.int32), widen=True)
+
+
+@contextlib.contextmanager
+def _closed_on_failure(decoder: Decoder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        decoder.close()
+        raise

@@ -1,10 +1,12 @@
-"""Masks and boxes, made on CPU threads beside the pictures, from the same programs."""
+"""Members that follow their picture's geometry, made on CPU threads from the same programs."""
 
 import functools
+import itertools
 import math
 import time
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,155 +21,195 @@ from shardkit.reading.decode.interface import (
     BatchBuilder,
     Decoder,
     Encoded,
-    Wait,
+    Outputs,
     hand_over,
 )
 from shardkit.reading.memory import Recycler
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 
 _PIXELS_PER_CALL = 1 << 19
 
 
 class AnnotationDecoder(Decoder):
-    """In place of images it makes a dict for each view, which `unpack` turns into a batch's."""
-
-    def __init__(self, options: ReaderOptions, mask_type: type = np.int64) -> None:
-        self.options, self.threads = options, options.thread_count()
-        self.pool, self.seconds = threads.ThreadPool("annotate", self.threads), 0.0
-        self.mask_type: np.dtype = np.dtype(mask_type)
-        each_pixel = options.masks * options.largest_batch * self.mask_type.itemsize
-        self.recyclers = [
-            Recycler(each_pixel * math.prod(shape or ()), BATCHES_HELD) for shape in options.shapes
+    def __init__(self, spec: BatchSpec, thread_count: int, mask_type: type = np.int64) -> None:
+        self.spec, self.threads = spec, thread_count
+        self.pool, self.seconds = threads.ThreadPool("annotate", thread_count), 0.0
+        self._mask_type: np.dtype = np.dtype(mask_type)
+        each_pixel = spec.largest_batch * self._mask_type.itemsize
+        self._recyclers = [
+            Recycler(each_pixel * math.prod(shape or ()), BATCHES_HELD) for shape in spec.shapes
         ]
 
     def begin(self, count: int) -> BatchBuilder:
-        return _Annotations(self, count)
+        tracks: list[_Track] = []
+        if self.spec.masks:
+            tracks.append(_MaskTrack(self.spec, count, self._mask_type, self._recyclers))
+        if self.spec.boxes:
+            tracks.append(_BoxTrack(self.spec, count))
+        return _AnnotationBuilder(self, tracks)
 
     def busy_seconds(self) -> float:
         return self.seconds / self.threads
 
     def close(self) -> None:
         self.pool.close()
-        for each in self.recyclers:
+        for each in self._recyclers:
             each.clear()
 
 
-def unpack(views: list[dict[str, Any]], has_views: bool) -> dict[str, Any]:
-    """`Batch`'s attributes. All samples' boxes travel in one array, so that they upload as one."""
-    found: dict[str, list[Any]] = {}
-    for view in views:
-        if "masks" in view:
-            found.setdefault("masks", []).append(view["masks"])
-        for name in ("boxes", "box_labels") if "boxes" in view else ():
-            spans = zip(view["edges"], view["edges"][1:], strict=False)
-            found.setdefault(name, []).append([view[name][start:stop] for start, stop in spans])
-    return {name: each if has_views else each[0] for name, each in found.items()}
-
-
-@dataclass
-class _AnnotatedSample:
+class _Annotated(NamedTuple):
+    row: int  # in its batch
     number: int
-    size: tuple[int, int]
+    size: tuple[int, int]  # of its stored picture
     members: dict[str, bytes]
-    programs: list[np.void]  # this and the rest, for each view
-    masks: list[np.ndarray]
-    boxes: list[tuple[np.ndarray, np.ndarray]]
+    programs: list[np.void]  # for each view
 
 
-class _Annotations(BatchBuilder):
-    def __init__(self, decoder: AnnotationDecoder, count: int) -> None:
-        self._decoder, self._options, self._count = decoder, decoder.options, count
-        self._samples: list[_AnnotatedSample] = []
+class _Ragged(NamedTuple):
+    """All samples' rows in one array, so that they upload as one."""
+
+    values: Any
+    edges: np.ndarray
+
+    def by_sample(self) -> list[Any]:
+        return [self.values[start:stop] for start, stop in itertools.pairwise(self.edges.tolist())]
+
+
+class _Track(ABC):
+    """One member of all of a batch's samples, and the outputs that are made of it."""
+
+    member: str
+
+    def expect(self, part: Encoded) -> int:
+        """Make room for the next samples. Says how many are worth one call on a thread."""
+        return len(part)
+
+    @abstractmethod
+    def move(self, sample: _Annotated, data: bytes) -> None:
+        """Runs on any thread. Raises ValueError for a bad member."""
+
+    @abstractmethod
+    def outputs(self, view: int) -> Outputs: ...
+
+
+class _AnnotationBuilder(BatchBuilder):
+    def __init__(self, decoder: AnnotationDecoder, tracks: list[_Track]) -> None:
+        self._decoder, self._tracks, self._added = decoder, tracks, 0
         self._calls: list[threads.Call[None]] = []
-        self._stacks: dict[int, np.ndarray] = {}
 
-    def add(self, part: Encoded) -> Wait:
-        options, first = self._options, len(self._samples)
-        wanted = [MASK] * options.masks + [BOXES] * options.boxes
-        for row, (height, width) in enumerate(part.tasks[["height", "width"]].tolist()):
+    def add(self, part: Encoded) -> None:
+        wanted, samples = [track.member for track in self._tracks], []
+        for row, size in enumerate(part.tasks[["height", "width"]].tolist()):
             try:
                 members = tar.read_fields(part.span(row), wanted)
             except ValueError:  # the picture's decoder says so, by the checksum
                 members = {}
-            programs = [each[row] for each in part.programs]
-            masks = [self._room(*each) for each in enumerate(programs) if options.masks]
-            number = int(part.indices[row])
-            self._samples.append(
-                _AnnotatedSample(number, (height, width), members, programs, masks, [])
-            )
-        pixels = sum(int(value_counts(each).max()) // 3 for each in part.programs)
-        step = max(_PIXELS_PER_CALL // pixels, 1) if options.masks else len(part)
-        for at in range(first, len(self._samples), step):
-            call = functools.partial(self._work, self._samples[at : at + step])
+            number, programs = int(part.indices[row]), [each[row] for each in part.programs]
+            samples.append(_Annotated(self._added + row, number, size, members, programs))
+        self._added += len(samples)
+        step = min(track.expect(part) for track in self._tracks)
+        for first in range(0, len(samples), step):
+            call = functools.partial(self._work, samples[first : first + step])
             self._calls.append(self._decoder.pool.submit(call))
-        return lambda seconds: True
 
     def wait(self, seconds: float) -> bool:
         return threads.wait_for(self._calls, seconds)
 
-    def result(self) -> tuple[Any, Any]:
+    def result(self) -> Outputs:
+        return self.unpack(self.packed())
+
+    def packed(self) -> Outputs:
         for call in self._calls:
             call.result()
-        return [self._view(view) for view in range(len(self._options.shapes))], None
+        found: Outputs = {}
+        for view, track in itertools.product(range(len(self._decoder.spec.shapes)), self._tracks):
+            for name, value in track.outputs(view).items():
+                found.setdefault(name, []).append(value)
+        return found
+
+    def unpack(self, packed: Outputs) -> Outputs:
+        found = {}
+        for name, views in packed.items():
+            views = [each.by_sample() if isinstance(each, _Ragged) else each for each in views]
+            found[name] = views if self._decoder.spec.has_views else views[0]
+        return found
 
     def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
 
-    def _room(self, view: int, program: np.void) -> np.ndarray:
-        """For the next sample's mask."""
-        shape = shape_of(program)
-        if self._options.shapes[view] is None:
-            return np.empty(shape, self._decoder.mask_type)
-        room: np.ndarray = self._stack(view, shape)[len(self._samples)]
-        return room
-
-    def _stack(self, view: int, shape: tuple[int, int]) -> np.ndarray:
-        if view not in self._stacks:
-            values = self._decoder.recyclers[view].take().view(self._decoder.mask_type)
-            self._stacks[view] = values[: self._count * math.prod(shape)].reshape(-1, *shape)
-        return self._stacks[view]
-
-    def _work(self, samples: list[_AnnotatedSample]) -> None:
+    def _work(self, samples: list[_Annotated]) -> None:
         started = time.perf_counter()
         for sample in samples:
             try:
-                if self._options.masks:
-                    self._move_mask(sample)
-                if self._options.boxes:
-                    self._move_boxes(sample)
+                for track in self._tracks:
+                    track.move(sample, sample.members.pop(track.member, b""))
             except ValueError as error:
                 raise BadSample(sample.number, str(error)) from error
         self._decoder.seconds += time.perf_counter() - started
 
-    def _move_mask(self, sample: _AnnotatedSample) -> None:
-        data = sample.members.pop(MASK, b"")
+
+class _MaskTrack(_Track):
+    member = MASK
+
+    def __init__(
+        self, spec: BatchSpec, count: int, dtype: np.dtype, recyclers: Sequence[Recycler]
+    ) -> None:
+        self._spec, self._count, self._dtype, self._recyclers = spec, count, dtype, recyclers
+        # For each view: a list where sizes differ, else a stack, once its bucket is known.
+        self._masks: list[Any] = [None if shape else [] for shape in spec.shapes]
+
+    def expect(self, part: Encoded) -> int:
+        for view, programs in enumerate(part.programs):
+            if self._masks[view] is None:
+                self._masks[view] = self._stack(view, shape_of(programs[0]))
+            elif not self._spec.shapes[view]:
+                self._masks[view] += [np.empty(shape_of(each), self._dtype) for each in programs]
+        pixels = sum(int(value_counts(each).max()) // 3 for each in part.programs)
+        return max(_PIXELS_PER_CALL // pixels, 1)
+
+    def move(self, sample: _Annotated, data: bytes) -> None:
         if (shape := mask_shape(data)) != sample.size:
             raise ValueError(
                 f"its mask has the shape {shape} and its image {sample.size}. Pack it again, so "
                 "that both are resized"
             )
         mask = decode_mask(data)
-        for program, out in zip(sample.programs, sample.masks, strict=True):
-            move_mask(mask, program, self._options.mask_fill, out)
+        for program, masks in zip(sample.programs, self._masks, strict=True):
+            move_mask(mask, program, self._spec.mask_fill, masks[sample.row])
 
-    def _move_boxes(self, sample: _AnnotatedSample) -> None:
-        boxes, labels = decode_boxes(sample.members.pop(BOXES, b""))
-        for program, view in zip(sample.programs, self._options.augmentations, strict=True):
+    def outputs(self, view: int) -> Outputs:
+        masks, shape, device = self._masks[view], self._spec.shapes[view], self._spec.device
+        if shape is None:
+            return {"masks": [hand_over(each, device) for each in masks]}
+        return {"masks": hand_over(masks if self._count else self._stack(view, shape), device)}
+
+    def _stack(self, view: int, shape: tuple[int, int]) -> np.ndarray:
+        values = self._recyclers[view].take().view(self._dtype)
+        return values[: self._count * math.prod(shape)].reshape(-1, *shape)
+
+
+class _BoxTrack(_Track):
+    member = BOXES
+
+    def __init__(self, spec: BatchSpec, count: int) -> None:
+        self._spec = spec
+        # For each view and sample: the boxes that are kept, and their labels.
+        self._kept: list[list[Any]] = [[None] * count for _ in spec.shapes]
+
+    def move(self, sample: _Annotated, data: bytes) -> None:
+        boxes, labels = decode_boxes(data)
+        views = zip(sample.programs, self._spec.augmentations, self._kept, strict=True)
+        for program, augmentation, kept in views:
             moved = move_boxes(boxes, program)
-            kept = view.least_box.keeps(moved)
-            sample.boxes.append((moved[kept], labels[kept]))
+            rows = augmentation.least_box.keeps(moved)
+            kept[sample.row] = moved[rows], labels[rows]
 
-    def _view(self, view: int) -> dict[str, Any]:
-        options, found = self._options, dict[str, Any]()
-        tensor = functools.partial(hand_over, device=options.device)
-        if options.masks and (shape := options.shapes[view]):
-            found["masks"] = tensor(self._stack(view, shape))
-        elif options.masks:
-            found["masks"] = [tensor(sample.masks[view]) for sample in self._samples]
-        if options.boxes:
-            nothing = np.empty((0, 4), np.float32), np.empty(0, np.int64)
-            boxes, labels = zip(nothing, *(s.boxes[view] for s in self._samples), strict=True)
-            found["boxes"], found["box_labels"] = map(tensor, map(np.concatenate, (boxes, labels)))
-            found["edges"] = np.cumsum(list(map(len, labels))).tolist()
-        return found
+    def outputs(self, view: int) -> Outputs:
+        nothing = np.empty((0, 4), np.float32), np.empty(0, np.int64)
+        boxes, labels = zip(nothing, *self._kept[view], strict=True)
+        edges = np.cumsum(list(map(len, labels)))
+        return {
+            name: _Ragged(hand_over(np.concatenate(rows), self._spec.device), edges)
+            for name, rows in (("boxes", boxes), ("box_labels", labels))
+        }

@@ -12,28 +12,29 @@ from shardkit.reading.decode.interface import (
     BatchBuilder,
     Decoder,
     Encoded,
+    Outputs,
     Wait,
     hand_over,
 )
 from shardkit.reading.decode.pool import DecodeJob, DecodePool
 from shardkit.reading.memory import Recycler
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 
 # A `for` loop still holds the last batch while it is handed the next.
 BATCHES_HELD = BATCHES_AHEAD + 2
 
 
 class CpuDecoder(Decoder):
-    def __init__(self, options: ReaderOptions) -> None:
-        self._options, self.threads = options, options.thread_count()
+    def __init__(self, spec: BatchSpec, threads: int) -> None:
+        self._spec, self.threads = spec, threads
         self._pool = DecodePool(self.threads)
         self._views = [
-            _ViewMemory(options.largest_batch, shape, augmentation.levels)
-            for shape, augmentation in zip(options.shapes, options.augmentations, strict=True)
+            _ViewMemory(spec.largest_batch, shape, augmentation.levels)
+            for shape, augmentation in zip(spec.shapes, spec.augmentations, strict=True)
         ]
 
     def begin(self, count: int) -> BatchBuilder:
-        return _CpuBuilder(self._options, self._pool, [each.take(count) for each in self._views])
+        return _CpuBuilder(self._spec, self._pool, [each.take(count) for each in self._views])
 
     def busy_seconds(self) -> float:
         return self._pool.busy_seconds()
@@ -88,10 +89,8 @@ class _Listed:
 
 
 class _CpuBuilder(BatchBuilder):
-    def __init__(
-        self, options: ReaderOptions, pool: DecodePool, views: list[_Stacked | _Listed]
-    ) -> None:
-        self._options, self._pool, self._views = options, pool, views
+    def __init__(self, spec: BatchSpec, pool: DecodePool, views: list[_Stacked | _Listed]) -> None:
+        self._spec, self._pool, self._views = spec, pool, views
         self._jobs: list[DecodeJob] = []
         self._labels = np.empty(0, np.int64)
 
@@ -105,12 +104,13 @@ class _CpuBuilder(BatchBuilder):
     def wait(self, seconds: float) -> bool:
         return all(job.wait(seconds) for job in self._jobs)
 
-    def result(self) -> tuple[Any, Any]:
+    def result(self) -> Outputs:
         for job in self._jobs:
             job.check()
-        device = self._options.device
+        device = self._spec.device
         images = [view.images(device) for view in self._views]
-        return images if self._options.has_views else images[0], hand_over(self._labels, device)
+        labels = hand_over(self._labels, device)
+        return {"images": images if self._spec.has_views else images[0], "labels": labels}
 
     def cancel(self) -> None:
         for job in self._jobs:

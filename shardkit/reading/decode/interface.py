@@ -15,6 +15,8 @@ BATCHES_AHEAD = 3  # batches that have begun and are not yet delivered or cancel
 
 # Waits for up to so many seconds, and says whether something has finished, well or badly.
 Wait = Callable[[float], bool]
+# Some of a `Batch`'s attributes, by name.
+Outputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,26 @@ class FailedTransform(BadSample):
 
 
 class BatchBuilder(ABC):
-    """One batch in the making. The pipeline adds its parts; the training loop takes the result."""
+    """Some of a batch's outputs. The pipeline adds the parts; the loop takes the result."""
 
     @abstractmethod
-    def add(self, part: Encoded) -> Wait:
-        """Start on the next samples. The answer tells when their bytes are no longer needed."""
+    def add(self, part: Encoded) -> Wait | None:
+        """Start on the next samples. If their bytes are still needed, the answer says how long."""
 
     @abstractmethod
     def wait(self, seconds: float) -> bool:
         """After the last part: whether `result` can answer without blocking."""
 
     @abstractmethod
-    def result(self) -> tuple[Any, Any]:
-        """Images and labels, as the caller gets them. Raises BadSample."""
+    def result(self) -> Outputs:
+        """As the caller gets them. Raises BadSample."""
+
+    def packed(self) -> Outputs:
+        """The result in few arrays, for a copy to a device. `unpack` makes the result of that."""
+        return self.result()
+
+    def unpack(self, packed: Outputs) -> Outputs:
+        return packed
 
     @abstractmethod
     def cancel(self) -> None:

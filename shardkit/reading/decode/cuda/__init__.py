@@ -21,19 +21,18 @@ from shardkit.reading import ranks
 from shardkit.reading.decode.cuda.direct import DirectDecoder
 from shardkit.reading.decode.cuda.upload import Uploader
 from shardkit.reading.decode.interface import Decoder
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec, DecodeOptions
 
 
-def open_cuda_decoder(options: ReaderOptions, on_host: Decoder | None) -> Decoder:
-    if options.device.type == "cpu":
-        return _open_gpu_decoder(options, EmulatedGpu)
-    if on_host:
-        return open_uploader(options, on_host)
-    index = gpu.own_index(options.device, ranks.local_rank())
+def open_cuda_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
+    direct = functools.partial(DirectDecoder, spec, threads, options.gpu_bytes)
+    if spec.device.type == "cpu":
+        return _open_gpu_decoder(direct, EmulatedGpu)
+    index = gpu.own_index(spec.device, ranks.local_rank())
     open_gpu, concern = functools.partial(gpu.Gpu, index), None
     if options.decoder != "cpu":
         try:
-            return _open_gpu_decoder(options, open_gpu)
+            return _open_gpu_decoder(direct, open_gpu)
         except ShardkitError as error:
             if gpu.is_lost(index):
                 raise ShardkitError(
@@ -44,20 +43,20 @@ def open_cuda_decoder(options: ReaderOptions, on_host: Decoder | None) -> Decode
                 raise
             concern = f"{error} Decoding on the CPU."
     with _setting_up(index):
-        decoder = DirectDecoder(options, open_gpu, False)
+        decoder = direct(open_gpu, on_gpu=False)
     try:
         if concern:
-            warnings.warn(concern, ShardkitWarning, stacklevel=7)
+            warnings.warn(concern, ShardkitWarning, stacklevel=6)
     except BaseException:  # warnings may be errors
         decoder.close()
         raise
     return decoder
 
 
-def open_uploader(options: ReaderOptions, on_host: Decoder, widen: bool = False) -> Decoder:
-    if options.device.type == "cpu":
+def open_uploader(device: torch.device, on_host: Decoder, widen: bool = False) -> Decoder:
+    if device.type == "cpu":
         return Uploader(on_host, EmulatedGpu, widen)
-    index = gpu.own_index(options.device, ranks.local_rank())
+    index = gpu.own_index(device, ranks.local_rank())
     with _setting_up(index):
         return Uploader(on_host, functools.partial(gpu.Gpu, index), widen)
 
@@ -70,11 +69,11 @@ def _setting_up(index: int) -> Iterator[None]:
         raise ShardkitError(f"Cannot set up batches on cuda:{index}: {error}") from error
 
 
-def _open_gpu_decoder(options: ReaderOptions, open_gpu: Callable[[], gpu.Gpu]) -> Decoder:
+def _open_gpu_decoder(direct: Callable[..., Decoder], open_gpu: Callable[[], gpu.Gpu]) -> Decoder:
     try:
         if native.kernel is None:
             raise ShardkitError("shardkit was installed without its C kernel")
-        return DirectDecoder(options, open_gpu, True)
+        return direct(open_gpu, on_gpu=True)
     except Exception as error:
         extra = "cuda12" if str(torch.version.cuda).startswith("12") else "cuda13"
         raise ShardkitError(

@@ -25,24 +25,29 @@ from shardkit.reading.decode.interface import (
     BatchBuilder,
     Decoder,
     Encoded,
+    Outputs,
     Wait,
     hand_over,
 )
 from shardkit.reading.decode.pool import DecodePool
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 
 _VALUE_ALIGNMENT = 4  # suits values of any type
 
 
 class DirectDecoder(Decoder):
-    def __init__(self, options: ReaderOptions, open_gpu: Callable[[], Gpu], on_gpu: bool) -> None:
+    def __init__(
+        self,
+        spec: BatchSpec,
+        threads: int,
+        gpu_bytes: int,
+        open_gpu: Callable[[], Gpu],
+        on_gpu: bool,
+    ) -> None:
         self.name = "gpu" if on_gpu else "cpu"
-        self._options, self.threads = options, options.thread_count()
-        count, budget = options.largest_batch, options.gpu_bytes // BATCHES_AHEAD
-        images, views = (
-            options.images,
-            list(zip(options.shapes, options.augmentations, strict=True)),
-        )
+        self._spec, self.threads = spec, threads
+        count, budget = spec.largest_batch, gpu_bytes // BATCHES_AHEAD
+        images, views = spec.stored, list(zip(spec.shapes, spec.augmentations, strict=True))
         self._regions: list[_Region] = []
         batch = sample = 0  # in bytes, for all views
         for shape, augmentation in views:
@@ -55,7 +60,7 @@ class DirectDecoder(Decoder):
             sample += min(largest, room) + _VALUE_ALIGNMENT
         stored = images.max_height, images.max_width
         sides = [(*(shape or stored), augmentation.operates) for shape, augmentation in views]
-        arena = arena_size(options.gpu_bytes, BATCHES_AHEAD * count, images, sides) if on_gpu else 0
+        arena = arena_size(gpu_bytes, BATCHES_AHEAD * count, images, sides) if on_gpu else 0
         pinned = max(min(max(batch, arena // BATCHES_AHEAD), PINNED_BYTES), sample)
         self.slots, self._pool = DeviceSlots(open_gpu, pinned), DecodePool(self.threads)
         try:
@@ -69,9 +74,7 @@ class DirectDecoder(Decoder):
             raise
 
     def begin(self, count: int) -> BatchBuilder:
-        return _Pictures(
-            self.slots.take(), self._pool, self._regions, self._options.has_views, count
-        )
+        return _Pictures(self.slots.take(), self._pool, self._regions, self._spec.has_views, count)
 
     def busy_seconds(self) -> float:
         in_slots = sum(slot.busy_seconds for slot in self.slots) / BATCHES_AHEAD
@@ -94,7 +97,7 @@ class DirectDecoder(Decoder):
 
         def prepare(slot: DeviceSlot) -> None:
             slot.rounds = RoundRunner(slot.gpu, arena, slot.pinned)
-            self_check(slot, self._pool, self._options.augmentations[0])
+            self_check(slot, self._pool, self._spec.augmentations[0])
 
         self.slots.on_each(prepare)
 
@@ -246,10 +249,10 @@ class _Pictures(SlotBuilder):
                 self._slot.send(int(each[0]) * output.values.itemsize, output.values.view(np.uint8))
         self._slot.cpu_images += len(part)
 
-    def _take_out(self) -> tuple[Any, Any]:
+    def _take_out(self) -> Outputs:
         images = [view.images(each) for view, each in zip(self._views, self._values(), strict=True)]
         labels = torch.from_numpy(self._labels).to(self._slot.gpu.device, non_blocking=True)
-        return images if self._has_views else images[0], labels
+        return {"images": images if self._has_views else images[0], "labels": labels}
 
     def _values(self) -> list[Tensor]:
         """Each view's, in the slot's own memory if they make good use of it."""

@@ -24,7 +24,7 @@ from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.imaging.cuda.gpu import Event, Gpu, Stream
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.reading import threads
-from shardkit.reading.decode.interface import BATCHES_AHEAD, BatchBuilder, Wait
+from shardkit.reading.decode.interface import BATCHES_AHEAD, BatchBuilder, Outputs, Wait
 
 PINNED_BYTES = 32 << 20  # for each slot
 
@@ -169,7 +169,7 @@ class SlotBuilder(BatchBuilder):
     def wait(self, seconds: float) -> bool:
         return self._steps[-1].wait(seconds)
 
-    def result(self) -> tuple[Any, Any]:
+    def result(self) -> Outputs:
         gpu = self._slot.gpu
         try:
             for step in self._steps:
@@ -185,8 +185,8 @@ class SlotBuilder(BatchBuilder):
         self._cancelled = True
 
     @abstractmethod
-    def _take_out(self) -> tuple[Any, Any]:
-        """Images and labels, which the slot will not touch again."""
+    def _take_out(self) -> Outputs:
+        """In memory that the slot will not touch again."""
 
     def _then(self, work: Callable[..., None], *args: Any) -> Wait:
         step = self._slot.submit(self._step, work, args)

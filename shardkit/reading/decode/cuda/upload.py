@@ -17,7 +17,7 @@ from shardkit.reading.decode.cuda.slots import (
     SlotBuilder,
     aligned,
 )
-from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Wait
+from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs, Wait
 
 _POLL_SECONDS = 0.2  # how soon a wait for the host notices that it was cancelled
 
@@ -61,11 +61,11 @@ class _Upload(SlotBuilder):
     def __init__(self, slot: DeviceSlot, host: BatchBuilder, count: int, widen: bool) -> None:
         super().__init__(slot)
         self._host, self._missing, self._widen = host, count, widen
-        self._layout: Any = None
+        self._outline: Any = None
         if not count:
             self._then(self._upload)
 
-    def add(self, part: Encoded) -> Wait:
+    def add(self, part: Encoded) -> Wait | None:
         decoded = self._host.add(part)
         self._missing -= len(part)
         if not self._missing:
@@ -95,17 +95,17 @@ class _Upload(SlotBuilder):
                 pieces.append((start, flat.view(torch.uint8).numpy()))
             return _Placed(start, dense.dtype, dense.shape, order)
 
-        self._layout = map_leaves(place, self._host.result())
+        self._outline = map_leaves(place, self._host.packed())
         slot = self._slot
         if end > slot.size:  # only the transform knows the size of its results
             slot.renew(aligned(max(end, slot.size * 3 // 2)))
         for start, piece in pieces:
             slot.send(start, piece)
 
-    def _take_out(self) -> tuple[Any, Any]:
+    def _take_out(self) -> Outputs:
         with self._slot.copying_out():  # as a loop may keep one small result of many
-            images, labels = map_leaves(self._tensor, self._layout)
-        return images, labels
+            packed = map_leaves(self._tensor, self._outline)
+        return self._host.unpack(packed)
 
     def _tensor(self, placed: Any) -> Any:
         if not isinstance(placed, _Placed):

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,12 @@ import numpy as np
 
 from shardkit.imaging.augment.programs import value_counts
 from shardkit.reading.decode.cpu import BATCHES_HELD
-from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Wait, hand_over
+from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs, hand_over
 from shardkit.reading.decode.transform.pool import ProcessPool, TransformJob
 from shardkit.reading.decode.transform.results import Leaf, collate, join_plain
-from shardkit.reading.decode.transform.worker import NO_SAMPLE
+from shardkit.reading.decode.transform.worker import NO_SAMPLE, TransformOptions
 from shardkit.reading.memory import Recycler
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.options import BatchSpec
 
 # A job costs as much as decoding a few small pictures, and large ones should stay in the cache.
 _SAMPLES_PER_JOB, _PIXELS_PER_JOB = (8, 64), 1 << 20
@@ -25,13 +25,24 @@ _NOTHING = np.empty(0, np.int64)
 
 
 class TransformDecoder(Decoder):
-    def __init__(self, options: ReaderOptions) -> None:
-        self._options, self.threads = options, options.thread_count()
-        self._pool = ProcessPool(options, self.threads)
-        self._memory = _Memory(options.largest_batch)
+    def __init__(
+        self,
+        spec: BatchSpec,
+        function: Callable[[Any], Any],
+        seed: int,
+        threads: int,
+        timeout: float | None,
+    ) -> None:
+        self._spec, self.threads = spec, threads
+        shapes = [each or (spec.stored.max_height, spec.stored.max_width) for each in spec.shapes]
+        options = TransformOptions(
+            function, seed, spec.transform_levels, spec.device is not None, spec.has_views, shapes
+        )
+        self._pool = ProcessPool(options, threads, timeout)
+        self._memory = _Memory(spec.largest_batch)
 
     def begin(self, count: int) -> BatchBuilder:
-        return _Transformed(self._options, self._pool, self._memory, count)
+        return _Transformed(self._spec, self._pool, self._memory, count)
 
     def busy_seconds(self) -> float:
         return self._pool.busy_seconds()
@@ -90,24 +101,21 @@ class _Stacks:
 
 
 class _Transformed(BatchBuilder):
-    def __init__(
-        self, options: ReaderOptions, pool: ProcessPool, memory: _Memory, count: int
-    ) -> None:
-        self._options, self._pool, self._count = options, pool, count
+    def __init__(self, spec: BatchSpec, pool: ProcessPool, memory: _Memory, count: int) -> None:
+        self._spec, self._pool, self._count = spec, pool, count
         self._stacks = _Stacks(memory)
         self._jobs: list[TransformJob] = []
         self._rows = 0
         if not count:
             self._submit(Encoded(0, _NOTHING, _NOTHING, _NOTHING, _NOTHING))
 
-    def add(self, part: Encoded) -> Wait:
-        share = math.ceil(self._options.largest_batch / (2 * self._pool.size))
+    def add(self, part: Encoded) -> None:
+        share = math.ceil(self._spec.largest_batch / (2 * self._pool.size))
         fewest, most = _SAMPLES_PER_JOB
         values = sum(int(value_counts(programs).max()) for programs in part.programs)
         step = min(share, most, max(fewest, 3 * _PIXELS_PER_JOB // values))
         for first in range(0, len(part), step):
             self._submit(_detached(part[first : first + step]))
-        return lambda seconds: True
 
     def wait(self, seconds: float) -> bool:
         for job in self._jobs:
@@ -117,7 +125,7 @@ class _Transformed(BatchBuilder):
                 break
         return True
 
-    def result(self) -> tuple[Any, Any]:
+    def result(self) -> Outputs:
         for job in self._jobs:
             if job.failure:
                 raise job.failure.exception()
@@ -125,7 +133,7 @@ class _Transformed(BatchBuilder):
         outlines = [outline for job in self._jobs for outline in job.outlines]
         labels = np.concatenate([job.part.labels for job in self._jobs])
         images = collate(outlines, indices or [NO_SAMPLE], self._join)
-        return images, hand_over(labels, self._options.device)
+        return {"images": images, "labels": hand_over(labels, self._spec.device)}
 
     def cancel(self) -> None:
         for job in self._jobs:
@@ -138,7 +146,7 @@ class _Transformed(BatchBuilder):
 
     def _join(self, values: Sequence[Any]) -> Any:
         """One place in the result, for all samples: stacked if they agree, else a list."""
-        first, device = values[0], self._options.device
+        first, device = values[0], self._spec.device
         if not isinstance(first, Leaf):
             return join_plain(values, device)[: self._count]
         stack = self._stacks.of(first)

@@ -21,8 +21,7 @@ from shardkit.reading.decode.interface import Encoded, FailedTransform
 from shardkit.reading.decode.transform import wire
 from shardkit.reading.decode.transform.process import Process, pickled_for_spawning
 from shardkit.reading.decode.transform.results import Leaf
-from shardkit.reading.decode.transform.worker import NO_SAMPLE, WorkerFailure
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.decode.transform.worker import NO_SAMPLE, TransformOptions, WorkerFailure
 
 _JOBS_IN_FLIGHT = 2  # a worker goes on to the next while its answer is being taken
 
@@ -41,8 +40,10 @@ class TransformJob:
 
 
 class ProcessPool:
-    def __init__(self, options: ReaderOptions, size: int) -> None:
-        self.size, self._timeout = size, options.timeout
+    """It does not keep `options`, as the caller's function may refer to the reader."""
+
+    def __init__(self, options: TransformOptions, size: int, timeout: float | None) -> None:
+        self.size, self._timeout = size, timeout
         self._jobs: SimpleQueue[TransformJob | None] = SimpleQueue()
         self._feeders: list[_Feeder] = []
         self._threads: list[threading.Thread] = []

@@ -21,7 +21,7 @@ from typing import IO, Any, NoReturn
 
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.decode.transform.worker import TransformOptions
 
 START_METHOD = "SHARDKIT_START_METHOD"
 _TRACEBACK_SECONDS = 0.2
@@ -42,7 +42,7 @@ def _close_private() -> None:
 os.register_at_fork(after_in_child=_close_private)
 
 
-def pickled_for_spawning(options: ReaderOptions) -> bytes | None:
+def pickled_for_spawning(options: TransformOptions) -> bytes | None:
     """What a fresh interpreter needs; or None where workers are forked."""
     method = os.environ.get(START_METHOD) or ("fork" if sys.platform == "linux" else "spawn")
     if method == "fork":
@@ -61,7 +61,7 @@ def pickled_for_spawning(options: ReaderOptions) -> bytes | None:
 
 
 class Process:
-    def __init__(self, options: ReaderOptions, pickled: bytes | None) -> None:
+    def __init__(self, options: TransformOptions, pickled: bytes | None) -> None:
         self._pickled = pickled
         self._spawned: subprocess.Popen[bytes] | None = None
         self.channel, their_channel = socket.socketpair()
@@ -119,7 +119,7 @@ def run_spawned(descriptor: int, notes: int) -> NoReturn:
     _run(lambda: wire.receive(channel), channel, notes)
 
 
-def _fork(options: ReaderOptions, channel: socket.socket, notes: int) -> int:
+def _fork(options: TransformOptions, channel: socket.socket, notes: int) -> int:
     worker.flush_output()  # or the worker would print it again
     # Until the worker has its own handlers, a signal would run the caller's code in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

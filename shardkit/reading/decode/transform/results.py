@@ -19,7 +19,6 @@ from shardkit.imaging.levels import Levels
 from shardkit.imaging.resize import render
 from shardkit.reading.containers import map_leaves, parts_of, rebuilt
 from shardkit.reading.decode.interface import FailedTransform, hand_over
-from shardkit.reading.options import ReaderOptions
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,18 @@ class Leaf:
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
 
 
-def take_apart(result: Any, options: ReaderOptions) -> tuple[Any, list[Leaf], list[np.ndarray]]:
+def take_apart(
+    result: Any, levels: Levels, as_tensors: bool
+) -> tuple[Any, list[Leaf], list[np.ndarray]]:
     """A result's outline, its leaves and their contiguous arrays."""
     leaves: list[Leaf] = []
     arrays: list[np.ndarray] = []
 
     def outline(value: Any) -> Any:
-        if (found := _array_of(value, options.levels)) is None:
+        if (found := _array_of(value, levels)) is None:
             return value
         array, picture, bfloat16 = found
-        if bfloat16 and options.device is None:
+        if bfloat16 and not as_tensors:
             raise UsageError('NumPy has no bfloat16: pass device="cpu" or "cuda" for tensors')
         leaves.append(_leaf(len(leaves), array.shape, array.dtype.str, picture, bfloat16))
         arrays.append(array)
@@ -58,7 +59,7 @@ def take_apart(result: Any, options: ReaderOptions) -> tuple[Any, list[Leaf], li
     if result is None:
         raise UsageError("it returned None. Return the image, or a tensor or an array")
     shape = map_leaves(outline, result)
-    if options.levels.dtype != "uint8" and {leaf.picture for leaf in leaves} != {True}:
+    if levels.dtype != "uint8" and {leaf.picture for leaf in leaves} != {True}:
         raise UsageError(
             "`normalize` and `dtype` apply to PIL images, and it returned something else. "
             "Leave them out, or let the transform end with a PIL image"

@@ -30,13 +30,22 @@ from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransfor
 from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform import wire
 from shardkit.reading.decode.transform.results import Leaf, take_apart
-from shardkit.reading.options import ReaderOptions
 
 # A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
 PROGRESS = struct.Struct("qq")
 NO_SAMPLE = -1
 DUMP_SIGNAL = signal.SIGUSR2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class TransformOptions:
+    function: Callable[[Any], Any]
+    seed: int
+    levels: Levels  # of the PIL images that it returns
+    as_tensors: bool
+    has_views: bool
+    blank_shapes: list[tuple[int, int]]  # for each view
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class WorkerTraceback(Exception):
     """Where in the worker process the exception arose."""
 
 
-def serve(load: Callable[[], ReaderOptions], channel: socket.socket, notes: int) -> None:
+def serve(load: Callable[[], TransformOptions], channel: socket.socket, notes: int) -> None:
     """Answer requests until the reader has gone."""
     faulthandler.enable(notes)
     faulthandler.register(DUMP_SIGNAL, notes)
@@ -115,9 +124,8 @@ def flush_output() -> None:
 
 
 class _Worker:
-    def __init__(self, options: ReaderOptions, notes: int) -> None:
-        assert options.transform is not None
-        self._options, self._transform = options, options.transform
+    def __init__(self, options: TransformOptions, notes: int) -> None:
+        self._options, self._transform = options, options.function
         self._notes = mmap.mmap(notes, PROGRESS.size)  # which spares two system calls a sample
         self._pool = DecodePool(1)
         self._calls = itertools.count(1)
@@ -132,13 +140,13 @@ class _Worker:
         except BadSample as error:
             return pickle.dumps(WorkerFailure(BadSample, error.index, error.cause)), []
         header: list[Leaf | bytes] = []
-        arrays = []
+        arrays, options = [], self._options
         draws = indices if part.draws is None else part.draws.tolist()
         for index, draw, *views in zip(indices, draws, *pictures, strict=True):
             self._note(index)
             try:
                 result = self._call(views, part.epoch, draw)
-                outline, leaves, values = take_apart(result, self._options)
+                outline, leaves, values = take_apart(result, options.levels, options.as_tensors)
                 lone = isinstance(outline, Leaf)  # and most likely the one object for all samples
                 header.append(outline if lone else pickle.dumps((outline, leaves)))
             except BaseException as error:
@@ -151,8 +159,7 @@ class _Worker:
     def _decode(self, part: Encoded) -> list[list[np.ndarray]]:
         """For each view, each sample's picture."""
         if not len(part):  # an empty batch takes its form from a blank picture's result
-            stored = self._options.images.max_height, self._options.images.max_width
-            return [[np.zeros((*(shape or stored), 3), np.uint8)] for shape in self._options.shapes]
+            return [[np.zeros((*shape, 3), np.uint8)] for shape in self._options.blank_shapes]
         outputs = [Output.in_new_memory(programs, Levels()) for programs in part.programs]
         self._pool.decode_now(part, outputs)
         return [output.pictures() for output in outputs]
@@ -160,7 +167,7 @@ class _Worker:
     def _call(self, views: list[np.ndarray], epoch: int, index: int) -> Any:
         # A key each: all three are Mersenne Twisters, and equal seeds could give equal draws.
         for_python, for_numpy, for_torch = (
-            randomness.key("transform", name, self._options.order.seed, epoch, index)
+            randomness.key("transform", name, self._options.seed, epoch, index)
             for name in ("python", "numpy", "torch")
         )
         random.seed(for_python)

@@ -1,6 +1,7 @@
 """A batch's fields: their bytes, or what the caller's functions make of those on another thread."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
-from shardkit.reading.decode.interface import BadSample, Encoded
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.decode.interface import BadSample, BatchBuilder, Decoder, Encoded, Outputs
+from shardkit.reading.options import FieldOptions
 from shardkit.reading.threads import Call, ThreadPool
 
 _MOST_NAMED = 8
@@ -20,20 +21,35 @@ class _FailedFunction(Exception):
         self.name, self.rows = name, rows
 
 
-class BatchFields:
-    """`pool` has one thread, as tokenizers are seldom safe on several."""
+class FieldDecoder(Decoder):
+    threads = 1  # tokenizers are seldom safe on several
 
-    def __init__(self, options: ReaderOptions, pool: ThreadPool, count: int) -> None:
+    def __init__(self, options: FieldOptions) -> None:
+        self._options = weakref.proxy(options)  # the caller's functions may refer to the reader
+        self._pool = ThreadPool("fields", self.threads)
+
+    def begin(self, count: int) -> BatchBuilder:
+        return _FieldBuilder(self._options, self._pool, count)
+
+    def busy_seconds(self) -> float:
+        return 0.0  # the caller's functions are no part of decoding
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class _FieldBuilder(BatchBuilder):
+    def __init__(self, options: FieldOptions, pool: ThreadPool, count: int) -> None:
         self._options, self._pool, self._count = options, pool, count
-        self._values: dict[str, Any] = {name: [] for name in options.fields}
+        self._values: dict[str, Any] = {name: [] for name in options.names}
         self._numbers: list[int] = []
         self._call: Call[None] | None = None
         self._waited = 0.0
         self._start_if_complete()
 
     def add(self, part: Encoded) -> None:
-        """The decoder checks these bytes before the batch is delivered."""
-        for row, number in enumerate(part.indices.tolist() if self._values else ()):
+        """The images' decoder checks these bytes before the batch is delivered."""
+        for row, number in enumerate(part.indices.tolist()):
             try:
                 found = tar.read_fields(part.span(row), self._values)
             except ValueError:
@@ -54,7 +70,7 @@ class BatchFields:
             )
         return False
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Outputs:
         try:
             if self._call:
                 self._call.result()
@@ -64,18 +80,18 @@ class BatchFields:
                 f"The function for the field {failure.name!r} failed on {self._named(numbers)}: "
                 f"{type(cause).__name__}: {cause}"
             ) from cause
-        return self._values
+        return {"fields": self._values}
 
     def cancel(self) -> None:
         if self._call:
             self._call.cancel()
 
     def _start_if_complete(self) -> None:
-        if self._options.field_functions and len(self._numbers) == self._count:
+        if self._options.functions and len(self._numbers) == self._count:
             self._call = self._pool.submit(self._apply)
 
     def _apply(self) -> None:
-        for name, function in self._options.field_functions.items():
+        for name, function in self._options.functions.items():
             values = self._values[name]
             try:
                 self._values[name] = function(list(values))
