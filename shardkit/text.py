@@ -1,6 +1,30 @@
-"""Numbers, names and tables as people read them."""
+"""Numbers, names and tables as people write and read them."""
 
+import re
+import unicodedata
 from collections.abc import Container, Sequence
+from decimal import Decimal
+
+_NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
+
+
+def fold(text: str) -> str:
+    """A form in which spellings that a person takes for the same are equal."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def as_integer(cell: str) -> int | None:
+    """Spreadsheets and NumPy also write 3 as 3.0, 3,0 and 3.0e+00."""
+    cell = cell if cell.isascii() else fold(cell)  # full-width digits
+    if not _NUMBER.fullmatch(cell) or _THOUSANDS.fullmatch(cell):
+        return None
+    number = Decimal(cell.replace(",", "."))
+    return int(number) if number == int(number) else None
 
 
 def byte_size(size: float) -> str:
