@@ -4,7 +4,7 @@ import io
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,15 +96,6 @@ def decode_boxes(data: bytes | memoryview) -> tuple[np.ndarray, np.ndarray]:
     if not (np.abs(corners) < 2**31).all() or (corners[:, 2:] < corners[:, :2]).any():
         raise ValueError("its boxes have impossible corners")
     return corners.astype(np.float32), labels.astype(np.int64)
-
-
-def join_box_classes(lists: Iterable[Sequence[str]]) -> list[str]:
-    """The first list keeps its numbers, and the new names of the others follow."""
-    joined: list[str] = []
-    for names in lists:
-        known = set(joined)
-        joined += [name for name in names if name not in known]
-    return joined
 
 
 def _json(value: Any) -> bytes:

@@ -71,7 +71,7 @@ class ClassTable(list[str]):
 
     def number(self, value: object, where: str) -> int:
         """The label for a name, or for a whole number that counts as the table does."""
-        if isinstance(value, str):
+        if isinstance(value, str) and value:
             return self.match([value], where)[value]
         has = f"{where} has the {self._noun} {value!r:.60}"
         if not isinstance(value, int | float) or value % 1:
@@ -127,8 +127,8 @@ class ClassTable(list[str]):
         integers = {cell: number for cell in filled if (number := as_integer(cell)) is not None}
         words = [cell for cell in filled if cell not in integers]
         if integers and all(fold(word) in _MISSING for word in words):
-            labels = {cell: self.number(number, where) for cell, number in integers.items()}
-            return self, blank | dict.fromkeys(words, NO_LABEL) | labels
+            values = dict.fromkeys(words, NO_LABEL) | integers
+            return self, blank | {cell: self.number(value, where) for cell, value in values.items()}
         if not self:
             self._check_names(words, len(integers), where)
         table = self or self._with(filled)

@@ -93,7 +93,7 @@ def index_tars(source: str, options: IndexOptions, progress: Progress) -> dict[s
 class _Indexing:
     def __init__(self, tars: "_Tars", options: IndexOptions, spool: Path) -> None:
         self._tars, self._options, self._spool = tars, options, spool
-        self._classes: list[str] = read_classes(options.classes) or []
+        self._classes: list[str] = read_classes(options.classes)
         if getattr(self._classes, "first", 0):
             raise UsageError(
                 f"{options.classes} counts from 1, and tars that stay as they are cannot be "

@@ -158,9 +158,11 @@ class _ScanPass:
         options = self._scan.options
         asked = options.label_column
         try:
-            value = None if asked == "none" else find_label(fields, asked)[1]
+            value = find_label(fields, asked, None, "the sample")[1]
         except KeyError:
             raise Unreadable(f"the sample has no {asked!r} for --label-column") from None
+        except ShardkitError as error:
+            raise Unreadable(str(error)) from None
         text = "" if value is None else str(value)
         if not re.fullmatch(r"(-1|[0-9]{1,18})?", text):
             if text not in options.classes:

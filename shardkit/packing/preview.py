@@ -121,7 +121,9 @@ def preview(detected: Detected, options: PackOptions, warnings: list[str]) -> Pa
     splits = [_preview(name, each, classes, options, notes) for name, each in sources.items()]
     for message in (doubts := describe_doubts(notes.doubts)):
         warn(message)
-    box_classes = next((each.box_classes for each in sources.values() if each.box_classes), [])
+    box_classes: list[str] = next(
+        (each.box_classes for each in sources.values() if each.box_classes), []
+    )
     found = detected.kind, detected.description, classes, splits
     return PackPreview(*found, warnings + doubts, list(box_classes))
 

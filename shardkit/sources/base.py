@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from shardkit.errors import ShardkitWarning
+from shardkit.format.classes import ClassTable
 from shardkit.sources.paths import RemotePath, open_file
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
@@ -156,7 +157,7 @@ class Source:
 
     # In label order: those of `--classes` if given, and the same for all splits. None if they are
     # known only after reading, or if the labels have no names.
-    classes: list[str] | None = None
+    classes: ClassTable | None = None
 
     # A digest of modification times. It guards unfinished work against an edit that keeps a
     # file's size, and never reaches the dataset.
@@ -170,7 +171,7 @@ class Source:
     masks_from: str = ""
     boxes_from: str = ""
 
-    box_classes: list[str] | None = None  # as `classes`
+    box_classes: ClassTable | None = None  # as `classes`
 
     # The samples of each label, with -1 for none. None if only reading tells.
     label_counts: Mapping[int, int] | None = None

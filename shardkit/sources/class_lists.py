@@ -10,11 +10,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import MANIFEST_NAME, read_manifest
-from shardkit.sources.labels import ClassList
 from shardkit.sources.names import WORDNET_ID
-from shardkit.sources.text import Text, fold, is_remark, trim
+from shardkit.sources.text import Text, is_remark, trim
 from shardkit.storage import LocalStore
+from shardkit.text import fold
 
 _HEADING = re.compile(r"(class|label|category)?[ _]?(names?)?|classes|labels|categories|#.*|.*:")
 _ID = re.compile(r"(class|label|category)?[ _]?(id|idx|index|number|no)")
@@ -30,49 +31,40 @@ _KEYS = ("id2label", "label2id", "names", "classes", "labels", "categories")
 _LONGEST_NAME = 2000
 
 
-def read_classes(path: str | None, encoding: str | None = None) -> ClassList | None:
-    """The names in a text file or a packed dataset, in label order."""
-    if path is None:
-        return None
-    if os.path.basename(path) == MANIFEST_NAME:
-        path = os.path.dirname(path)
-    is_dataset = os.path.isdir(path)
-    classes = _packed_classes(path) if is_dataset else parse_classes(Text.of_file(path, encoding))
-    if not classes:
-        raise ShardkitError(
-            f"{path} names no classes. Give --classes a text file with a name a line, or a packed "
-            "dataset that has class names."
-        )
-    return classes
-
-
-def read_box_classes(given: str | Sequence[str] | None, encoding: str | None) -> ClassList | None:
-    """As `read_classes`, for `--box-classes`, which may also be the names themselves."""
+def read_classes(
+    given: str | Sequence[str] | None, encoding: str | None = None, of_boxes: bool = False
+) -> ClassTable:
+    """The names in a text file or a packed dataset, or the names themselves. Empty for None."""
     if not isinstance(given, str):
-        return ClassList(given) if given else None
-    folder = (
-        given.removesuffix(MANIFEST_NAME) if os.path.basename(given) == MANIFEST_NAME else given
-    )
-    if os.path.isdir(folder):
-        classes = _packed_classes(folder, "box_classes")
+        return ClassTable(given or (), of_boxes=of_boxes, given=bool(given))
+    path = os.path.dirname(given) if os.path.basename(given) == MANIFEST_NAME else given
+    if os.path.isdir(path):
+        classes = ClassTable(_packed_classes(path, of_boxes), of_boxes=of_boxes, given=True)
     else:
-        classes = parse_classes(Text.of_file(given, encoding))
+        classes = parse_classes(Text.of_file(path, encoding), of_boxes)
     if not classes:
         raise ShardkitError(
-            f"{given} names no classes. Give --box-classes a text file with a name a line, or a "
-            "packed dataset whose boxes have class names."
+            f"{path} names no classes. Give {classes.flag} a text file with a name a line, or a "
+            f"packed dataset whose {'boxes' if of_boxes else 'labels'} have class names."
         )
     return classes
 
 
-def _packed_classes(folder: str, key: str = "classes") -> ClassList | None:
+def _packed_classes(folder: str, of_boxes: bool) -> list[str]:
     for place in (folder, os.path.join(folder, "train")):
         if os.path.isfile(os.path.join(place, MANIFEST_NAME)):
-            return ClassList(getattr(read_manifest(LocalStore(place)), key))
-    return None
+            manifest = read_manifest(LocalStore(place))
+            return manifest.box_classes if of_boxes else manifest.classes
+    return []
 
 
-def parse_classes(text: Text) -> ClassList:
+def parse_classes(text: Text, of_boxes: bool = False) -> ClassTable:
+    classes = _parse(text)
+    classes.of_boxes, classes.given = of_boxes, True
+    return classes
+
+
+def _parse(text: Text) -> ClassTable:
     # A spreadsheet pads a one-column sheet with separators.
     lines = [trim(trim(line).strip(",;\t")) for line in text.lines()]
     lines = ["" if line.lower().startswith(("sep=", "```")) else line for line in lines]
@@ -80,7 +72,7 @@ def parse_classes(text: Text) -> ClassList:
         return _from_structure(value, text.title)
     filled = [number for number, line in enumerate(lines) if line]
     if not filled:
-        return ClassList()
+        return ClassTable()
     gaps = [number for number in filled[1:] if not lines[number - 1]]
     set_apart = len(filled) > 2 and (gaps == [filled[1]] or lines[filled[1]] == '""')
     rows = [lines[number] for number in filled]
@@ -98,10 +90,10 @@ def parse_classes(text: Text) -> ClassList:
         )
     if len(rows) > 2 and (numbered := _numbered(rows[1:], text.title)) and not numbered.first:
         return numbered
-    return ClassList(_by_wordnet_id([_unquote(row) for row in rows]))
+    return ClassTable(_by_wordnet_id([_unquote(row) for row in rows]))
 
 
-def _from_columns(rows: Sequence[str], title: str) -> ClassList | None:
+def _from_columns(rows: Sequence[str], title: str) -> ClassTable | None:
     """A table whose header names a column of numbers and one of names, among any others."""
     for top, separator in itertools.product(range(min(5, len(rows) - 1)), ",;\t|"):
         header = [fold(_unquote(trim(cell))) for cell in rows[top].split(separator)]
@@ -115,7 +107,7 @@ def _from_columns(rows: Sequence[str], title: str) -> ClassList | None:
     return None
 
 
-def _numbered(rows: Sequence[str], title: str) -> ClassList | None:
+def _numbered(rows: Sequence[str], title: str) -> ClassTable | None:
     """None unless each row has a number of its own, and a name that differs without it."""
     if len(rows) < 2 or max(map(len, rows)) > _LONGEST_NAME or all(map(WORDNET_ID.match, rows)):
         return None
@@ -130,7 +122,7 @@ def _numbered(rows: Sequence[str], title: str) -> ClassList | None:
     return None
 
 
-def _in_order(names: dict[int, str], title: str) -> ClassList:
+def _in_order(names: dict[int, str], title: str) -> ClassTable:
     first = 1 if min(names) else 0
     numbers = range(first, first + len(names))
     if missing := [number for number in numbers if number not in names]:
@@ -138,9 +130,7 @@ def _in_order(names: dict[int, str], title: str) -> ClassList:
             f"{title} numbers its classes, but none has the number {missing[0]}. Add a name for "
             "each number, or put the lines in double quotes if the numbers belong to the names."
         )
-    classes = ClassList(_by_wordnet_id([names[number] for number in numbers]))
-    classes.first = first
-    return classes
+    return ClassTable(_by_wordnet_id([names[number] for number in numbers]), first=first)
 
 
 def _structure(text: Text, lines: Iterable[str]) -> Any:
@@ -161,17 +151,17 @@ def _structure(text: Text, lines: Iterable[str]) -> Any:
             return ast.literal_eval(trim(content))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, yaml.YAMLError):
         raise ShardkitError(
-            f"{text.title} is not one valid JSON or YAML list or map. Correct it, or give "
-            "--classes a text file with a name a line."
+            f"{text.title} is not one valid JSON or YAML list or map. Correct it, or give a "
+            "text file with a name a line."
         ) from None
 
 
-def _from_structure(value: Any, title: str) -> ClassList:
+def _from_structure(value: Any, title: str) -> ClassTable:
     if isinstance(value, dict):
         inner = (value[key] for key in _KEYS if isinstance(value.get(key), list | dict))
         value = next(inner, value)
     if not value:
-        return ClassList()
+        return ClassTable()
     if isinstance(value, list) and all(isinstance(each, dict) for each in value):
         pairs = [(each.get("id"), each.get("name")) for each in value]
     elif isinstance(value, dict):
@@ -179,7 +169,7 @@ def _from_structure(value: Any, title: str) -> ClassList:
     else:
         pairs = list(enumerate(value)) if isinstance(value, list) else [(None, None)]
     if all(WORDNET_ID.fullmatch(str(key)) and not _is_number(name) for key, name in pairs):
-        return ClassList(key for key, _ in pairs)
+        return ClassTable(key for key, _ in pairs)
     if not all(_is_number(key) for key, _ in pairs) or (
         isinstance(value, dict) and all(type(number) is int for _, number in pairs)
     ):
@@ -193,7 +183,7 @@ def _from_structure(value: Any, title: str) -> ClassList:
     }
     if len(names) < len(pairs):
         raise ShardkitError(
-            f"{title} does not give each class one name and a number of its own. Give --classes a "
+            f"{title} does not give each class one name and a number of its own. Write a "
             "list of names, or a map between names and numbers."
         )
     return _in_order(names, title)

@@ -7,11 +7,13 @@ import itertools
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources import names
 from shardkit.sources.annotations.members import take_masks
 from shardkit.sources.base import Detected, SourceOptions, Unreadable
+from shardkit.sources.class_lists import read_classes
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.paths import open_file
 from shardkit.sources.volumes import Member, Members, Tree
@@ -22,6 +24,8 @@ from shardkit.storage.urls import is_url, without_secrets
 
 _LAYOUTS = ("classes", "flat")  # these apply to a folder or an archive
 _LARGEST_POINTER = 1024
+
+_Listed = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
 
 
 def open_source(
@@ -34,13 +38,15 @@ def open_source(
     collecting = gc.isenabled()
     gc.disable()  # it would go over a million fresh tuples again and again, and free none
     try:
-        if is_url(location):
-            return _open_url(url, location, options, storage_options)
-        if os.path.isdir(location):
-            return _open_folder(location, list_folder(location, options.exclude), options)
-        if os.path.exists(location):
-            return _open_file(location, file_member(location), options)
-        return _open_pattern(location, _expand(location), options)
+        classes = read_classes(options.classes, options.encoding)
+        box_classes = read_classes(options.box_classes, options.encoding, of_boxes=True)
+        listed = _list(url, options.exclude, storage_options)
+        kind, files = _kind_and_files(listed, location, options)
+        tree = listed if isinstance(listed, Tree) else Tree(Members(files))
+        found = Found(location, files, tree, classes, box_classes)
+        if kind == "folder":
+            return KINDS[kind].open(found, options)
+        return _open_files(kind, found, options)
     except Unreadable as problem:
         raise ShardkitError(f"A file of {location} cannot be used: {problem}.") from None
     except OSError as error:
@@ -52,47 +58,40 @@ def open_source(
             gc.enable()
 
 
-def _asked_kind(options: SourceOptions) -> str | None:
-    return None if options.kind in _LAYOUTS else options.kind and options.kind.partition("-")[0]
+def _list(location: str, exclude: str | None, storage: StorageOptions) -> _Listed:
+    if is_url(location):
+        from shardkit.sources.volumes.bucket import list_url  # asyncio and ssl are slow to import
+
+        listed = list_url(location, storage, exclude)
+        return listed[0] if isinstance(listed, list) and len(listed) == 1 else listed
+    if os.path.isdir(location):
+        return list_folder(location, exclude)
+    return file_member(location) if os.path.exists(location) else _expand(location)
 
 
-def _open_url(url: str, title: str, options: SourceOptions, storage: StorageOptions) -> Detected:
-    from shardkit.sources.volumes.bucket import list_url  # asyncio and ssl are slow to import
-
-    listed = list_url(url, storage, options.exclude)
+def _kind_and_files(
+    listed: _Listed, location: str, options: SourceOptions
+) -> tuple[str, Sequence[Member]]:
+    kind = None if options.kind in _LAYOUTS else options.kind and options.kind.partition("-")[0]
     if isinstance(listed, Tree):
-        return _open_folder(title, listed, options)
-    if len(listed) == 1:
-        return _open_file(title, listed[0], options)
-    return _open_pattern(title, listed, options)
-
-
-def _open_file(location: str, file: Member, options: SourceOptions) -> Detected:
-    kind = _asked_kind(options) or _kind_by_content(file, location)
-    return _open_files(kind, Found(location, [file], Tree(Members([file]))), options)
-
-
-def _open_folder(location: str, tree: Tree, options: SourceOptions) -> Detected:
-    kind = _asked_kind(options) or _kind_of_folder(tree)
+        kind = kind or _kind_of_folder(listed)
+        if kind == "folder":
+            return kind, listed.members
+        if not (files := files_of_kind(listed.members, kind)):
+            raise ShardkitError(f"{location} holds no files of the kind {kind}. Check --kind.")
+        return kind, files
     if kind == "folder":
-        return KINDS[kind].open(Found(location, tree.members, tree), options)
-    files = files_of_kind(tree.members, kind)
-    if not files:
-        raise ShardkitError(f"{location} holds no files of the kind {kind}. Check --kind.")
-    return _open_files(kind, Found(location, files, tree), options)
-
-
-def _open_pattern(location: str, files: list[Member], options: SourceOptions) -> Detected:
-    kind = _asked_kind(options) or kind_by_name(files[0].name)
-    if kind is None and names.is_image(files[0].name):
-        images = list(dict.fromkeys(files))
-        return KINDS["folder"].open(Found(location, images, Tree(Members(images))), options)
+        raise UsageError(f"A source of the kind folder is a folder, and {location} is not.")
+    if isinstance(listed, Member):
+        return kind or _kind_by_content(listed, location), [listed]
+    kind = kind or kind_by_name(listed[0].name)
+    if kind is None and names.is_image(listed[0].name):
+        return "folder", list(dict.fromkeys(listed))
     if not options.kind:  # `shard-*` also matches the indexes and statistics beside the shards
-        kind = next(filter(None, (kind_by_name(file.name) for file in reversed(files))), None)
-        kind = "archive" if any(names.is_image_archive(file.name) for file in files) else kind
-        files = [file for file in files if kind_by_name(file.name) == kind]
-    kind = kind or _kind_by_content(files[0], location)
-    return _open_files(kind, Found(location, files, Tree(Members(files))), options)
+        kind = next(filter(None, (kind_by_name(file.name) for file in reversed(listed))), None)
+        kind = "archive" if any(names.is_image_archive(file.name) for file in listed) else kind
+        listed = [file for file in listed if kind_by_name(file.name) == kind]
+    return kind or _kind_by_content(listed[0], location), listed
 
 
 def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
@@ -103,9 +102,8 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
         raise UsageError(f"{location} is of the kind {kind}, which must be on a disk. Download it.")
     if options.labels and not KINDS[kind].takes_labels:
         raise UsageError(f"--labels does not apply to {location}, a source of the kind {kind}.")
-    if kind == "folder" or (kind == "list" and len(found.files) > 1):
-        needs = "a single file" if kind == "list" else "a folder"
-        raise UsageError(f"A source of the kind {kind} is {needs}, and {location} is not.")
+    if kind == "list" and len(found.files) > 1:
+        raise UsageError(f"A source of the kind list is a single file, and {location} is not.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
     detected = KINDS[kind].open(found, options)
     by_name = detected.kind in ("archive", "list", *_LAYOUTS)  # these pair files themselves

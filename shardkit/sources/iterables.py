@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import objects
@@ -73,7 +74,7 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
     length = len(head) if ended else len(samples) if isinstance(samples, Sized) else None
     part = IterablePart(head, rest, length, size * (length or 0) // len(head))
     fingerprint = digest((e.name, entry_size(e), getattr(e, "label", None)) for e in head)
-    source = Source([part], fingerprint, converter.classes, repeatable=False)
+    source = Source([part], fingerprint, converter.classes or None, repeatable=False)
     source.default_format = "png" if converter.lossless else "jpeg"
     source.labels_from, source.captions_from = converter.labels_from, converter.captions_from
     converter.annotator.describe(source)
@@ -115,7 +116,7 @@ class _Converter:
         self.labels_from = self.captions_from = ""
 
     @property
-    def classes(self) -> list[str] | None:
+    def classes(self) -> ClassTable:
         return self._numbering.classes if self._numbering else self._given
 
     def entries(self, samples: Iterable[Any]) -> Iterator[Item | Skip]:

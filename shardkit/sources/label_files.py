@@ -18,10 +18,11 @@ from shardkit.sources.rules.folders import is_metadata
 from shardkit.sources.rules.rows import Images, RowKey
 from shardkit.sources.spool import Spool, SpooledFields
 from shardkit.sources.tables import read_table
-from shardkit.sources.text import Text, fold
+from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.nested import archive_at
+from shardkit.text import fold
 
 _TABLES = ("LOC_val_solution.csv", "val_annotations.txt")  # Kaggle's ImageNet; Tiny ImageNet
 _DEVKITS = ("ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12")

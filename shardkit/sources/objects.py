@@ -18,7 +18,7 @@ _BINARY = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
 
 
-def image_bytes(image: Any, where: str) -> bytes:
+def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
     """Raises Unreadable for a bad picture, and UsageError for a value that is none."""
     if is_file_record(image):
         image = image["path"] if image["bytes"] is None else image["bytes"]
@@ -37,7 +37,7 @@ def image_bytes(image: Any, where: str) -> bytes:
     if is_array(image):
         return _from_array(image, where)
     raise UsageError(
-        f"{where} has an image of the type {type(image).__name__}. Give bytes, a path, a PIL image "
+        f"{where} has {what} of the type {type(image).__name__}. Give bytes, a path, a PIL image "
         "or an array."
     )
 

@@ -1,5 +1,6 @@
 """What a packed dataset knows of its shards, when they are a source: classes, keys, geometry."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +10,10 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format.annotations import BOXES, MASK, decode_boxes
+from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_manifest
 from shardkit.sources.base import Boxes, Item, Mask, Skip, warn
-from shardkit.sources.labels import number_names
 from shardkit.sources.paths import beside, read_if_there, store_around
 
 _BLOCK = 1 << 16  # records
@@ -29,7 +30,7 @@ class Geometry:
     def of(cls, manifest: Manifest) -> "Geometry":
         return cls(manifest.annotations, manifest.box_classes)
 
-    def restore(self, item: Item, box_classes: Sequence[str] | None) -> Item | Skip:
+    def restore(self, item: Item, box_classes: ClassTable) -> Item | Skip:
         """The item with those fields as its mask and boxes, whose labels suit `box_classes`."""
         fields = dict(item.fields)
         if MASK in self.annotations:
@@ -39,8 +40,8 @@ class Geometry:
                 corners, numbers = decode_boxes(fields.pop(BOXES, b""))
             except ValueError as error:
                 return Skip(item.title or item.name, str(error))
-            own, labels = list(self.box_classes), numbers.tolist()
-            if own != list(box_classes or ())[: len(own)]:  # else a name may stand twice
+            own, labels = self.box_classes, numbers.tolist()
+            if not box_classes.starts_with(own):  # else a name may stand twice
                 labels = [own[label] if 0 <= label < len(own) else label for label in labels]
             item = replace(item, boxes=Boxes(corners.tolist(), labels))
         return replace(item, fields=fields)
@@ -79,36 +80,16 @@ def describe(paths: Iterable[str]) -> dict[str, PackedShard]:
     return found
 
 
-def join_classes(
-    paths: Iterable[str], packed: dict[str, PackedShard], given: list[str] | None
-) -> list[str] | None:
+def join_classes(shards: Mapping[str, PackedShard | None]) -> ClassTable:
     """The first dataset keeps its numbers, and the new names of the others follow."""
-    shards = {path: packed.get(path) for path in paths}
-    lists = list(
-        dict.fromkeys(tuple(each.classes) for each in shards.values() if each and each.classes)
-    )
-    if given or not lists:
-        return given
+    lists = dict.fromkeys(tuple(each.classes) for each in shards.values() if each and each.classes)
     for path, shard in shards.items():
-        if not shard or (not shard.classes and max(shard.counts or [0]) >= 0):
+        if lists and (not shard or (not shard.classes and max(shard.counts or [0]) >= 0)):
             raise ShardkitError(
                 f"{path} has no class names, and other shards have. Give --classes the names of "
                 "its labels in order, followed by the others' classes."
             )
-    known = set(lists[0])
-    return [*lists[0], *dict.fromkeys(name for each in lists for name in each if name not in known)]
-
-
-def renumbering(shard: PackedShard, classes: list[str], path: str) -> dict[int, int] | None:
-    """From a shard's labels to places in `classes`, by name. None if it has no names."""
-    if not shard.classes:
-        return None
-    labels = range(len(shard.classes)) if shard.counts is None else shard.counts
-    used = {label: shard.classes[label] for label in labels if 0 <= label < len(shard.classes)}
-    if shard.classes == classes[: len(shard.classes)]:  # where a name may stand twice
-        return {label: label for label in range(len(shard.classes))}
-    numbers = number_names(used.values(), classes, path)
-    return {label: numbers[name] for label, name in used.items()}
+    return functools.reduce(ClassTable.merge, lists, ClassTable())
 
 
 def common_annotations(shards: Mapping[str, Geometry], named: bool) -> Sequence[str]:

@@ -21,7 +21,8 @@ from shardkit.sources.cells import Cells
 from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image, split_named
 from shardkit.sources.rules import columns
 from shardkit.sources.rules.columns import Exists, Roles
-from shardkit.sources.text import Text, fold, is_remark, trim
+from shardkit.sources.text import Text, is_remark, trim
+from shardkit.text import fold
 
 _Record = tuple[int, dict[str, Any]]  # a line's number, and its values by column
 _Line = tuple[int, list[str]]

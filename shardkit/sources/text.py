@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 import re
-import unicodedata
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -167,11 +166,6 @@ def _guess(data: bytes) -> str:
 
 def trim(text: str) -> str:
     return text.strip(_INVISIBLE)
-
-
-def fold(text: str) -> str:
-    """A form in which spellings that a person takes for the same are equal."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def is_remark(line: str) -> bool:

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES
+from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import NO_LABEL
 from shardkit.sources.base import Item, Source
-from shardkit.sources.labels import number_names, number_seen
-from shardkit.sources.text import fold
+from shardkit.sources.labels import number_seen
+from shardkit.text import fold
 
 
 @dataclass(frozen=True)
 class ClassLists:
     """Of labels, and of boxes. None where they are bare numbers, and empty if there are none."""
 
-    labels: list[str] | None
-    boxes: list[str] | None
+    labels: ClassTable | None
+    boxes: ClassTable | None
 
     @classmethod
     def of(cls, manifest: Manifest | None, splits: Collection[Manifest]) -> "ClassLists":
@@ -28,7 +29,10 @@ class ClassLists:
         boxes = _longest(own.box_classes, (each.box_classes for each in splits))
         numbered = "cls" in own.fields and not own.classes
         boxes_numbered = BOXES in own.annotations and not own.box_classes
-        return cls(None if numbered else labels, None if boxes_numbered else boxes)
+        return cls(
+            None if numbered else ClassTable(labels),
+            None if boxes_numbered else ClassTable(boxes, of_boxes=True),
+        )
 
 
 class Renumbering:
@@ -49,7 +53,7 @@ class Renumbering:
         """Whether a renumbered label is the stored one."""
         if not isinstance(label, str):
             return stored == (NO_LABEL if label is None else label)
-        classes = self._labels.classes or []
+        classes = self._labels.classes or ClassTable()
         return 0 <= stored < len(classes) and fold(classes[stored]) == fold(label)
 
     def final(self, names: Collection[str], box_names: Collection[str]) -> ClassLists:
@@ -58,7 +62,7 @@ class Renumbering:
 
 class _Numbers:
     def __init__(
-        self, own: list[str] | None, known: list[str] | None, flag: str, where: str
+        self, own: ClassTable | None, known: ClassTable | None, flag: str, where: str
     ) -> None:
         self._own, self._flag, self._where = own, flag, where
         self.classes = known
@@ -66,14 +70,14 @@ class _Numbers:
         if not own:
             return
         if known is not None and own[: len(known)] == known[: len(own)]:  # a name may stand twice
-            self.classes = max(known, list(own), key=len)
+            self.classes = known.merge(own)
             self._places.update((label, label) for label in range(len(own)))
         else:
             self.classes = self.joined(own)
-            places = number_names(own, self.classes or [], "The source")
+            places = ClassTable(self.classes or ()).match(own, "The source")
             self._places.update((label, places[name]) for label, name in enumerate(own))
 
-    def joined(self, names: Sequence[str]) -> list[str] | None:
+    def joined(self, names: Sequence[str]) -> ClassTable | None:
         if self.classes is None and names:
             raise UsageError(
                 f"The labels of {self._where} are bare numbers, and the source's have names such "
@@ -81,10 +85,7 @@ class _Numbers:
             )
         if self.classes is None:
             return None
-        # "Cat" is the dataset's "cat", unless the source has both.
-        exact, loose = {*self.classes}, {*map(fold, {*self.classes} - {*names})}
-        new = [name for name in names if name not in exact and fold(name) not in loose]
-        return self.classes + new
+        return self.classes.merge(names, ignore_case=True)
 
     def number(self, label: int | str) -> int | str:
         if label == NO_LABEL or (not self._own and (isinstance(label, str) or not self.classes)):

@@ -1,5 +1,6 @@
 """The boxes in a place, in whichever format they are, and the names of their classes."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -7,13 +8,12 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from shardkit.errors import ShardkitError
-from shardkit.format.annotations import join_box_classes
+from shardkit.format.classes import ClassTable
 from shardkit.sources import names
 from shardkit.sources.annotations import coco, voc, yolo
 from shardkit.sources.annotations.places import Place, path_of_any
 from shardkit.sources.base import MAX_FIELD_BYTES, Boxes, Unreadable, check_file_size, warn
 from shardkit.sources.class_lists import parse_classes
-from shardkit.sources.labels import check_box_label, for_boxes, number_cells, number_names
 from shardkit.sources.rules.pairs import pair
 from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member
@@ -29,7 +29,7 @@ _CLASS_LIST = re.compile(r"classes\.txt|.*\.(names|ya?ml)", re.IGNORECASE)
 @dataclass
 class FoundBoxes:
     origin: str  # for the user
-    classes: list[str] | None
+    classes: ClassTable
     boxes: list[Boxes | Unreadable | None]  # for each image; None if nothing speaks of it
     missing: str  # why such an image is skipped, or "" if it has no objects
     unused: list[str] = field(default_factory=list)  # what speaks of no image
@@ -51,7 +51,7 @@ def _has_names(text: Text) -> bool:
 
 
 def read_boxes(
-    place: Place, images: Sequence[str], given: list[str] | None, encoding: str | None
+    place: Place, images: Sequence[str], given: ClassTable, encoding: str | None
 ) -> FoundBoxes:
     """`images` are whole paths, and `given` is `--box-classes`."""
     files = {
@@ -96,7 +96,7 @@ def _coco(
     place: Place,
     files: list[Member],
     images: Sequence[str],
-    given: list[str] | None,
+    given: ClassTable,
     encoding: str | None,
 ) -> FoundBoxes:
     # COCO's own folder also has captions and keypoints.
@@ -114,7 +114,9 @@ def _coco(
             ".xml or YOLO's .txt files that are named as the images are."
         )
     titles = sorted(parsed, key=lambda title: (names.split_in(title) != "train", title))
-    classes = given or join_box_classes(parsed[title].classes for title in titles)
+    classes = given or functools.reduce(
+        ClassTable.merge, (parsed[t].classes for t in titles), given
+    )
     entries = [
         (title, name, boxes)
         for title in titles
@@ -144,19 +146,15 @@ def _in_a_split(name: str) -> bool:
 
 
 def _relabelled(
-    found: coco.Coco, classes: list[str], title: str
+    found: coco.Coco, classes: ClassTable, title: str
 ) -> Iterator[tuple[str, Boxes | Unreadable]]:
     """With labels that are places in `classes`."""
-    if found.classes == classes[: len(found.classes)]:  # where a name may stand twice
-        yield from found.images
-        return
-    sound = [boxes for _, boxes in found.images if isinstance(boxes, Boxes)]
-    used = {label: found.classes[int(label)] for boxes in sound for label in boxes.labels}
-    with for_boxes():
-        numbers = number_names(used.values(), classes, title)
+    sound = (boxes for _, boxes in found.images if isinstance(boxes, Boxes))
+    used = {int(label) for boxes in sound for label in boxes.labels}
+    numbers = classes.renumbering(found.classes, title, used)
     for name, boxes in found.images:
         if isinstance(boxes, Boxes):
-            boxes = replace(boxes, labels=[numbers[used[label]] for label in boxes.labels])
+            boxes = replace(boxes, labels=[numbers[int(label)] for label in boxes.labels])
         yield name, boxes
 
 
@@ -170,7 +168,7 @@ def _voc(
     place: Place,
     files: list[Member],
     partners: list[int | None],
-    given: list[str] | None,
+    given: ClassTable,
     encoding: str | None,
 ) -> FoundBoxes:
     """All files count toward the classes, so that splits which are packed apart agree."""
@@ -191,12 +189,9 @@ def _voc(
     used = {n: b for n in partners if n is not None and isinstance(b := parsed[n], Boxes)}
     if given:
         seen = {str(label) for boxes in used.values() for label in boxes.labels}
-    with for_boxes():
-        classes, numbers = number_cells(seen, given, place.title)
+    classes, numbers = given.number_column(seen, place.title)
     for number, boxes in used.items():
-        title = path_of_any(files[number])
-        labels = [check_box_label(numbers[str(name)], None, title) for name in boxes.labels]
-        parsed[number] = replace(boxes, labels=labels)
+        parsed[number] = replace(boxes, labels=[numbers[str(name)] for name in boxes.labels])
     if zeros := [
         files[number].name for number, boxes in used.items() if voc.counts_from_zero(boxes)
     ]:
@@ -218,7 +213,7 @@ def _yolo(
     place: Place,
     files: list[Member],
     partners: list[int | None],
-    given: list[str] | None,
+    given: ClassTable,
     encoding: str | None,
 ) -> FoundBoxes:
     classes, named_by = (given, "") if given else _yolo_classes(place, encoding)
@@ -232,7 +227,7 @@ def _yolo(
                 raise data
             boxes, polygons = yolo.parse(_decoded(data, encoding))
             title = path_of_any(file)
-            labels = [check_box_label(label, classes, title) for label in boxes.labels]
+            labels = [classes.number(label, title) for label in boxes.labels]
             parsed[wanted[number]] = replace(boxes, labels=labels)
             with_polygons += [file.name] * polygons
         except Unreadable as problem:
@@ -252,21 +247,21 @@ def _yolo(
     )
 
 
-def _yolo_classes(place: Place, encoding: str | None) -> tuple[list[str] | None, str]:
+def _yolo_classes(place: Place, encoding: str | None) -> tuple[ClassTable, str]:
     """From the lists that YOLO's tools keep beside the labels or above them, if those agree."""
-    lists: dict[str, list[str]] = {}
+    lists: dict[str, ClassTable] = {}
     for file in sorted([*place.files, *place.around], key=attrgetter("name")):
         if _CLASS_LIST.fullmatch(names.base_name(file.name)) and file.size < MAX_FIELD_BYTES:
             text = Text(file.read(), path_of_any(file), encoding)
             if names.extension(file.name) not in _YAML or _has_names(text):
-                with for_boxes():
-                    lists[text.title] = parse_classes(text.checked())
+                lists[text.title] = parse_classes(text.checked(), of_boxes=True)
     for (first, one), (second, other) in itertools.pairwise(lists.items()):
         if one != other:
             raise ShardkitError(
                 f"{first} and {second} name different classes. Choose one with --box-classes."
             )
-    return next(((each, names.base_name(title)) for title, each in lists.items()), (None, ""))
+    found = ((each, names.base_name(title)) for title, each in lists.items())
+    return next(found, (ClassTable(of_boxes=True), ""))
 
 
 def _unused(files: list[Member], partners: list[int | None]) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import Boxes, Unreadable, warn
-from shardkit.sources.labels import as_integer
 from shardkit.sources.text import trim
+from shardkit.text import as_integer
 
 _LISTS = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
 _JSON_LINES = re.compile(r"[^\n]*\}\s*\n\s*\{")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import repeat
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
 from shardkit.sources.annotations import boxes
@@ -29,8 +30,9 @@ from shardkit.sources.base import (
     digest_many,
     warn,
 )
-from shardkit.sources.class_lists import read_box_classes
+from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, FilesPart, SkipsPart, skip_parts
+from shardkit.sources.kinds import Found
 from shardkit.sources.paths import size_and_time
 from shardkit.sources.rules.pairs import mentions_a_mask, pair
 from shardkit.sources.spool import Spool
@@ -47,7 +49,8 @@ FindFiles = Callable[[Sequence[str]], Sequence[Member | Skip]]
 class FileAnnotations:
     """`options` and `tree` are what is left for the source itself."""
 
-    def __init__(self, options: SourceOptions, tree: Tree) -> None:
+    def __init__(self, options: SourceOptions, found: Found) -> None:
+        tree, self._box_classes = found.tree, found.box_classes
         if not options.boxes and options.labels and _holds_boxes(options.labels, options, tree):
             options = replace(options, labels=None, boxes=options.labels)
         self.options, self.tree = options, tree
@@ -61,7 +64,9 @@ class FileAnnotations:
             self.tree = without(self.tree, self._masks.files)
         if path := options.boxes:
             if os.path.isfile(path) and boxes.is_yolo_config(path, options.encoding):
-                self.options = replace(options, box_classes=options.box_classes or path)
+                self._box_classes = self._box_classes or read_classes(
+                    path, options.encoding, of_boxes=True
+                )
                 path = os.path.dirname(path) or "."
             self._boxes = place = find_place(path, "--boxes", tree, options.exclude)
             used = (m for m in place.files if names.extension(m.name) in boxes.EXTENSIONS)
@@ -111,8 +116,7 @@ class FileAnnotations:
 
     def _pair_boxes(self, place: Place, splits: list["_Split"]) -> None:
         images = [path for split in splits for path in split.paths]
-        given = read_box_classes(self.options.box_classes, self.options.encoding)
-        found = boxes.read_boxes(place, images, given, self.options.encoding)
+        found = boxes.read_boxes(place, images, self._box_classes, self.options.encoding)
         if not any(found.boxes):
             example = f"{found.unused[0]} and {images[0]}" if found.unused else images[0]
             raise ShardkitError(f"{place.title} names none of the images. Compare {example}.")
@@ -131,7 +135,7 @@ class FileAnnotations:
             split.no_boxes = found.missing
             count = sum(len(each.labels) for each in own if isinstance(each, Boxes))
             split.source.boxes_from = f"{found.origin}, {count:,} in all"
-            split.source.box_classes = list(found.classes or ())
+            split.source.box_classes = ClassTable(found.classes, of_boxes=True)
         reason = "it has boxes, but no such image is packed"
         splits[0].skips += (Skip(name, reason, error=False) for name in found.unused)
 

@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from shardkit.errors import UsageError
-from shardkit.format.annotations import BOXES, MASK, encode_mask, join_box_classes
+from shardkit.format.annotations import BOXES, MASK, encode_mask
+from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.imaging.convert import BadImage, failures_as_bad_image
 from shardkit.imaging.masks import as_numbers
 from shardkit.sources import objects, packed
 from shardkit.sources.base import Boxes, Item, Mask, Skip, Source, SourceOptions, Unreadable
-from shardkit.sources.class_lists import read_box_classes
-from shardkit.sources.labels import check_box_label
+from shardkit.sources.class_lists import read_classes
 
 _SIZES_PER_READ = 4096
 
@@ -25,8 +25,8 @@ class Annotator:
 
     def __init__(self, options: SourceOptions) -> None:
         self._mask, self._asked = options.masks or "mask", bool(options.masks)
-        self._given = read_box_classes(options.box_classes, options.encoding)
-        self._box_classes = list(self._given or ())  # it grows with each packed dataset
+        self._given = read_classes(options.box_classes, options.encoding, of_boxes=True)
+        self._box_classes = ClassTable(self._given, of_boxes=True)  # grows with each packed dataset
         self._datasets: dict[str, packed.Geometry] = {}
         self._expected: set[str] | None = None
         self._sizes = functools.lru_cache(16)(_original_sizes)
@@ -73,7 +73,7 @@ class Annotator:
         if self._datasets.get(index.store.location) != geometry:
             self._datasets[index.store.location] = geometry
             if not self._given:
-                self._box_classes[:] = join_box_classes([self._box_classes, geometry.box_classes])
+                self._box_classes[:] = self._box_classes.merge(geometry.box_classes)
             named = bool(self._box_classes and not self._given)
             self._expected = set(packed.common_annotations(self._datasets, named))
         if index.manifest.original_sizes:
@@ -102,7 +102,10 @@ class Annotator:
         if form != "XYXY":
             corners[:, 2:] += corners[:, :2]
         canvas = getattr(boxes, "canvas_size", None)
-        checked = [check_box_label(label, self._given, where) for label in labels]
+        checked = [
+            each if each and isinstance(each, str) else self._given.number(each, where)
+            for each in labels
+        ]
         return Boxes(corners.tolist(), checked, canvas and (canvas[1], canvas[0]))
 
 
@@ -121,11 +124,9 @@ def _mask(value: Any, where: str) -> Mask:
             return Mask(encode_mask(as_numbers(_plane(value, where)), level=1), upright=upright)
         if objects.is_file_record(value) and not any(value.values()):
             raise Unreadable("it is missing")
-        return Mask(objects.image_bytes(value, where), name)
+        return Mask(objects.image_bytes(value, where, "a mask"), name)
     except (BadImage, Unreadable) as problem:
         raise Unreadable(f"its mask {name}".rstrip() + f": {problem}") from None
-    except UsageError as error:
-        raise UsageError(str(error).replace("an image of", "a mask of")) from None
 
 
 def _plane(array: Any, where: str) -> np.ndarray:

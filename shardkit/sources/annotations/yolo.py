@@ -3,8 +3,8 @@
 import re
 
 from shardkit.sources.base import Boxes, Unreadable
-from shardkit.sources.labels import as_integer
 from shardkit.sources.text import is_remark, trim
+from shardkit.text import as_integer
 
 _SLACK = 0.01  # converters round
 

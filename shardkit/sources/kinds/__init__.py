@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+from shardkit.format.classes import ClassTable
 from shardkit.sources import names
 from shardkit.sources.base import Detected, SourceOptions
 from shardkit.sources.volumes import Member, Tree
@@ -22,11 +23,13 @@ from shardkit.sources.volumes import Member, Tree
 
 @dataclass(frozen=True)
 class Found:
-    """The files that make up a source."""
+    """The files that make up a source, and the class lists that the user gave."""
 
     location: str  # as the user gave it, for messages
     files: Sequence[Member]  # those of the kind, in order; `path_of` gives one's path
     tree: Tree  # these, and whatever lies beside them
+    classes: ClassTable  # from `--classes`, or empty
+    box_classes: ClassTable
 
 
 @dataclass(frozen=True)

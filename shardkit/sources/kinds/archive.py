@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardkit.sources import names, packed
 from shardkit.sources.base import Detected, SourceOptions, spread
@@ -31,7 +32,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     outermost = (not getattr(member.volume, "offset", 0) for member in tree.members)
     if may_be_shards and have_labels(tree.members.where(outermost)):
         return KINDS["webdataset"].open(found, options)
-    return open_tree(tree, found.location, options, holder)
+    return open_tree(replace(found, tree=tree), options, holder)
 
 
 def _is_tar(file: Member) -> bool:

@@ -39,10 +39,8 @@ from shardkit.sources.base import (
     stamp_of,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import number_cells
 from shardkit.sources.rules.columns import are_ids
 from shardkit.sources.volumes.folder import path_of
 from shardkit.sources.volumes.zip_stream import open_member
@@ -120,9 +118,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     cells = {split: _cells(array) for split, array in chosen.items() if array}
     where = next((array.title for array in chosen.values() if array), "")
     distinct = set().union(*cells.values())
-    classes, numbers = number_cells(
-        distinct, read_classes(options.classes, options.encoding), where
-    )
+    classes, numbers = found.classes.number_column(distinct, where)
 
     splits = {}
     for split, stack in stacks.items():
@@ -137,7 +133,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             for row in range(0, count, step)
         ]
         fingerprint = digest([fingerprint_of([stack.path]), stack.member, *(labels or ())])
-        splits[split] = Source(parts, fingerprint, classes, stamp_of([stack.path]), "png")
+        splits[split] = Source(parts, fingerprint, classes or None, stamp_of([stack.path]), "png")
         splits[split].label_counts = Counter(labels) if labels else {NO_LABEL: count}
         if array := chosen[split]:
             splits[split].labels_from = array.member or os.path.basename(array.path)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.classes import ClassTable
 from shardkit.sources import names
 from shardkit.sources.base import (
     Detected,
@@ -19,11 +20,10 @@ from shardkit.sources.base import (
     fingerprint_of,
     stamp_of,
 )
-from shardkit.sources.class_lists import parse_classes, read_classes
+from shardkit.sources.class_lists import parse_classes
 from shardkit.sources.containers import ROW_BITS, wrap_pixels
 from shardkit.sources.kinds import Found
 from shardkit.sources.kinds.folder import open_tree
-from shardkit.sources.labels import check_label
 from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import FolderVolume, file_member, path_of
@@ -36,7 +36,7 @@ _PIXELS = 3 * 32 * 32
 def open_files(found: Found, options: SourceOptions) -> Detected:
     tree = found.tree
     if names.is_archive(found.files[0].name):
-        return open_tree(list_archive(found.files[0]), found.location, options, "an archive")
+        return open_tree(replace(found, tree=list_archive(found.files[0])), options, "an archive")
     files = sorted(found.files, key=lambda file: (len(file.name), file.name))
     label_bytes = _label_bytes(files)
     column = (options.label_column or "fine").removesuffix("_label")
@@ -47,9 +47,9 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     beside = os.path.join(os.path.dirname(found.location), names_file)
     if not tree.files and os.path.isfile(found.location) and os.path.lexists(beside):
         listed = file_member(beside)
-    classes = read_classes(options.classes, options.encoding) or (
-        listed and parse_classes(Text(_read(listed), _title(listed)).checked())
-    )
+    classes = found.classes
+    if listed and not classes:
+        classes = parse_classes(Text(_read(listed), _title(listed)).checked())
     label_at = 0 if column == "coarse" else label_bytes - 1
 
     groups: dict[str, list[Member]] = {}
@@ -60,7 +60,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     for split in names.split_order(groups):
         batches = groups[split]
         parts = [
-            CifarPart(file, number << ROW_BITS, label_bytes, label_at, classes or None)
+            CifarPart(file, number << ROW_BITS, label_bytes, label_at, classes)
             for number, file in enumerate(batches)
         ]
         paths = tree.files or [path_of(file) for file in batches]
@@ -76,7 +76,7 @@ class CifarPart(Part):
     base: int
     label_bytes: int
     label_at: int
-    classes: list[str] | None
+    classes: ClassTable
 
     def __post_init__(self) -> None:
         self.identity, self.size = digest(["batch", self.base]), self.file.size
@@ -88,7 +88,7 @@ class CifarPart(Part):
         title = _title(self.file)
         for row, record in enumerate(records[start:], start):
             pixels = record[self.label_bytes :].reshape(_SHAPE).transpose(1, 2, 0)
-            label = check_label(int(record[self.label_at]), self.classes, f"Row {row} of {title}")
+            label = self.classes.number(int(record[self.label_at]), f"Row {row} of {title}")
             yield Item(self.base + row, f"{stem}/{row}", wrap_pixels(pixels), label)
 
 

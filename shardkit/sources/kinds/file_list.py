@@ -7,17 +7,16 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
 from shardkit.sources.annotations.boxes import is_coco
 from shardkit.sources.annotations.files import MASK_PATH, FileAnnotations
 from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, file_parts, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import number_cells
 from shardkit.sources.name_list import HashIndex, NameList
 from shardkit.sources.rules.columns import urls_error
 from shardkit.sources.rules.doubts import doubt_overlap
@@ -60,7 +59,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             row.fields[MASK_PATH] = (row.mask * usable).encode(errors="surrogateescape")
         split.fields.append(row.fields)
     filled = [cell for cell in cells if cell is not None]
-    classes, numbers = number_cells(filled, read_classes(options.classes, options.encoding), path)
+    classes, numbers = found.classes.number_column(filled, path)
     for first, second in itertools.combinations(names.split_order(splits), 2):
         known = HashIndex(splits[second].paths)
         if shared := min(filter(known.rows, splits[first].paths), default=None):
@@ -74,7 +73,9 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         source.masks_from = table.masks_from
     labelled = f"labels from column {table.roles.label!r}" if table.roles.label else "no labels"
     detected = Detected("list", f"a {table.form} list with {labelled}", sources)
-    annotations = FileAnnotations(replace(options, masks=None) if table.mask else options, Tree())
+    annotations = FileAnnotations(
+        replace(options, masks=None) if table.mask else options, replace(found, tree=Tree())
+    )
     return annotations.attach(detected, finder.find_all if table.mask else None)
 
 
@@ -83,7 +84,7 @@ def _source(
     path: str,
     finder: Finder,
     numbers: dict[str, int],
-    classes: list[str] | None,
+    classes: ClassTable,
 ) -> Source:
     images, rows, missing = finder.find(split.paths)
     skips = split.skips + list(missing.values())
@@ -105,4 +106,4 @@ def _source(
     parts = file_parts(images, sample) + skip_parts(skips)
     counts = Counter(numbers.get(split.cells[row] or "", NO_LABEL) for row in rows)
     stamp = digest_many(images.details())
-    return Source(parts, contents, classes, stamp, label_counts=counts)
+    return Source(parts, contents, classes or None, stamp, label_counts=counts)

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import cast
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
 from shardkit.sources.annotations.files import FileAnnotations
@@ -29,12 +30,10 @@ from shardkit.sources.base import (
     stamp_of,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, Sidecars, file_parts, left_out, skip_parts
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
-from shardkit.sources.labels import number_cells, number_names
 from shardkit.sources.name_list import HashIndex
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.rules.folders import Layout, may_hold_labels
@@ -48,18 +47,19 @@ _COMPARED = 16  # the pairs of files that are read to see if two splits overlap
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
-    return open_tree(found.tree, found.location, options, None)
+    return open_tree(found, options, None)
 
 
-def open_tree(tree: Tree, location: str, options: SourceOptions, holder: str | None) -> Detected:
+def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detected:
     """`holder` describes the archive that the tree came from, and is None for a folder."""
+    tree, location = found.tree, found.location
     if not any(map(names.is_sample, tree.members.names())):
         if batches := files_of_kind(tree.members, "cifar"):
-            return KINDS["cifar"].open(Found(location, batches, tree), options)
+            return KINDS["cifar"].open(replace(found, files=batches), options)
         raise _no_images(tree, location, holder)
-    annotations = FileAnnotations(options, tree)
+    annotations = FileAnnotations(options, found)
     folders = _Folders(
-        annotations.tree, location, annotations.options, in_archive=holder is not None
+        replace(found, tree=annotations.tree), annotations.options, in_archive=holder is not None
     )
     splits = folders.sources()
     description = " and ".join(dict.fromkeys(folders.found)) + (f" in {holder}" if holder else "")
@@ -93,10 +93,9 @@ class _Split:
 
 
 class _Folders:
-    def __init__(self, tree: Tree, location: str, options: SourceOptions, in_archive: bool) -> None:
-        self.tree, self.location, self.options = tree, location, options
-        given = read_classes(options.classes, options.encoding)
-        self.classes: list[str] | None = given
+    def __init__(self, found: Found, options: SourceOptions, in_archive: bool) -> None:
+        tree, location, given = found.tree, found.location, found.classes
+        self.tree, self.location, self.options, self.classes = tree, location, options, given
         is_sample = bytes(map(names.is_sample, tree.members.names()))
         self._images = tree.members.where(is_sample)
         self._others = tree.members.where(map(operator.not_, is_sample))
@@ -124,7 +123,7 @@ class _Folders:
         first = sources[splits[0].name]
         first.parts = [*first.parts, *skip_parts(s for s in outside if s.name not in read)]
         for source in sources.values():
-            source.classes = self.classes
+            source.classes = self.classes or None
         self._mention_unused(self._unused - read, splits)
         self._mention_overlap(splits)
         return sources
@@ -227,10 +226,10 @@ class _Folders:
     def _label_by_table(self, split: _Split, table: LabelFile) -> None:
         self.found.append(f"images labelled by {names.base_name(table.title)}")
         cells = [(row and table.labels[row]) or "" for row in split.rows]
-        if self.classes is None:  # the table's classes, though these images may lack some
+        if not self.classes:  # the table's classes, though these images may lack some
             every = {cell or "" for cell in table.labels.values()}
-            self.classes = table.classes or number_cells(every, None, table.title)[0]
-        self.classes, numbers = number_cells(set(cells), self.classes, table.title)
+            self.classes = ClassTable(table.classes or ()).number_column(every, table.title)[0]
+        self.classes, numbers = self.classes.number_column(set(cells), table.title)
         split.labels, split.labels_from = [numbers[cell] for cell in cells], table.labels_from
 
     def _label_by_folder(self, split: _Split, folders: dict[str, str]) -> None:
@@ -245,8 +244,8 @@ class _Folders:
         found = list(map(class_of, split.images.folders()))
         split.keep(found, "it lies outside the class folders", error=False)
         used = {name for name in set(found) if name is not None}
-        if self.classes is None:
-            self.classes = sorted(set(folders.values()))
+        if not self.classes:
+            self.classes = ClassTable(sorted(set(folders.values())))
             if empty := sorted(
                 name for key, name in folders.items() if not self.layout.has_images(key)
             ):
@@ -256,9 +255,9 @@ class _Folders:
                 )
         where = f"{self.location}/{split.prefix}".rstrip("/")
         if self.options.classes:  # folders may be numbers in that list
-            self.classes, numbers = number_cells(used, self.classes, where)
+            self.classes, numbers = self.classes.number_column(used, where)
         else:
-            numbers = number_names(used, self.classes, where)
+            numbers = self.classes.match(used, where)
         split.labels = [numbers[name] for name in found if name is not None]
         split.labels_from = "the folders' names"
 

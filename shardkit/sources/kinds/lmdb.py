@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.sources.base import (
     PART_BYTES,
     PART_ENTRIES,
@@ -30,10 +31,8 @@ from shardkit.sources.base import (
     check_file_size,
     digest,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import ROW_BITS, open_splits, require, wrap_pixels
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import check_label
 from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import path_of
 
@@ -55,7 +54,7 @@ class Datum(NamedTuple):
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
-    classes, orders = read_classes(options.classes, options.encoding), set()
+    classes, orders = found.classes, set()
     labelled = options.label_column != "none"
 
     def open_split(databases: list[Member]) -> Source:
@@ -80,7 +79,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                     size = rows * each
                     parts.append(DatumsPart(path, key, first, rows, size, rgb, classes, labelled))
         format, origin = "png" if raw else "jpeg", "each record" if labelled else ""
-        return Source(parts, "", classes, default_format=format, labels_from=origin)
+        return Source(parts, "", classes or None, default_format=format, labels_from=origin)
 
     splits = open_splits(found.files, open_split)
     return Detected(options.kind or "lmdb", "Caffe LMDB" + min(orders, default=""), splits)
@@ -94,7 +93,7 @@ class DatumsPart(Part):
     count: int
     size: int
     rgb: bool
-    classes: list[str] | None
+    classes: ClassTable
     labelled: bool
 
     def __post_init__(self) -> None:
@@ -114,9 +113,7 @@ class DatumsPart(Part):
                     yield Skip(name, str(problem))
                     continue
                 where = f"{name} in {self.path}"
-                label = (
-                    check_label(datum.label or 0, self.classes, where) if self.labelled else None
-                )
+                label = self.classes.number(datum.label or 0, where) if self.labelled else None
                 yield Item(number, name, image, label)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
@@ -26,10 +27,9 @@ from shardkit.sources.base import (
     digest,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import ROW_BITS, field_name, open_splits, require
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import check_label, number_names
+from shardkit.sources.labels import Numbering
 from shardkit.sources.paths import RemotePath, open_file
 from shardkit.sources.rules.columns import (
     IMAGE_NAMES,
@@ -49,15 +49,13 @@ class Columns:
     image: str
     label: str | None
     caption: str | None
-    classes: list[str] | None
-    renumbering: list[int] | None  # from a file's own labels to places in `classes`
+    numbering: Numbering
     mask: str | None = None
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
     _refuse_mixed_configurations(found.files)
-    classes: list[str] | None = read_classes(options.classes, options.encoding)
-    label = None
+    classes, label = found.classes, None
 
     def open_split(tables: list[Member]) -> Source:
         nonlocal classes, label
@@ -65,13 +63,15 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         unmasked = False  # as a test split is
         for number, table in enumerate(tables):
             with _open(path_of(table)) as file:
-                columns = _columns(file.schema_arrow, path_of(table), options, classes)
+                columns = _columns(
+                    file.schema_arrow, path_of(table), options, found.classes or classes
+                )
                 if columns.mask and not number:
                     unmasked = len(tables) < len(found.files) and _starts_empty(file, columns.mask)
                 columns = replace(columns, mask=None) if unmasked else columns
                 if not number and not label:
                     _mention_columns(file.schema_arrow.names, columns, path_of(table), options)
-                classes, label, first = columns.classes, columns.label or label, 0
+                classes, label, first = columns.numbering.classes, columns.label or label, 0
                 for group in range(file.num_row_groups):
                     about = file.metadata.row_group(group)
                     place = path_of(table), table.name, group, number << ROW_BITS, first
@@ -79,7 +79,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                         RowGroupPart(*place, columns, about.num_rows, about.total_byte_size)
                     )
                     first += about.num_rows
-        source = Source(parts, "", classes)
+        source = Source(parts, "", classes or None)
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
         if unmasked:
             warn(f"{path_of(tables[0])} starts without masks, so its split is packed without them.")
@@ -163,22 +163,9 @@ class RowGroupPart(Part):
             raise Unreadable(f"its mask {path[:200]}: {problem}" if path else problem) from None
 
     def _label(self, value: Any, row: int) -> int | str:
-        where = f"Row {row} of {self.path}"
-        if isinstance(value, str) and value:
-            return value
-        if value in (None, "", NO_LABEL) or value != value:
+        if value is None or value != value:
             return NO_LABEL
-        if not float(value).is_integer():
-            raise ShardkitError(
-                f"{where} has the label {value}, which is not a whole number. Pass "
-                "--label-column none to keep the column as metadata."
-            )
-        renumbering = self.columns.renumbering
-        if renumbering is None:
-            return check_label(int(value), self.columns.classes, where)
-        if not 0 <= value < len(renumbering):
-            raise ShardkitError(f"{where} has the label {value}, which the file gives no name.")
-        return renumbering[int(value)]
+        return self.columns.numbering.label(value, f"Row {row} of {self.path}")
 
 
 @contextlib.contextmanager
@@ -195,7 +182,7 @@ def _open(path: str) -> Iterator[Any]:
         ) from None
 
 
-def _columns(schema: Any, path: str, options: SourceOptions, classes: list[str] | None) -> Columns:
+def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:
     kinds = {field.name: str(field.type).replace("large_", "") for field in schema}
     binary = [
         name for name, kind in kinds.items() if re.match(r"binary|struct<.*\bbytes: binary", kind)
@@ -221,15 +208,7 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: list[str] 
     if not label and not options.label_column and len(named.keys() & scalars) == 1:
         (label,) = named.keys() & scalars
     caption = caption_column([name for name in textual if name not in (image, label)])
-    own, renumbering = named.get(label or ""), None
-    # A list from --classes that shares no name with the file's only renames the labels.
-    renames = options.classes and {*(own or ())}.isdisjoint(classes or ())
-    if own and classes and renames:
-        classes = list(classes)  # the file's labels count from 0, however the list does
-    elif own and classes and (own != classes or options.classes):
-        numbers = {} if own == classes else number_names(own, classes, path)
-        renumbering = [numbers.get(name, label) for label, name in enumerate(own)]
-    return Columns(image, label, caption, classes or own, renumbering, mask)
+    return Columns(image, label, caption, Numbering.of(named.get(label or ""), classes, path), mask)
 
 
 def _mention_columns(every: list[str], used: Columns, path: str, options: SourceOptions) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
@@ -21,10 +22,8 @@ from shardkit.sources.base import (
     SourceOptions,
     digest,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import ROW_BITS, open_splits
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import check_label
 from shardkit.sources.volumes import Member, prefetch_range
 from shardkit.sources.volumes.folder import path_of
 
@@ -37,10 +36,7 @@ _SEARCH_STEP = 1 << 16
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
-    classes, labelled = (
-        read_classes(options.classes, options.encoding),
-        options.label_column != "none",
-    )
+    classes, labelled = found.classes, options.label_column != "none"
 
     def open_split(group: list[Member]) -> Source:
         parts = []
@@ -52,7 +48,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                 share = count and count * (start + size) // file.size - count * start // file.size
                 base = number << ROW_BITS
                 parts.append(RecordsPart(path, stem, base, start, size, share, classes, labelled))
-        return Source(parts, "", classes, labels_from="each record" if labelled else "")
+        return Source(parts, "", classes or None, labels_from="each record" if labelled else "")
 
     return Detected("recordio", "MXNet RecordIO", open_splits(found.files, open_split))
 
@@ -71,7 +67,7 @@ class RecordsPart(Part):
     offset: int
     size: int
     count: int | None
-    classes: list[str] | None
+    classes: ClassTable
     labelled: bool
 
     def __post_init__(self) -> None:
@@ -146,11 +142,7 @@ class RecordsPart(Part):
         kept = (
             {} if whole and len(labels) == 1 else {"json": json.dumps({"labels": labels}).encode()}
         )
-        label = (
-            check_label(int(labels[0]), self.classes, f"{name} in {self.path}")
-            if whole
-            else NO_LABEL
-        )
+        label = self.classes.number(labels[0], f"{name} in {self.path}") if whole else NO_LABEL
         return Item(number, name, image, label if self.labelled else None, kept)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources.base import (
     Detected,
@@ -23,7 +24,6 @@ from shardkit.sources.base import (
     digest,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
 from shardkit.sources.containers import ROW_BITS, field_name, image_extension, open_splits
 from shardkit.sources.kinds import Found
 from shardkit.sources.labels import Numbering
@@ -58,13 +58,12 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     by_folder = {os.path.dirname(path): path for path in map(path_of, found.files)}
     infos = {folder: _dataset_info(path) for folder, path in by_folder.items()}
     _check_shards(found.files, sorted(folder for folder in infos if infos[folder]))
-    given = read_classes(options.classes, options.encoding)
     labelled: list[Features] = []
 
     def open_split(files: list[Member]) -> Source:
         paths = [path_of(file) for file in files]
         probes = _probe(paths)
-        features = _features(probes, paths[0], options, given)
+        features = _features(probes, paths[0], options, found.classes)
         labelled.extend([features] if features.label else [])
         if features.label and features.label != labelled[0].label:
             raise ShardkitError(
@@ -79,7 +78,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             count = round(file.size / (mean + 100)) if listed is None else listed
             base = number << ROW_BITS
             parts.append(ExamplesPart(path, file.name, base, features, file.size, count, listed))
-        source = Source(parts, "", features.numbering.classes)
+        source = Source(parts, "", features.numbering.classes or None)
         source.labels_from = f"feature {features.label!r}" if features.label else ""
         source.captions_from = f"feature {features.caption!r}" if features.caption else ""
         return source
@@ -156,7 +155,7 @@ def _probe(paths: Sequence[str]) -> list[Example]:
 
 
 def _features(
-    probes: list[Example], path: str, options: SourceOptions, given: list[str] | None
+    probes: list[Example], path: str, options: SourceOptions, given: ClassTable
 ) -> Features:
     every = sorted({name for probe in probes for name in probe})
     singles = {

@@ -1,45 +1,41 @@
 """WebDataset shards: tars in which the files that share a key are one sample."""
 
-import re
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shardkit.errors import ShardkitError, UsageError
-from shardkit.format.annotations import BOXES, MASK, join_box_classes
+from shardkit.errors import UsageError
+from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import packed
 from shardkit.sources.annotations.members import field_named
 from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread, warn
-from shardkit.sources.class_lists import read_box_classes, read_classes
 from shardkit.sources.containers import ROW_BITS, TarPart, open_splits
 from shardkit.sources.files import FileSample
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import as_integer, check_label
 from shardkit.sources.rules import members
 from shardkit.sources.volumes import Member, Tree
 from shardkit.sources.volumes.folder import path_of
 from shardkit.sources.volumes.tar import GLANCE, TarVolume
 
 _MANY = 8
-_NO_NAME = re.compile(
-    r"[-+0-9.,\s\[\]()]+|(tensor|array|np\.\w+)\(.*|[\[{].*|.*[\0-\x1f\x7f].*", re.S
-)
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
     paths = [path_of(file) for file in found.files]
     ours = packed.describe(paths)
-    given = read_classes(options.classes, options.encoding)
     # A dataset's class names belong to its own labels only.
     own_labels = options.label_column in (None, "cls")
-    classes = packed.join_classes(paths, ours, given) if own_labels else given
-
-    geometries = {
-        path: ours[path].geometry if path in ours else packed.Geometry() for path in paths
-    }
-    box_names = read_box_classes(options.box_classes, options.encoding)
-    box_classes = box_names or join_box_classes(each.box_classes for each in geometries.values())
+    classes = found.classes
+    if own_labels and not classes:
+        classes = packed.join_classes({path: ours.get(path) for path in paths})
+    box_lists = (ours[path].geometry.box_classes for path in paths if path in ours)
+    box_classes = found.box_classes or functools.reduce(
+        ClassTable.merge, box_lists, found.box_classes
+    )
 
     def open_split(shards: list[Member]) -> Source:
         # A part with a count goes to one worker whole, which pays only if there are several.
@@ -49,19 +45,27 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         parts, counts = [], Counter[int]()
         for number, shard in enumerate(shards):
             part = ShardPart(
-                tar_of(shard), round(rate * shard.size) or None, number, options, classes
+                tar_of(shard),
+                round(rate * shard.size) or None,
+                number,
+                options,
+                classes,
+                box_classes,
             )
             if about := ours.get(part.tar.path):
-                part.geometry, part.box_classes = about.geometry, box_classes
-                part.has_keys = about.counts is not None
-                if classes and own_labels:
-                    part.renumbering = packed.renumbering(about, classes, part.tar.path)
+                part.geometry, part.has_keys = about.geometry, about.counts is not None
+                if own_labels:
+                    part.renumbering = classes.renumbering(
+                        about.classes, part.tar.path, about.counts
+                    )
                 for label, count in (about.counts or {}).items():
-                    counts[(part.renumbering or {}).get(label, label)] += count
+                    counts[part.renumbering.get(label, label)] += count
             parts.append(part)
-        source = Source(parts, "", classes)
+        source = Source(parts, "", classes or None)
         own = {part.tar.path: part.geometry for part in parts}
-        annotations = packed.common_annotations(own, named=bool(box_classes and not box_names))
+        annotations = packed.common_annotations(
+            own, named=bool(box_classes and not found.box_classes)
+        )
         source.masks_from = "each sample's own" * (MASK in annotations)
         if BOXES in annotations:
             source.boxes_from, source.box_classes = "each sample's own", box_classes
@@ -128,11 +132,12 @@ def _is_later(field: str, shards: Sequence[Member]) -> bool:
 class ShardPart(TarPart):
     number: int
     options: SourceOptions  # `label_column` is a member's extension, or a key of the `json` member
-    classes: list[str] | None
+    classes: ClassTable
+    box_classes: ClassTable
     has_keys: bool = False  # whether a packed dataset's index names the samples
-    renumbering: dict[int, int] | None = None  # from that dataset's labels to places in `classes`
+    # From that dataset's labels to places in `classes`.
+    renumbering: dict[int, int] = dataclasses.field(default_factory=dict)
     geometry: packed.Geometry = packed.Geometry()  # noqa: RUF009
-    box_classes: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.identity, self.size = digest(["shard", self.number]), self.tar.size
@@ -167,37 +172,15 @@ class ShardPart(TarPart):
 
     def _labelled(self, item: Item) -> Item:
         fields, where = dict(item.fields), f"{item.name} in {self.tar.title}"
+        options = self.options
         try:
-            field, value = members.find_label(fields, self.options.label_column)
+            field, label = members.find_label(fields, options.label_column, options.encoding, where)
         except KeyError:
-            field, value = "", NO_LABEL
-        if field:
-            value = self._text(fields.pop(field), where)
+            field, label = "", NO_LABEL
+        fields.pop(field, None)
         if "cls" in fields:  # the name now belongs to the label
             fields["source.cls"] = fields.pop("cls")
-        return replace(item, label=self._label(value, where), fields=fields)
-
-    def _text(self, data: bytes, where: str) -> str:
-        try:
-            text = data.decode(self.options.encoding or "utf-8-sig")
-        except UnicodeError:
-            raise ShardkitError(
-                f"{where}: the label {data[:20]!r} is not text. Name its --encoding, or pass "
-                "--label-column none to keep it as a field."
-            ) from None
-        return text.strip() or text.strip(" ")  # a lone byte 10 is a binary label, not a blank
-
-    def _label(self, value: object, where: str) -> int | str | None:
-        if value is None:
-            return None
-        text = str(value) or str(NO_LABEL)
-        if (number := as_integer(text)) is not None:
-            if self.renumbering and number in self.renumbering:
-                return self.renumbering[number]
-            return check_label(number, self.classes, where)
-        if isinstance(value, str) and not _NO_NAME.fullmatch(text):
-            return text
-        raise ShardkitError(
-            f"{where}: the label {text[:40]!r} is not one whole number or name. Pass "
-            "--label-column none to keep it as a field."
-        )
+        if isinstance(label, int):
+            known = label in self.renumbering
+            label = self.renumbering[label] if known else self.classes.number(label, where)
+        return replace(item, label=label, fields=fields)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources.base import SourceOptions, spread, warn
 from shardkit.sources.cells import Cells
-from shardkit.sources.labels import as_integer, is_number
 from shardkit.sources.names import is_image, is_url, split_named
 from shardkit.sources.rules.pairs import mentions_a_mask
-from shardkit.sources.text import fold
+from shardkit.text import as_integer, fold, is_number
 
 # In order of trust. Two names of the same rank in one table are ambiguous.
 IMAGE_NAMES = (

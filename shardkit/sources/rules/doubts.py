@@ -15,7 +15,7 @@ def doubt_listing(detected: Detected, options: SourceOptions, where: str) -> boo
     sources = detected.splits.values()
     counts = [source.label_counts for source in sources if source.label_counts is not None]
     if known := len(counts) == len(sources):
-        classes = next((source.classes for source in sources if source.classes), [])
+        classes = next((source.classes for source in sources if source.classes), ())
         doubt_labels(counts, classes, detected.kind, options, where)
     return known
 

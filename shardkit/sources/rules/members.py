@@ -7,12 +7,18 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from shardkit.errors import ShardkitError
+from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import split_name
 from shardkit.sources import names
 from shardkit.sources.volumes import Member
+from shardkit.text import as_integer
 
 LABEL_FIELDS = ("cls", "cls.txt", "label", "class")
 _LIKE_A_LABEL = re.compile(r"(.*\.)?(cls|labels?|class|target|category)(_?(id|name))?(\..*)?")
+_NO_NAME = re.compile(
+    r"[-+0-9.,\s\[\]()]+|(tensor|array|np\.\w+)\(.*|[\[{].*|.*[\0-\x1f\x7f].*", re.S
+)
 
 
 def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
@@ -99,17 +105,43 @@ def image_field(fields: Collection[str], asked: str | None) -> str | None:
     return min(filter(_is_image_field, fields), key=_preference, default=None)
 
 
-def find_label(fields: Mapping[str, bytes], asked: str | None) -> tuple[str, object]:
-    """The field that holds the label, or "", and the label as it is written, or None.
+def find_label(
+    fields: Mapping[str, bytes], asked: str | None, encoding: str | None, where: str
+) -> tuple[str, int | str | None]:
+    """The field that holds the label, or "", and the raw label for `ClassTable` to number.
 
     `asked` names a field or a key of the `json` field. Raises KeyError if the sample has neither.
     """
     field = asked.lower() if asked else next((f for f in LABEL_FIELDS if f in fields), "")
     if field in fields:
-        return field, fields[field].decode(errors="replace").strip()
+        return field, _raw_label(_label_text(fields[field], encoding, where), where)
     if not asked or asked == "none":
         return "", None
-    return "", json_object(fields.get("json", b""))[asked]
+    value = json_object(fields.get("json", b""))[asked]
+    return "", None if value is None else _raw_label(value, where)
+
+
+def _label_text(data: bytes, encoding: str | None, where: str) -> str:
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeError:
+        raise ShardkitError(
+            f"{where}: the label {data[:20]!r} is not text. Name its --encoding, or pass "
+            "--label-column none to keep it as a field."
+        ) from None
+    return text.strip() or text.strip(" ")  # a lone byte 10 is a binary label, not a blank
+
+
+def _raw_label(value: object, where: str) -> int | str:
+    text = str(value) or str(NO_LABEL)
+    if (number := as_integer(text)) is not None:
+        return number
+    if isinstance(value, str) and not _NO_NAME.fullmatch(text):
+        return text
+    raise ShardkitError(
+        f"{where}: the label {text[:40]!r} is not one whole number or name. Pass "
+        "--label-column none to keep it as a field."
+    )
 
 
 def like_labels(fields: Collection[str]) -> list[str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
 from shardkit.sources import names
-from shardkit.sources.text import fold
+from shardkit.text import fold
 
 _MASK_WORD = re.compile(
     r"(?<![a-z])(\w*mask|seg(mentation|map)?|annotation|label(id|map)?|gt|trimap|matte)s?(?![a-z])"

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from shardkit.errors import ShardkitError
 from shardkit.sources import names
 from shardkit.sources.base import warn
-from shardkit.sources.text import fold
+from shardkit.text import fold
 
 RowKey = tuple[str, str]  # the value in the split column or "", and the path
 Images = tuple[str, Sequence[str]]  # a split's prefix, and the names of its images
