@@ -20,8 +20,9 @@ from shardkit.text import fold
 class Finder:
     """Finds listed files folder by folder, and looks at them in inode order, to spare the disk."""
 
-    def __init__(self, folder: FolderVolume) -> None:
-        self._folder = folder
+    def __init__(self, folder: FolderVolume, encoding: str | None) -> None:
+        """`encoding` is the list's."""
+        self._folder, self._encoding = folder, encoding
         self._entries = functools.lru_cache(64)(
             lambda name: _Entries(os.path.join(folder.path, name))
         )
@@ -93,7 +94,7 @@ class Finder:
         """Forgive what Windows and macOS forgive, and a missing extension, if one file fits."""
         for component in filter(None, path.split("/")):
             if component not in (".", "..") and self._entries(found).inode(component) is None:
-                fits = self._entries(found).like(component)
+                fits = self._entries(found).like(_spellings(component, self._encoding))
                 if len(fits) != 1:
                     return None
                 component = fits[0]
@@ -116,9 +117,9 @@ class _Entries:
         rows = self._exact.rows(name)
         return self._inodes[rows[0]] if rows else None
 
-    def like(self, name: str) -> list[str]:
-        """The names that its best spelling fits."""
-        found = (self._loose.rows(spelling) for spelling in _spellings(name))
+    def like(self, spellings: Iterable[str]) -> list[str]:
+        """The names that the first fitting spelling fits."""
+        found = (self._loose.rows(spelling) for spelling in spellings)
         return [self._names[row // 2] for row in next(filter(None, found), ())]
 
     @functools.cached_property
@@ -131,9 +132,9 @@ class _Entries:
         )
 
 
-def _spellings(component: str) -> Iterator[str]:
+def _spellings(component: str, listed_in: str | None) -> Iterator[str]:
     yield fold(component)
     yield fold(component) + "/"  # a stem
-    for encoding in ("utf-8", "cp1252"):  # names on disk need not be in the locale's encoding
+    for encoding in ("utf-8", listed_in or "cp1252"):  # names on disk need not be in the locale's
         with contextlib.suppress(UnicodeError):
             yield fold(os.fsdecode(component.encode(encoding, "surrogateescape")))

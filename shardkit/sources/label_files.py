@@ -92,7 +92,7 @@ def find_metadata(
         if not (folder.startswith(root) or prefix.startswith(folder)):
             continue
         text = _text(member, location, options.encoding)
-        if re.search("file.?name", text.lines().read(4096), re.IGNORECASE):
+        if re.search("file.?name", text.start, re.IGNORECASE):
             file = _table(text.checked(), options, _among(tree), folder, keep_all=True)
             joined = joined or _Metadata(**vars(file))
             joined.labels |= file.labels
@@ -101,14 +101,16 @@ def find_metadata(
     return joined
 
 
-def find_label_file(tree: Tree, images: Sequence[Member], location: str) -> LabelFile | None:
+def find_label_file(
+    tree: Tree, images: Sequence[Member], location: str, encoding: str | None
+) -> LabelFile | None:
     """The labels that a well-known dataset ships for its folder of validation images."""
     official = any(_VALIDATION_IMAGE.fullmatch(names.base_name(m.name)) for m in images[:100])
     if official or names.split_in(images[0].name.rpartition("/")[0]) == "val":
         for member in tree.members:
             if (name := names.base_name(member.name)) in _TABLES:
                 options = SourceOptions(label_column="2" if name == _TABLES[1] else None)
-                text = _text(member, location).checked()
+                text = _text(member, location, encoding).checked()
                 return _table(text, options, _among(tree))
     if not official:
         return None
@@ -118,7 +120,7 @@ def find_label_file(tree: Tree, images: Sequence[Member], location: str) -> Labe
     for folder in (source, *source.parents[:_LEVELS_UP]):
         for name in (*_DEVKITS, _TABLES[0]):
             if os.path.exists(folder / name):
-                return read_label_file(str(folder / name), SourceOptions(), tree)
+                return read_label_file(str(folder / name), SourceOptions(encoding=encoding), tree)
     warn(
         f"{location} holds ImageNet's validation images, but their labels were not found. Pass "
         f"--labels with {_DEVKITS[0]} or {_TABLES[0]}."
@@ -136,7 +138,7 @@ def read_label_file(path: str, options: SourceOptions, tree: Tree) -> LabelFile:
     return _table(Text.of_file(path, options.encoding), options, _among(tree))
 
 
-def _text(member: Member, location: str, encoding: str | None = None) -> Text:
+def _text(member: Member, location: str, encoding: str | None) -> Text:
     on_disk = type(member.volume) is FolderVolume  # and not a bucket
     content = Path(path_of(member)) if on_disk else member.read()
     return Text(content, f"{location}/{member.name}", encoding)

@@ -3,11 +3,13 @@ import os
 import pytest
 from sources.helpers import class_names, images, no_warnings, read, write_files
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError
 from shardkit.sources.text import Text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 def test_unicode_is_read_without_a_word(encoding):
     text = "path,label\n" + "a.jpg,owl\n" * 30_000 + "b.jpg,сова 猫\n"
     with no_warnings():
@@ -17,7 +19,7 @@ def test_unicode_is_read_without_a_word(encoding):
 @pytest.mark.parametrize(
     ("name", "encoding"), [("сова", "cp1251"), ("麻雀", "gbk"), ("é", "cp1252")]
 )
-def test_a_code_page_is_never_guessed_in_silence(tmp_path, name, encoding):
+def test_a_code_page_is_never_guessed(tmp_path, name, encoding):
     texts = {"list.csv": f"path,label\na.jpg,{name}\n", "classes.txt": f"owl\n{name}\n"}
     files = {key: text.encode(encoding) for key, text in texts.items()}
     write_files(tmp_path, files | images("a.jpg"))
@@ -25,14 +27,14 @@ def test_a_code_page_is_never_guessed_in_silence(tmp_path, name, encoding):
         (tmp_path / "list.csv", {}),
         (tmp_path, {"labels": tmp_path / "list.csv", "classes": tmp_path / "classes.txt"}),
     ]:
-        with pytest.warns(ShardkitWarning, match="line 2 .*--encoding"):
+        with pytest.raises(ShardkitError, match=r"line 2: .*--encoding"):
             read(source, **options)
         with no_warnings():
             assert class_names(read(source, encoding=encoding, **options)) == {"a.jpg": name}
 
 
 def test_the_wrong_encoding():
-    with pytest.warns(ShardkitWarning, match="is not utf-8, and line 1"):
+    with pytest.raises(ShardkitError, match="line 1: this is not utf-8"):
         Text(b"caf\xe9", "a", "utf-8").checked()
     with pytest.raises(ShardkitError, match="--encoding"):
         Text(b"owl\n", "a", "utf-16").checked()
@@ -40,10 +42,23 @@ def test_the_wrong_encoding():
 
 def test_a_code_page_is_noticed_far_into_a_long_file():
     text = "a.jpg,owl\n" * 250_000 + "b.jpg,café au lait\n"
-    with pytest.warns(ShardkitWarning, match="line 250001 was read as 'b.jpg,café au lait'"):
-        assert Text(text.encode("cp1252"), "a").checked().lines().read() == text
+    with pytest.raises(ShardkitError, match="line 250001: "):
+        Text(text.encode("cp1252"), "a").checked()
     with no_warnings():
         assert Text(text.encode(), "a").checked().lines().read() == text
+
+
+def test_a_replacement_character_in_the_file_is_text():
+    good = "owl\ufffd\n".encode()
+    assert Text(good, "a").checked().lines().read() == "owl\ufffd\n"
+    with pytest.raises(ShardkitError, match="line 2: "):
+        Text(good + b"\xe9", "a").checked()
+
+
+def test_files_may_be_named_in_the_lists_code_page(tmp_path):
+    name = "麻雀.jpg".encode("gbk")
+    write_files(tmp_path, {"list.txt": name + b" 3\n"} | images(os.fsdecode(name)))
+    assert read(tmp_path / "list.txt", encoding="gbk").labels == [(os.fsdecode(name), 3)]
 
 
 def test_a_pipe_can_be_read_twice():

@@ -277,9 +277,7 @@ def _starts_as_coco(start: bytes, title: str, encoding: str | None) -> bool:
 
 
 def _decoded(data: bytes, encoding: str | None) -> str:
-    """Raises Unreadable. Telling the encoding takes longer than parsing, so ASCII skips that."""
-    if data.isascii() and b"\0" not in data and not data.startswith(b"version "):
-        return data.decode()
+    """Raises Unreadable."""
     try:
         return Text(data, "it", encoding).lines().read()
     except (ShardkitError, UnicodeError) as error:

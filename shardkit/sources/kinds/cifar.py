@@ -49,7 +49,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         listed = file_member(beside)
     classes = found.classes
     if listed and not classes:
-        classes = parse_classes(Text(_read(listed), _title(listed)).checked())
+        classes = parse_classes(Text(_read(listed), _title(listed), options.encoding).checked())
     label_at = 0 if column == "coarse" else label_bytes - 1
 
     groups: dict[str, list[Member]] = {}

@@ -39,7 +39,7 @@ class _SplitRows:
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
     path = path_of(found.files[0])
-    finder = Finder(FolderVolume(os.path.dirname(path)))
+    finder = Finder(FolderVolume(os.path.dirname(path)), options.encoding)
     if names.extension(path) == "json" and is_coco(path, options.encoding):
         raise UsageError(f"{path} is COCO's JSON. Pack the images' folder, with it as --labels.")
     # A bare word is a column, though a folder of masks may well have the same name.

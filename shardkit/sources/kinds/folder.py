@@ -195,7 +195,7 @@ class _Folders:
             split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
         if split.table or not flat:
             return
-        if table := find_label_file(self.tree, split.images, self.location):
+        if table := find_label_file(self.tree, split.images, self.location, self.options.encoding):
             self._match(table, [split])
             self._has_own_table = True
 

@@ -189,7 +189,7 @@ def _features(
             f"{path} has no feature with one value and a label's usual name, so the images get no "
             f"labels. It has: {', '.join(unused)}. --label-column can name one, or none."
         )
-    own = _class_names(path, label) if label and label not in binary else None
+    own = _class_names(path, label, options.encoding) if label and label not in binary else None
     stray = beside(path, "labels.txt")
     if label and label not in binary and not (own or given) and read_if_there(stray, 1):
         warn(f"{stray} is not used. If it names the classes, pass it as --classes.")
@@ -197,12 +197,12 @@ def _features(
     return Features(image or images[0], label, key, caption, frozenset(lists), numbering)
 
 
-def _class_names(path: str, feature: str) -> list[str] | None:
+def _class_names(path: str, feature: str, encoding: str | None) -> list[str] | None:
     """TFDS writes a name a line for each ClassLabel, and nothing else."""
     file = beside(path, f"{feature.replace('/', '-')}.labels.txt")
     if "\0" in file or not (data := read_if_there(file)):
         return None
-    return [line.strip() for line in Text(data, file, "utf-8").checked().lines() if line.strip()]
+    return [line.strip() for line in Text(data, file, encoding).checked().lines() if line.strip()]
 
 
 def _dataset_info(path: str) -> Any:

@@ -15,7 +15,7 @@ from shardkit.imaging.native import kernel
 
 SCRIPTS = Path(__file__).parents[3] / "scripts"
 # What the bundle does not carry, and neither torchvision nor timm brings.
-ABSENT = ["braceexpand", "chardet", "matplotlib", "ray", "turbojpeg", "typer", "webdataset"]
+ABSENT = ["braceexpand", "matplotlib", "ray", "turbojpeg", "typer", "webdataset"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU path needs Linux")
 

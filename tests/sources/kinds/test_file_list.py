@@ -24,7 +24,7 @@ def listing(tmp_path):
     "text",
     [
         CLEAN,
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ", " ")),
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", ",,\n", "\n\n,\n")),
         CLEAN.replace("/", "\\"),
@@ -146,7 +146,7 @@ def test_a_class_list_settles_names_and_bounds_numbers(listing):
     "data",
     [
         "café\r\nhot dog, small \r\nemu\r\n\r\n".encode("utf-8-sig"),
-        'café;;\n"hot dog, small";;\nemu;;\n;;\n'.encode("cp1252"),
+        'café;;\n"hot dog, small";;\nemu;;\n;;\n'.encode("utf-8-sig"),
         "\ncafé\n\nhot dog, small\n\nemu".encode("utf-16"),
         "```text\ncafé\nhot dog, small\nemu\n```\n".encode(),
     ],
