@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from shardkit.errors import ShardkitError
+from shardkit.format.stored import StoredDataset
 from shardkit.packing.append import find_target
 from shardkit.packing.config import read_config
 from shardkit.packing.destination import Destination
@@ -15,7 +16,6 @@ from shardkit.packing.opening import AnySource, Location, title_of
 from shardkit.packing.options import NAMES, make_options
 from shardkit.packing.result import PackedDataset, PackResult
 from shardkit.progress import Progress
-from shardkit.sources import iterables
 from shardkit.storage import StorageOptions
 
 __all__ = ["PackResult", "PackedDataset", "pack"]
@@ -129,7 +129,7 @@ def pack(
     try:
         if target := find_target(destination, checked, storage_options):
             checked = target.own_options(named)
-        elif size is None and iterables.is_from_packed(source):
+        elif size is None and isinstance(source, StoredDataset):
             checked = dataclasses.replace(checked, size=0)
         return run_job(source, destination, checked, Progress(progress), storage_options, target)
     except MemoryError:

@@ -8,7 +8,6 @@ import operator
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +17,7 @@ from shardkit.errors import DataError, UsageError
 from shardkit.format import tar
 from shardkit.format.index import CACHE_BYTES, Index, open_index
 from shardkit.format.record import Codec
+from shardkit.format.stored import StoredDataset, StoredSample
 from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.plan.extents import SEEK_BYTES
@@ -33,33 +33,20 @@ _RECORDS_PER_READ = 4096
 _BYTES_PER_READ = 8 << 20
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(StoredSample):
     """One sample of a `Dataset`, as in `dataset[7].image()`."""
-
-    index: int
-    key: str  # the source's own name for it
-    label: Any  # an int, or what `with_labels` was given
-    fields: dict[str, bytes] = field(repr=False)  # every member, by extension
-    _image: bytes = field(repr=False)
-    _shard: str = field(repr=False, compare=False)
-    # Its stored dataset and its number there, for `pack`. Too large to go with a pickled sample.
-    _place: tuple[Index, int] | None = field(default=None, repr=False, compare=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_place": None}
 
     def image(self) -> np.ndarray:
         """The picture as H,W,3 uint8."""
         try:
-            return np.require(decode_rgb(self._image), requirements=["C", "W"])
+            return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
         except BadImage as error:
             raise DataError(
-                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self._shard}: {error}."
+                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
             ) from error
 
 
-class Dataset:
+class Dataset(StoredDataset):
     """A packed dataset, whose samples can be read one at a time, by number or in stored order.
 
         dataset = Dataset("packed/train")
@@ -96,6 +83,10 @@ class Dataset:
     def classes(self) -> list[str]:
         """Class names, in label order."""
         return list(self._source.classes)
+
+    @property
+    def is_weighted(self) -> bool:
+        return "weights" in self._source.selection.digests
 
     @property
     def box_classes(self) -> list[str]:
@@ -251,9 +242,9 @@ def check_largest_picture(index: Index) -> None:
     (sample,) = _samples(index, number, records)
     width, height, codec = records[["width", "height", "codec"]].item()
     # The kernel takes JPEGs whose metadata Pillow refuses.
-    header = jpeg_header(sample._image) if codec == Codec.JPEG else None
+    header = jpeg_header(sample.encoded) if codec == Codec.JPEG else None
     try:
-        found = (header.width, header.height) if header else decode_reduced(sample._image, 1)[1]
+        found = (header.width, header.height) if header else decode_reduced(sample.encoded, 1)[1]
     except BadImage as error:
         raise index.sample_error(number, str(error)) from error
     if found != (width, height) or width * height != images.max_pixels:

@@ -11,7 +11,7 @@
 
 The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`, `labels`,
 `label_files`, `class_lists`, `packed`, `names` and `text`. `finder` finds a list's files, and
-`tf_examples` parses TFRecord. `name_list`, `cells` and `spool` keep a large source's listing small.
+`tf_examples` parses TFRecord. `cells` and `spool` keep a large source's listing small.
 """
 
 from shardkit.sources.detect import open_source

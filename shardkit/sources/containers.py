@@ -95,6 +95,25 @@ def require(module: str, extra: str, path: str) -> Any:
         ) from None
 
 
+def message_class(**messages: dict[str, str | list[str]]) -> Any:
+    """The last of these protobuf messages. Fields are numbered from 1, and `["float"]` repeats."""
+    from google.protobuf import descriptor_pb2, message_factory  # type: ignore[import-untyped]
+
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="source.proto", syntax="proto3")
+    for title, fields in messages.items():
+        message = file.message_type.add(name=title)
+        for number, (name, kind) in enumerate(fields.items(), 1):
+            added = message.field.add(name=name, number=number, label=field.LABEL_OPTIONAL)
+            if isinstance(kind, list):
+                kind, added.label = kind[0], field.LABEL_REPEATED
+            if kind in messages:
+                added.type_name = kind
+            else:
+                added.type = field.Type.Value(f"TYPE_{kind.upper()}")
+    return message_factory.GetMessages([file])[title]  # in a pool of its own, so nothing clashes
+
+
 @dataclass
 class TarPart(Part):
     """A whole tar, which is listed only when it is read."""

@@ -11,9 +11,9 @@ import numpy as np
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
 from shardkit.sources.base import Skip, Unreadable
-from shardkit.sources.name_list import HashIndex, NameList, row_numbers
 from shardkit.sources.volumes import Member, Members
 from shardkit.sources.volumes.folder import FolderVolume
+from shardkit.sources.volumes.listing import HashIndex, NameList, row_numbers
 from shardkit.text import fold
 
 

@@ -15,6 +15,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
+from shardkit.format.stored import StoredDataset, StoredSample
 from shardkit.sources import objects
 from shardkit.sources.annotations.from_python import Annotator
 from shardkit.sources.base import (
@@ -41,11 +42,6 @@ _HEAD_BYTES = 4 * PART_BYTES
 _END = object()
 
 
-def is_from_packed(source: object) -> bool:
-    """Whether it is a Dataset or a Sample. By name, as sources do not import the reader."""
-    return any(each.__module__ == "shardkit.reading.dataset" for each in type(source).__mro__)
-
-
 def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> Detected:
     """With `keep_stored`, the images of a packed dataset stay as they are."""
     for name in ("kind", "labels", "boxes"):
@@ -56,8 +52,7 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
             f"Cannot pack a {type(samples).__name__} of {', '.join(map(repr, list(samples)[:5]))}. "
             "Give an iterable of samples, and pack each split by a call of its own."
         )
-    composition = is_from_packed(samples) and getattr(samples, "_source", None)
-    if composition and "weights" in composition.selection.digests:
+    if isinstance(samples, StoredDataset) and samples.is_weighted:
         warn("Weights are not packed: each sample is stored once. Weigh the new dataset again.")
     features = _hub_features(samples)
     converter = _Converter(options, features, _class_names(samples), keep_stored)
@@ -208,11 +203,11 @@ def _as_values(sample: Any, where: str) -> tuple[dict[str, Any], _Stored | None]
         return {str(name): value for name, value in sample.items()}, None
     if isinstance(sample, tuple | list) and len(sample) == 2:
         return {"image": sample[0], "label": sample[1]}, None
-    if is_from_packed(sample) and hasattr(sample, "key"):
-        extension = next(name for name, data in sample.fields.items() if data == sample._image)
+    if isinstance(sample, StoredSample):
+        extension = next(name for name, data in sample.fields.items() if data == sample.encoded)
         fields = {k: v for k, v in sample.fields.items() if k not in (extension, "cls")}
-        values = {"image": sample._image, "label": sample.label, "key": sample.key}
-        return values, _Stored(extension.rpartition(".")[2], fields, sample._place)
+        values = {"image": sample.encoded, "label": sample.label, "key": sample.key}
+        return values, _Stored(extension.rpartition(".")[2], fields, sample.place)
     raise UsageError(
         f"{where} is of the type {type(sample).__name__}. Give a dict with an 'image', or a pair "
         "of an image and a label."

@@ -231,7 +231,7 @@ class _Delimited:
             empty = False
             for cells, values in zip(table, itertools.zip_longest(*block), strict=False):
                 cells.update(values)
-        self._mention_lost_quotes()
+        self._refuse_stray_quotes()
         pairs = zip(self._names, table, strict=True)
         return {} if empty else {name: cells for name, cells in pairs if name}
 
@@ -304,16 +304,12 @@ class _Delimited:
             except StopIteration:
                 return
 
-    def _mention_lost_quotes(self) -> None:
-        """Only a warning: datasets have been packed from such values, and must stay repairable."""
-        if self.form != "CSV":
-            return
-        if lines := [line for line in self._misquoted_lines() if line >= self._first]:
-            more = f" (and {len(lines) - 1:,} more)" if len(lines) > 1 else ""
-            warn(
-                f"{self._text.title}, line {lines[0]}{more}: a value goes on after its closing "
-                'quote, and loses the quotes, as "Big" dog becomes Big dog. To keep them, write '
-                '"""Big"" dog".'
+    def _refuse_stray_quotes(self) -> None:
+        lines = self._misquoted_lines() if self.form == "CSV" else ()
+        if line := next((line for line in lines if line >= self._first), None):
+            raise ShardkitError(
+                f"{self._text.title}, line {line}: a value goes on after its closing quote. Remove "
+                'the quotes, or keep them by writing """Big"" dog" for "Big" dog.'
             )
 
     def _files_found(self, lines: list[str], form: Callable[[str], list[str]]) -> int:

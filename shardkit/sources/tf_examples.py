@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import MAX_FILE_BYTES, Unreadable
-from shardkit.sources.containers import require
+from shardkit.sources.containers import message_class, require
 from shardkit.sources.paths import open_file
 
 Example = dict[str, list[Any]]  # each feature's bytes, floats or integers
@@ -79,30 +79,12 @@ def parse_example(record: bytes) -> Example | Unreadable:
 
 @functools.cache
 def _example_class() -> Any:
-    """In a pool of its own, so that it cannot clash with TensorFlow's."""
-    from google.protobuf import (  # type: ignore[import-untyped]
-        descriptor_pb2,
-        descriptor_pool,
-        message_factory,
+    return message_class(
+        Bytes={"values": ["bytes"]},
+        Floats={"values": ["float"]},
+        Integers={"values": ["int64"]},
+        Feature={"bytes": "Bytes", "floats": "Floats", "integers": "Integers"},
+        Entry={"name": "bytes", "feature": "Feature"},
+        Features={"entries": ["Entry"]},
+        Example={"features": "Features"},
     )
-
-    field = descriptor_pb2.FieldDescriptorProto
-    messages = {  # the fields are numbered from 1
-        "Bytes": {"values": field.TYPE_BYTES},
-        "Floats": {"values": field.TYPE_FLOAT},
-        "Integers": {"values": field.TYPE_INT64},
-        "Feature": {"bytes": "Bytes", "floats": "Floats", "integers": "Integers"},
-        "Entry": {"name": field.TYPE_BYTES, "feature": "Feature"},
-        "Features": {"entries": "Entry"},
-        "Example": {"features": "Features"},
-    }
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for title, fields in messages.items():
-        message = file.message_type.add(name=title)
-        for number, (name, kind) in enumerate(fields.items(), 1):
-            label = field.LABEL_REPEATED if name in ("values", "entries") else field.LABEL_OPTIONAL
-            typed = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
-            message.field.add(name=name, number=number, label=label, **typed)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -193,7 +193,7 @@ def test_packing_packed_datasets_moves_annotations_and_keeps_the_first_sizes(tmp
     ]
     assert np.array_equal(mask_of(both[1]), SPOT[3::4, 3::4])
     assert index_of(both).original_sizes(0, 2).tolist() == [[40, 60]] * 2
-    assert pickle.loads(pickle.dumps(a[0]))._place is None
+    assert pickle.loads(pickle.dumps(a[0])).place is None
 
 
 def test_joined_datasets_must_agree_on_their_box_classes(tmp_path):

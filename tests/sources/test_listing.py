@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkit.sources import cells, name_list, open_source
+from shardkit.sources import cells, open_source
 from shardkit.sources.base import SourceOptions
 from shardkit.sources.names import folder_order
-from shardkit.sources.volumes import Member, Members
+from shardkit.sources.volumes import Member, Members, listing
 from shardkit.sources.volumes.folder import FolderVolume
 
 WORDS = st.text("a-.é\udcff\U0001f600", min_size=1, max_size=2)
@@ -32,7 +32,7 @@ def test_members_are_a_list(files):
     members = Members(files)
     assert list(members) == [members[i] for i in range(len(files))] == files
     assert list(members[1:].where(m.size for m in files[1:])) == [m for m in files[1:] if m.size]
-    with mock.patch.object(name_list, "_SORTED_AT_ONCE", 3):
+    with mock.patch.object(listing, "_SORTED_AT_ONCE", 3):
         assert list(members.in_name_order()) == sorted(files, key=attrgetter("name"))
         assert list(members.in_folder_order("")) == sorted(
             files, key=lambda m: folder_order(m.name)

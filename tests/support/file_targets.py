@@ -8,12 +8,11 @@ import contextlib
 import io
 import json
 import warnings
-import zipfile
 import zlib
 
 import numpy as np
 from sources.formats import tfrecord
-from sources.helpers import read_splits, write_files, zip_bytes
+from sources.helpers import read_splits, write_files
 from sources.test_fuzz import EXAMPLE, FILES, SEEDS
 
 from shardkit.errors import ShardkitError
@@ -104,11 +103,6 @@ def _ending(*suffixes):
     return {name: data for name, data in SEEDS.items() if name.endswith(suffixes)}
 
 
-def _repacked(method):
-    with zipfile.ZipFile(io.BytesIO(SEEDS["a.npz"])) as npz:
-        return zip_bytes({name: npz.read(name) for name in npz.namelist()}, method)
-
-
 _CLASS_LISTS = {
     "plain.txt": b"owl\n'emu'\n# a remark\nn01440764 tench, Tinca tinca\n",
     "numbered.txt": b"1: owl\n2: emu\n",
@@ -132,12 +126,11 @@ _ANNOTATIONS = {
     annotations.BOXES: annotations.encode_boxes(np.array([[0, 1, 2.5, 3]]), [7]),
     annotations.MASK: annotations.encode_mask(np.eye(3, dtype=np.uint8), level=0),
 }
-_NPZS = {f"{method}.npz": _repacked(method) for method in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)}
 
 TARGETS = {
     "source-tar": (_tar, _ending(".tar", ".tar.gz")),
     "zip": (_source, _ending(".zip")),
-    "arrays": (_source, _ending(".npy", ".npz") | _NPZS),
+    "arrays": (_source, _ending(".npy", ".npz")),
     "table": (_table, _ending(".csv", ".txt", ".jsonl")),
     "classes": (lambda path: read_classes(str(path)), _CLASS_LISTS),
     "tfrecord": (_tfrecord, _ending(".tfrecord", ".tfrecord.gz") | {"sealed.tfrecord": EXAMPLE}),

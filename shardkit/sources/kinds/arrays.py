@@ -6,7 +6,6 @@ one of 246 MB where this holds 17 MB.
 
 import contextlib
 import io
-import lzma
 import math
 import os
 import re
@@ -43,7 +42,6 @@ from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules.columns import are_ids
 from shardkit.sources.volumes.folder import path_of
-from shardkit.sources.volumes.zip_stream import open_member
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes"}
@@ -51,7 +49,7 @@ _CHANNELS = (1, 3, 4)
 
 _LONGEST_HEADER = 1 << 14
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, SyntaxError, tokenize.TokenError)
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, RuntimeError, KeyError)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, KeyError)
 
 
 @dataclass(frozen=True)
@@ -330,15 +328,18 @@ def _describe(path: str, member: str | None) -> StoredArray:
 def _open(path: str, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
     try:
         if member:
-            with zipfile.ZipFile(path) as archive, open_member(archive, member) as inside:
-                yield inside, archive.getinfo(member).file_size
+            with zipfile.ZipFile(path) as archive:
+                entry = archive.getinfo(member)
+                # zipfile would expand other methods all at once, whatever their size.
+                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ValueError("it is compressed by a method that NumPy does not use")
+                with archive.open(entry) as inside:
+                    yield inside, entry.file_size
         else:
             with open(path, "rb") as file:
                 yield file, os.path.getsize(path)
     except ShardkitError:
         raise
-    except MemoryError:  # an LZMA member may ask for a dictionary of 1 GiB
-        raise ShardkitError(f"Cannot read {path}: there is not enough memory.") from None
     except (*_DAMAGE, *_ZIP_DAMAGE) as error:
         raise ShardkitError(
             f"{path} is not a whole NumPy file ({error}). Save or copy it again."

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from shardkit.sources.base import (
 )
 from shardkit.sources.class_lists import parse_classes
 from shardkit.sources.containers import ROW_BITS, wrap_pixels
-from shardkit.sources.kinds import Found
-from shardkit.sources.kinds.folder import open_tree
+from shardkit.sources.kinds import Found, files_of_kind
 from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import FolderVolume, file_member, path_of
@@ -34,10 +33,12 @@ _PIXELS = 3 * 32 * 32
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
-    tree = found.tree
-    if names.is_archive(found.files[0].name):
-        return open_tree(replace(found, tree=list_archive(found.files[0])), options, "an archive")
-    files = sorted(found.files, key=lambda file: (len(file.name), file.name))
+    tree, files = found.tree, found.files
+    if names.is_archive(files[0].name):
+        tree = list_archive(files[0])
+        if not (files := files_of_kind(tree.members, "cifar")):
+            raise ShardkitError(f"{found.location} holds no files of the kind cifar. Check --kind.")
+    files = sorted(files, key=lambda file: (len(file.name), file.name))
     label_bytes = _label_bytes(files)
     column = (options.label_column or "fine").removesuffix("_label")
     if column not in ("fine", "coarse")[:label_bytes]:

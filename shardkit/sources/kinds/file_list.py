@@ -17,7 +17,6 @@ from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_
 from shardkit.sources.files import FileSample, file_parts, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found
-from shardkit.sources.name_list import HashIndex, NameList
 from shardkit.sources.rules.columns import urls_error
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.spool import FieldsList
@@ -25,6 +24,7 @@ from shardkit.sources.tables import read_table
 from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member, Tree
 from shardkit.sources.volumes.folder import FolderVolume, path_of
+from shardkit.sources.volumes.listing import HashIndex, NameList
 
 
 class _SplitRows:

@@ -34,11 +34,11 @@ from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, Sidecars, file_parts, left_out, skip_parts
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
-from shardkit.sources.name_list import HashIndex
 from shardkit.sources.rules.doubts import doubt_overlap
 from shardkit.sources.rules.folders import Layout, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.volumes import Member, Members, Tree
+from shardkit.sources.volumes.listing import HashIndex
 from shardkit.sources.volumes.nested import mount
 from shardkit.sources.volumes.tar import TarVolume
 

@@ -1,18 +1,16 @@
-"""Caffe's LMDB databases, whose values are protobuf `Datum` messages.
-
-A Datum is parsed here. The protobuf library would be one more dependency and need Caffe's schema,
-to take 8 microseconds over a 110 kB record where this takes 10.
-"""
+"""Caffe's LMDB databases, whose values are protobuf `Datum` messages."""
 
 import contextlib
+import functools
 import itertools
+import math
 import os
 import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +29,7 @@ from shardkit.sources.base import (
     check_file_size,
     digest,
 )
-from shardkit.sources.containers import ROW_BITS, open_splits, require, wrap_pixels
+from shardkit.sources.containers import ROW_BITS, message_class, open_splits, require, wrap_pixels
 from shardkit.sources.kinds import Found
 from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import path_of
@@ -40,17 +38,6 @@ from shardkit.sources.volumes.folder import path_of
 _lock = threading.Lock()
 _environments: dict[str, Any] = {}
 _users: Counter[str] = Counter()
-
-_VARINT, _BYTES = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
-_CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOATS, _ENCODED = range(1, 8)  # the fields' numbers
-
-
-class Datum(NamedTuple):
-    shape: tuple[int, int, int]  # channels, height, width
-    data: bytes
-    label: int | None
-    encoded: bool
 
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
@@ -65,10 +52,10 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             with _cursor(path) as (cursor, count):
                 datum = _first_datum(cursor, path)
                 # Caffe's CIFAR converter writes RGB, under keys of five digits. OpenCV gives BGR.
-                cifar = datum.shape == (3, 32, 32) and re.fullmatch(rb"\d{5}", cursor.key())
+                cifar = _shape(datum) == (3, 32, 32) and re.fullmatch(rb"\d{5}", cursor.key())
                 rgb = options.kind == "lmdb-rgb" or bool(cifar and options.kind != "lmdb-bgr")
                 raw = raw or not datum.encoded
-                if not datum.encoded and datum.shape[0] > 2:
+                if not datum.encoded and datum.channels > 2:
                     orders.add(" of raw RGB pixels" if rgb else " of raw BGR pixels")
                 each = max(1, database.size // count)
                 step = min(PART_ENTRIES, max(1, PART_BYTES // each))
@@ -113,11 +100,11 @@ class DatumsPart(Part):
                     yield Skip(name, str(problem))
                     continue
                 where = f"{name} in {self.path}"
-                label = self.classes.number(datum.label or 0, where) if self.labelled else None
+                label = self.classes.number(datum.label, where) if self.labelled else None
                 yield Item(number, name, image, label)
 
 
-def _first_datum(cursor: Any, path: str) -> Datum:
+def _first_datum(cursor: Any, path: str) -> Any:
     """Leaves the cursor at the start."""
     reason = "it is empty"
     for value in itertools.islice(cursor.iternext(keys=False), 16):
@@ -138,6 +125,7 @@ def _first_datum(cursor: Any, path: str) -> Datum:
 def _cursor(path: str) -> Iterator[tuple[Any, int]]:
     """A cursor, and the number of records. No lock file is written beside the database."""
     lmdb = require("lmdb", "lmdb", path)
+    require("google.protobuf", "lmdb", path)
     with _lock:
         _users[path] += 1
     try:
@@ -162,51 +150,46 @@ def _cursor(path: str) -> Iterator[tuple[Any, int]]:
                 _environments.pop(path).close()
 
 
-def parse_datum(message: bytes) -> Datum:
+def parse_datum(message: bytes) -> Any:
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
     check_file_size(len(message))
-    numbers: dict[int, int] = {}
-    data, position = b"", 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        field, kind = divmod(tag, 8)
-        if field == _FLOATS:
+    with contextlib.suppress(DecodeError):
+        datum = _datum_class().FromString(message)
+        if datum.floats:
             raise Unreadable("the record holds floats, not an image")
-        if kind == _VARINT:
-            numbers[field], position = _varint(message, position)
-        elif kind == _BYTES:
-            size, position = _varint(message, position)
-            data = message[position : position + size] if field == _DATA else data
-            position += size
-        elif kind in _FIXED_SIZES:
-            position += _FIXED_SIZES[kind]
-        else:
-            break
-    if position != len(message) or not data:
-        raise Unreadable("the record is not a Datum with an image")
-    label = numbers.get(_LABEL)
-    if label is not None and label >= 2**63:
-        label -= 2**64
-    shape = numbers.get(_CHANNELS, 0), numbers.get(_HEIGHT, 0), numbers.get(_WIDTH, 0)
-    return Datum(shape, data, label, bool(numbers.get(_ENCODED)))
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value % 2**64, position + index + 1
+        if datum.data:
+            return datum
     raise Unreadable("the record is not a Datum with an image")
 
 
-def _image_of(datum: Datum, rgb: bool) -> bytes:
+@functools.cache
+def _datum_class() -> Any:
+    return message_class(
+        Datum={
+            "channels": "uint32",
+            "height": "uint32",
+            "width": "uint32",
+            "data": "bytes",
+            "label": "int32",
+            "floats": ["float"],
+            "encoded": "bool",
+        }
+    )
+
+
+def _shape(datum: Any) -> tuple[int, int, int]:
+    return datum.channels, datum.height, datum.width
+
+
+def _image_of(datum: Any, rgb: bool) -> bytes:
     """`rgb` is the order of raw pixels, which is otherwise BGR."""
     if datum.encoded:
         return datum.data
-    channels, height, width = datum.shape
-    if channels not in (1, 3, 4) or channels * height * width != len(datum.data):
-        raise Unreadable(f"{len(datum.data):,} bytes of shape {datum.shape} are not an image")
-    planes = np.frombuffer(datum.data, np.uint8).reshape(datum.shape)
+    data, shape, channels = datum.data, _shape(datum), datum.channels
+    if channels not in (1, 3, 4) or math.prod(shape) != len(data):
+        raise Unreadable(f"{len(data):,} bytes of shape {shape} are not an image")
+    planes = np.frombuffer(data, np.uint8).reshape(shape)
     if channels > 1 and not rgb:
         planes = planes[[2, 1, 0, 3][:channels]]
     return wrap_pixels(planes.transpose(1, 2, 0))

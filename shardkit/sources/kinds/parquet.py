@@ -41,7 +41,7 @@ from shardkit.sources.rules.columns import (
 )
 from shardkit.sources.tables import as_fields
 from shardkit.sources.volumes import Member, prefetch_range
-from shardkit.sources.volumes.folder import folder_around, path_of
+from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class RowGroupPart(Part):
         if data is None and names.is_url(path):
             raise Unreadable("it is a URL: download it first")
         if data is None:
-            data = folder_around(self.path).member(path.replace("\0", "")).read()
+            data = _folder_around(self.path).member(path.replace("\0", "")).read()
         check_file_size(len(data))
         return data
 
@@ -180,6 +180,14 @@ def _open(path: str) -> Iterator[Any]:
             f"{path} is not a whole parquet file ({str(error).strip()}). Download it again; in a "
             "Git clone, run `git lfs pull`."
         ) from None
+
+
+def _folder_around(path: str) -> FolderVolume:
+    if not isinstance(path, RemotePath):
+        return FolderVolume(os.path.dirname(path))
+    from shardkit.sources.volumes.bucket import volume_around  # asyncio and ssl are slow to import
+
+    return volume_around(path)
 
 
 def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:

@@ -15,10 +15,9 @@ import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import Skip, Unreadable
-from shardkit.sources.name_list import NameList
 from shardkit.sources.names import is_clutter, is_image
-from shardkit.sources.paths import RemotePath
 from shardkit.sources.volumes import Member, Members, Tree, Volume
+from shardkit.sources.volumes.listing import NameList
 
 _IMAGENET_BOXES = "Annotations/CLS-LOC"  # half a million XML files in Kaggle's copy
 _MOST_ROUTES = 100  # to one link: links to folders of links multiply them without end
@@ -175,14 +174,6 @@ def file_member(path: str) -> Member:
         return FolderVolume(folder).member(name)
     except Unreadable as problem:
         raise ShardkitError(f"Cannot read {path}: {problem}. Check the path.") from None
-
-
-def folder_around(path: str) -> FolderVolume:
-    if not isinstance(path, RemotePath):
-        return FolderVolume(os.path.dirname(path))
-    from shardkit.sources.volumes.bucket import volume_around
-
-    return volume_around(path)
 
 
 def path_of(member: Member) -> str:

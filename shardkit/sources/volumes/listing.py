@@ -1,21 +1,32 @@
-"""A listed file, and a list of millions of them."""
+"""A listed file, and a listing of millions of them in little memory."""
 
+import bisect
 import copy
+import heapq
 import itertools
+from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableSequence,
+    Sequence,
+)
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shardkit.sources.base import check_file_size
-from shardkit.sources.name_list import NameList, row_numbers, sorted_rows
-from shardkit.sources.names import folder_order
+from shardkit.sources.base import Skip, Unreadable, check_file_size
+from shardkit.sources.names import folder_order, is_clutter
+from shardkit.sources.paths import RemotePath
 
-if TYPE_CHECKING:
-    from shardkit.sources.volumes import Volume
-
+_SORTED_AT_ONCE = 1 << 15
 _SIZE, _PLACE, _DETAIL = range(3)
 _TYPES = "qQq"  # of those columns
 
@@ -31,6 +42,124 @@ class Member(NamedTuple):
         check_file_size(self.size)
         with self.volume.open() as read:
             return read(self)
+
+
+class Volume(ABC):
+    """Where members are kept. It is hashable and pickles small."""
+
+    path: str  # of the folder or the outermost archive
+
+    @property
+    def sequential(self) -> bool:
+        """Whether members can be reached only by reading from the start."""
+        return False
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[Callable[[Member], bytes]]:
+        """Give a function that reads a member, or raises Unreadable."""
+
+    def open_for(
+        self, members: Iterable[Member]
+    ) -> AbstractContextManager[Callable[[Member], bytes]]:
+        """As `open`, for a part's members, which a server sends faster all at once."""
+        return self.open()
+
+    def prefetch(self, members: Iterable[Member]) -> None:
+        """Pull the members into the page cache."""
+        with self.open() as read:
+            for member in members:
+                with suppress(Unreadable):
+                    read(member)
+
+
+def prefetch_range(path: str, offset: int, size: int) -> None:
+    """Pull stored bytes into the page cache without parsing them. Errors wait for the reader."""
+    if isinstance(path, RemotePath):
+        return
+    buffer = memoryview(bytearray(min(size, 1 << 20)))
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        while size > 0 and (count := file.readinto(buffer[:size])):
+            size -= count
+
+
+def row_numbers(values: Iterable[int] = ()) -> "array[int]":
+    return array("I", values)
+
+
+def sorted_rows(rows: Sequence[int], key: Callable[[int], Any]) -> Iterator[int]:
+    """As `sorted`, but in pieces, so that not all the keys are held at once."""
+    pieces = (rows[at : at + _SORTED_AT_ONCE] for at in range(0, len(rows), _SORTED_AT_ONCE))
+    return heapq.merge(*(row_numbers(sorted(piece, key=key)) for piece in pieces), key=key)
+
+
+class HashIndex:
+    """Finds the rows that have a key by its 64-bit hash, and holds no key."""
+
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        hashes = np.fromiter(map(hash, keys), np.int64)
+        self._rows = hashes.argsort(kind="stable").astype(np.uint32).data
+        hashes.sort()
+        self._hashes = hashes.data
+        self.has_repeats = bool((hashes[1:] == hashes[:-1]).any())
+
+    def rows(self, key: Hashable) -> Sequence[int]:
+        first = bisect.bisect_left(self._hashes, wanted := hash(key))
+        return self._rows[first : bisect.bisect_right(self._hashes, wanted, first)]
+
+
+class NameList:
+    """Each folder is kept once, with its slash, and the base names as one run of bytes.
+
+    As strings in a list, each name would take 60 bytes more.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._folders: list[str] = []
+        self._folder_numbers: dict[str, int] = {}
+        self._folder_of = row_numbers()
+        self._bases, self._edges = bytearray(), array("Q", [0])
+        for name in names:
+            self.append(name)
+
+    def append(self, name: str) -> None:
+        cut = name.rfind("/") + 1
+        folder = name[:cut]
+        if (number := self._folder_numbers.get(folder)) is None:
+            number = self._folder_numbers[folder] = len(self._folders)
+            self._folders.append(folder)
+        self._folder_of.append(number)
+        self._bases += name[cut:].encode("utf-8", "surrogatepass")
+        self._edges.append(len(self._bases))
+
+    def __len__(self) -> int:
+        return len(self._folder_of)
+
+    def __getitem__(self, row: int) -> str:
+        base = self.base_bytes(row).decode("utf-8", "surrogatepass")
+        return self._folders[self._folder_of[row]] + base
+
+    def __iter__(self) -> Iterator[str]:
+        return self.at(range(len(self)))
+
+    def at(self, rows: Iterable[int]) -> Iterator[str]:
+        folders, folder_of, bases, edges = self._folders, self._folder_of, self._bases, self._edges
+        for row in rows:
+            base = bases[edges[row] : edges[row + 1]].decode("utf-8", "surrogatepass")
+            yield folders[folder_of[row]] + base
+
+    def folders(self, rows: Iterable[int]) -> Iterator[str]:
+        return map(self._folders.__getitem__, map(self._folder_of.__getitem__, rows))
+
+    def by_folder(self, rows: Sequence[int]) -> dict[str, "array[int]"]:
+        groups: dict[str, array[int]] = defaultdict(row_numbers)
+        for folder, row in zip(self.folders(rows), rows, strict=True):
+            groups[folder].append(row)
+        return groups
+
+    def base_bytes(self, row: int) -> bytearray:
+        """A quick sort key within a folder: UTF-8 sorts as its text does."""
+        return self._bases[self._edges[row] : self._edges[row + 1]]
 
 
 class Members(Sequence[Member]):
@@ -148,3 +277,21 @@ class Members(Sequence[Member]):
         selection = copy.copy(self)
         selection._rows = row_numbers(rows)
         return selection
+
+
+@dataclass
+class Tree:
+    members: Members = field(default_factory=Members)
+    folders: set[str] = field(default_factory=set)  # at least the empty ones
+    skips: list[Skip] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the archives on disk that hold the members
+    inner: dict[str, "Tree"] = field(default_factory=dict)  # tars listed in passing, by name
+
+    def admit(self, raw_name: str) -> str | None:
+        """An archive member's name in plain form, or None if it is to be passed over."""
+        components = [part for part in raw_name.split("/") if part not in ("", ".")]
+        if ".." in components or "\0" in raw_name:
+            self.skips.append(Skip(raw_name, "the name is not a path inside the archive"))
+        elif components and not any(map(is_clutter, components)):
+            return "/".join(components)
+        return None

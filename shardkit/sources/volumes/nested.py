@@ -9,11 +9,11 @@ from operator import attrgetter
 from shardkit.errors import ShardkitError
 from shardkit.format.tar import BLOCK
 from shardkit.sources import names
-from shardkit.sources.name_list import HashIndex
 from shardkit.sources.paths import open_file
 from shardkit.sources.rules.folders import are_parts
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume
+from shardkit.sources.volumes.listing import HashIndex
 from shardkit.sources.volumes.tar import GLANCE, MAX_NESTING, TarVolume, is_tar
 from shardkit.sources.volumes.zip import ZipVolume
 

@@ -24,7 +24,7 @@ from shardkit.sources.paths import open_file
 from shardkit.sources.volumes import Member, Tree, Volume, prefetch_range
 
 _LOCAL = struct.Struct("<4s22xHH")  # a member's own header: signature, name and extra lengths
-LZMA_HEADER = struct.Struct("<4xBI")
+_LZMA_HEADER = struct.Struct("<4xBI")
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # flags
 _UNICODE_FIELD = 0x7075
@@ -131,20 +131,16 @@ def _read(file: BinaryIO, member: Member) -> bytes:
     return data
 
 
-def lzma_decompressor(start: bytes, size: int) -> lzma.LZMADecompressor:
-    """For what follows LZMA_HEADER. Its dictionary is allocated at once, up to `size`."""
-    properties, dictionary = LZMA_HEADER.unpack_from(start)
-    decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
-    decompressor.decompress(struct.pack("<BIq", properties, min(dictionary, size), -1))  # any size
-    return decompressor
-
-
 def _expand(method: int, raw: bytes, size: int) -> bytes | None:
     """Never much more than `size` bytes, whatever `raw` holds."""
     if method == zipfile.ZIP_DEFLATED:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(raw, size + 1)
     if method == zipfile.ZIP_LZMA:
-        return lzma_decompressor(raw, size).decompress(raw[LZMA_HEADER.size :], size)
+        # Its dictionary is allocated at once. The -1 stands for any size.
+        properties, dictionary = _LZMA_HEADER.unpack_from(raw)
+        decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
+        decompressor.decompress(struct.pack("<BIq", properties, min(dictionary, size), -1))
+        return decompressor.decompress(raw[_LZMA_HEADER.size :], size)
     if method == zipfile.ZIP_BZIP2:
         try:
             return bz2.BZ2Decompressor().decompress(raw, size + 1)

@@ -1,5 +1,4 @@
 import io
-import lzma
 import zipfile
 
 import numpy as np
@@ -79,37 +78,17 @@ def npy_bytes(array):
     return buffer.getvalue()
 
 
-def test_an_npz_that_was_repacked_with_lzma(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise MemoryError
-
-    data = zip_bytes({"x.npy": npy_bytes(STACK)}, zipfile.ZIP_LZMA)
-    write_files(tmp_path, {"a.npz": data, "b.npz": data[:44] + b"\xff" * 8 + data[52:]})
-    assert np.array_equal(pixels(read(tmp_path / "a.npz")), STACK)
-    with pytest.raises(ShardkitError, match=r"b\.npz is not a whole NumPy file"):
-        read(tmp_path / "b.npz")
-    monkeypatch.setattr(lzma, "LZMADecompressor", refuse)
-    with pytest.raises(ShardkitError, match=r"a\.npz: there is not enough memory"):
-        read(tmp_path / "a.npz")
-
-
 @pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
-def test_a_repacked_npz_is_checked_against_its_checksum(tmp_path, method):
-    data = bytearray(zip_bytes({"x.npy": npy_bytes(STACK)}, method))
-    data[data.rindex(b"PK\1\2") + 16] ^= 1
-    write_files(tmp_path, {"a.npz": data})
-    with pytest.raises(ShardkitError, match=r"a\.npz is not a whole NumPy file .*checksum"):
+def test_an_npz_that_numpy_cannot_have_written_is_refused(tmp_path, method):
+    write_files(tmp_path, {"a.npz": zip_bytes({"x.npy": npy_bytes(STACK)}, method)})
+    with pytest.raises(ShardkitError, match=r"a\.npz .* method that NumPy does not use"):
         read(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize(
-    ("method", "limit"),
-    [(zipfile.ZIP_DEFLATED, 4), (zipfile.ZIP_BZIP2, 4), (zipfile.ZIP_LZMA, 12)],  # its dictionary
-)
-def test_what_follows_an_array_in_an_npz_is_not_expanded(tmp_path, method, limit):
+def test_what_follows_an_array_in_an_npz_is_not_expanded(tmp_path):
     padded = npy_bytes(np.asfortranarray(STACK)) + bytes(16 << 20)
-    write_files(tmp_path, {"a.npz": zip_bytes({"x.npy": padded}, method)})
-    with memory_under(limit << 20):
+    write_files(tmp_path, {"a.npz": zip_bytes({"x.npy": padded})})
+    with memory_under(4 << 20):
         found = read(tmp_path / "a.npz")
     assert np.array_equal(pixels(found), STACK)
 

@@ -120,16 +120,15 @@ def test_quotes_in_a_tsv_are_text_unless_all_follow_the_rules(table):
 
 
 @pytest.mark.parametrize("separator", ",;|")
-def test_quotes_that_a_csv_loses_are_mentioned(table, separator):
+def test_a_csv_never_loses_quotes(table, separator):
     texts = ['"Go"  ', 'a 12" pan', '"Big" dog', '"two\nlines"', '"A" b', *SENTENCES[5:]]
     header = f'"My" pets\npath{separator}caption\n'
-    with pytest.warns(ShardkitWarning, match=r"line 5 \(and 1 more\): .* loses the quotes"):
-        found = read(table(PATHS, texts, header=header, separator=separator))
-    assert captions(found)[:3] == ["Go", 'a 12" pan', "Big dog"]
+    with pytest.raises(ShardkitError, match="line 5: a value goes on after its closing quote"):
+        read(table(PATHS, texts, header=header, separator=separator))
     texts[2] = texts[4] = '"""Big"" dog"'
     with no_warnings():
         found = read(table(PATHS, texts, header=header, separator=separator))
-    assert captions(found)[2] == '"Big" dog'
+    assert captions(found)[:3] == ["Go", 'a 12" pan', '"Big" dog']
 
 
 def test_lists_of_tags_in_json(table):
