@@ -17,10 +17,11 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TypeVar, cast
 
 from shardkit.errors import ShardkitWarning
+from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.sources.paths import RemotePath, open_file
 
@@ -66,6 +67,9 @@ class Boxes:
     relative: bool = False  # in parts of the width and the height, as YOLO has them
 
 
+Annotation = Mask | Boxes  # a value that lies on the image, and moves with it
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """One sample, as the source holds it.
@@ -83,10 +87,20 @@ class Item:
     fields: Mapping[str, bytes] = field(default_factory=dict)  # by lower-case member extension
     title: str = ""  # stands for it among the bad files, if its name would not help to find it
     stored_as: str = ""  # an extension, if the image is to be stored byte for byte
-    mask: Mask | None = None
-    boxes: Boxes | None = None
+    annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the member to store
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
+
+    @property
+    def mask(self) -> Mask | None:
+        return cast(Mask | None, self.annotations.get(MASK))
+
+    @property
+    def boxes(self) -> Boxes | None:
+        return cast(Boxes | None, self.annotations.get(BOXES))
+
+    def annotated(self, name: str, value: Annotation) -> "Item":
+        return replace(self, annotations={**self.annotations, name: value})
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +115,8 @@ class Skip:
 def entry_size(entry: Item | Skip) -> int:
     if isinstance(entry, Skip):
         return 0
-    return sum(
-        map(len, [entry.image, *entry.fields.values(), entry.mask.data if entry.mask else b""])
-    )
+    pictures = (each.data for each in entry.annotations.values() if isinstance(each, Mask))
+    return sum(map(len, [entry.image, *entry.fields.values(), *pictures]))
 
 
 class Unreadable(Exception):

@@ -1,10 +1,12 @@
 """Samples made of a tree's files, cut into parts that are read in storage order."""
 
-import marshal
+import contextlib
+import functools
+import pickle
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,20 +16,25 @@ from shardkit.sources.base import (
     MAX_FILE_BYTES,
     PART_BYTES,
     PART_ENTRIES,
+    Annotation,
     Item,
+    Mask,
     Part,
     Skip,
+    Source,
     Unreadable,
     check_file_size,
     digest,
 )
 from shardkit.sources.names import SIDECAR_EXTENSIONS, extension, is_archive
-from shardkit.sources.spool import Extent, Spool, SpooledFields
-from shardkit.sources.volumes import Member, Members
+from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledMask
+from shardkit.sources.volumes import Member, Members, Volume
 
 _LOOK_AHEAD = 32 << 20  # the most that is held of a stream while waiting for a sample's caption
-_MOST_SENT = 2 * PART_BYTES  # of spooled fields, which travel inside a pickled part
+_MOST_SENT = 2 * PART_BYTES  # of spooled values, which travel inside a pickled part
 _NOTHING: dict = {}  # shared, to save a million empty dicts
+
+ListedAnnotation = Annotation | SpooledMask | Member  # a Member is a mask's file, in any volume
 
 
 class FileSample(NamedTuple):
@@ -39,6 +46,7 @@ class FileSample(NamedTuple):
     image: Member
     sidecars: Mapping[str, Member]  # in the image's volume
     fields: Mapping[str, bytes]  # those that are known already
+    annotations: Mapping[str, ListedAnnotation] = _NOTHING
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -47,6 +55,9 @@ class FileSample(NamedTuple):
     @property
     def size(self) -> int:
         size = sum(member.size for member in self.members) if self.sidecars else self.image.size
+        if self.annotations:
+            files = self.annotations.values()
+            size += sum(each.size for each in files if isinstance(each, Member | SpooledMask))
         return size + self.fields.size if type(self.fields) is SpooledFields else size
 
 
@@ -105,61 +116,84 @@ class FilesPart(Part):
 
     def __init__(self, batches: Iterable[tuple[list[FileSample], int]]) -> None:
         self._blocks: list[bytes] = []
-        self._spooled: list[SpooledFields] = []  # a block holds places in this list
+        self._elsewhere: list[Any] = []  # values in a spool or a volume; blocks have their places
         identities = []
         self.size = self.count = 0
         for batch, size in batches:
             self._volume = batch[0].image.volume
-            numbers, names, labels, images, sidecars, fields = zip(*batch, strict=True)
+            numbers, names, labels, images, sidecars, fields, annotations = zip(*batch, strict=True)
             paths, sizes, _, places, details = zip(*images, strict=True)
             beside = [self._flatten(each) if each else None for each in sidecars]
             known = [self._refer(each) if each else None for each in fields]
-            columns = numbers, names, labels, beside, known, paths, sizes, places, details
-            self._blocks.append(zlib.compress(marshal.dumps(columns), 1))
+            named = [
+                {k: self._refer(v) for k, v in each.items()} if each else None
+                for each in annotations
+            ]
+            columns = numbers, names, labels, beside, known, named, paths, sizes, places, details
+            self._blocks.append(zlib.compress(pickle.dumps(columns), 1))
             identities.append(digest([list(numbers)]))
             self.size += size
             self.count += len(batch)
         self.identity = digest(identities)
-        self.portable = sum(fields.size for fields in self._spooled) <= _MOST_SENT
+        spooled = (each.size for each in self._elsewhere if not isinstance(each, Member))
+        self.portable = sum(spooled) <= _MOST_SENT
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
-        return read_samples(self.samples()[start:])
+        return read_samples(self._samples()[start:])
 
     def prefetch(self) -> None:
-        members = [m for sample in self.samples() if not _oversized(sample) for m in sample.members]
-        self._volume.prefetch(sorted(members, key=attrgetter("place")))
+        samples = [sample for sample in self._samples() if not _oversized(sample)]
+        files = _annotation_files(samples)
+        files[self._volume] += (member for sample in samples for member in sample.members)
+        for volume, members in files.items():
+            volume.prefetch(sorted(members, key=attrgetter("place")))
 
-    def samples(self) -> list[FileSample]:
-        blocks = (marshal.loads(zlib.decompress(block)) for block in self._blocks)
+    def _samples(self) -> list[FileSample]:
+        blocks = (pickle.loads(zlib.decompress(block)) for block in self._blocks)
         return [self._restore(*row) for columns in blocks for row in zip(*columns, strict=True)]
 
     def _flatten(self, sidecars: Mapping[str, Member]) -> dict[str, tuple]:
         return {key: (m.name, m.size, m.place, m.detail) for key, m in sidecars.items()}
 
-    def _refer(self, fields: Mapping[str, bytes]) -> Mapping[str, bytes] | int:
-        if type(fields) is not SpooledFields:
-            return fields
-        self._spooled.append(fields)
-        return len(self._spooled) - 1
+    def _refer(self, value: object) -> object:
+        if not isinstance(value, SpooledFields | SpooledMask | Member):
+            return value
+        self._elsewhere.append(value)
+        return len(self._elsewhere) - 1
+
+    def _follow(self, value: Any) -> Any:
+        return self._elsewhere[value] if isinstance(value, int) else value or _NOTHING
 
     def _restore(
-        self, number: int, name: str, label: int, beside: dict, fields: dict | int, *image: Any
+        self, number: int, name: str, label: int, beside: dict, known: Any, named: dict, *image: Any
     ) -> FileSample:
         sidecars = {key: self._member(*row) for key, row in beside.items()} if beside else _NOTHING
-        known = self._spooled[fields] if isinstance(fields, int) else fields or _NOTHING
-        return FileSample(number, name, label, self._member(*image), sidecars, known)
+        annotations = (
+            {key: self._follow(each) for key, each in named.items()} if named else _NOTHING
+        )
+        file, fields = self._member(*image), self._follow(known)
+        return FileSample(number, name, label, file, sidecars, fields, annotations)
 
     def _member(self, name: str, size: int, place: int, detail: int) -> Member:
         return Member(name, size, self._volume, place, detail)
 
 
-def file_parts(images: Members, sample: Callable[[int, Member], FileSample]) -> list[Part]:
-    """Cut up the samples, where `sample(i, images[i])` makes the one with that image."""
-    parts: list[Part] = []
-    for volume, indices in images.storage_order().items():
-        batches = _batches(map(sample, indices, images.take(indices)))
-        parts += [FilesPart(batches)] if volume.sequential else (FilesPart([b]) for b in batches)
-    return parts
+@dataclass
+class FileSplit:
+    """A split whose samples are listed, and not yet cut into parts."""
+
+    source: Source  # with any other parts
+    images: Members
+    sample: Callable[[int, Member], FileSample]  # `sample(i, images[i])` has that image
+
+    def cut(self) -> Source:
+        parts: list[Part] = []
+        for volume, indices in self.images.storage_order().items():
+            batches = _batches(map(self.sample, indices, self.images.take(indices)))
+            parts += (
+                [FilesPart(batches)] if volume.sequential else (FilesPart([b]) for b in batches)
+            )
+        return replace(self.source, parts=[*parts, *self.source.parts])
 
 
 def _batches(samples: Iterable[FileSample]) -> Iterator[tuple[list[FileSample], int]]:
@@ -183,13 +217,13 @@ def read_samples(samples: Sequence[FileSample]) -> Iterator[Item | Skip]:
     volume = samples[0].image.volume
     wanted = [sample for sample in samples if not _oversized(sample)]
     held: dict[Member, bytes | Extent | Unreadable] = {}
-    spool = Spool()
+    spool = functools.cache(Spool)  # seldom needed
     distant = {m for s in wanted for m in s.members if abs(m.place - s.image.place) > _LOOK_AHEAD}
 
     def hold(member: Member) -> None:
         content = _attempt(read, member)
         held[member] = (
-            spool.put(content) if member in distant and isinstance(content, bytes) else content
+            spool().put(content) if member in distant and isinstance(content, bytes) else content
         )
 
     if volume.sequential:
@@ -200,6 +234,7 @@ def read_samples(samples: Sequence[FileSample]) -> Iterator[Item | Skip]:
                 hold(member)
     uses = Counter(member for sample in wanted for member in sample.members)
     ahead = iter(sorted(uses.keys() - held.keys(), key=attrgetter("place", "name")))
+    annotation_files = _annotation_files(wanted)
     del wanted
 
     def take(member: Member) -> bytes | Unreadable:
@@ -207,11 +242,23 @@ def read_samples(samples: Sequence[FileSample]) -> Iterator[Item | Skip]:
             hold(next(ahead))
         uses[member] -= 1
         content = held[member] if uses[member] else held.pop(member)
-        return spool.get(content) if isinstance(content, tuple) else content
+        return spool().get(content) if isinstance(content, tuple) else content
 
-    with volume.open_for(uses) as read:
+    with volume.open_for(uses) as read, contextlib.ExitStack() as stack:
+        readers = {
+            each: stack.enter_context(each.open_for(files))
+            for each, files in annotation_files.items()
+        }
         for sample in samples:
-            yield _oversized(sample) or _item(sample, [take(member) for member in sample.members])
+            yield _oversized(sample) or _item(sample, list(map(take, sample.members)), readers)
+
+
+def _annotation_files(samples: Iterable[FileSample]) -> dict[Volume, list[Member]]:
+    files = defaultdict(list)
+    for value in (value for sample in samples for value in sample.annotations.values()):
+        if isinstance(value, Member):
+            files[value.volume].append(value)
+    return files
 
 
 def _attempt(read: Callable[[Member], bytes], member: Member) -> bytes | Unreadable:
@@ -237,14 +284,26 @@ def _oversized(sample: FileSample) -> Skip | None:
     return None
 
 
-def _item(sample: FileSample, contents: list[bytes | Unreadable]) -> Item | Skip:
+def _item(
+    sample: FileSample,
+    contents: list[bytes | Unreadable],
+    readers: Mapping[Volume, Callable[[Member], bytes]],
+) -> Item | Skip:
     whole: list[bytes] = []
     for member, content in zip(sample.members, contents, strict=True):
         if isinstance(content, Unreadable):
             return _skip(sample, member, content)
         whole.append(content)
     fields = {**sample.fields, **dict(zip(sample.sidecars, whole[1:], strict=True))}
-    return Item(sample.number, sample.name, whole[0], sample.label, fields)
+    annotations: dict[str, Annotation] = {}
+    for name, value in sample.annotations.items():
+        if isinstance(value, Member):
+            data = _attempt(readers[value.volume], value)
+            if isinstance(data, Unreadable):
+                return Skip(sample.name, f"its mask {value.name}: {data}")
+            value = Mask(data, value.name)
+        annotations[name] = value.load() if isinstance(value, SpooledMask) else value
+    return Item(sample.number, sample.name, whole[0], sample.label, fields, annotations=annotations)
 
 
 def _skip(sample: FileSample, member: Member, problem: Unreadable) -> Skip:

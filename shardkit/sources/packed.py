@@ -34,7 +34,7 @@ class Geometry:
         """The item with those fields as its mask and boxes, whose labels suit `box_classes`."""
         fields = dict(item.fields)
         if MASK in self.annotations:
-            item = replace(item, mask=Mask(fields.pop(MASK, b""), upright=True))
+            item = item.annotated(MASK, Mask(fields.pop(MASK, b""), upright=True))
         if BOXES in self.annotations:
             try:
                 corners, numbers = decode_boxes(fields.pop(BOXES, b""))
@@ -43,7 +43,7 @@ class Geometry:
             own, labels = self.box_classes, numbers.tolist()
             if not box_classes.starts_with(own):  # else a name may stand twice
                 labels = [own[label] if 0 <= label < len(own) else label for label in labels]
-            item = replace(item, boxes=Boxes(corners.tolist(), labels))
+            item = item.annotated(BOXES, Boxes(corners.tolist(), labels))
         return replace(item, fields=fields)
 
 

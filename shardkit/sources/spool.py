@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 
 from shardkit.errors import ShardkitError
+from shardkit.sources.base import Mask
 
 _IN_MEMORY = 8 << 20  # a smaller spool needs no disk
 _SHORT_FIELDS = 256  # bytes in a row's fields: a reference to fewer would save little
@@ -35,8 +36,8 @@ class Spool:
             with contextlib.suppress(OSError):  # closing tries the write again
                 self._file.close()
             raise ShardkitError(
-                f"Cannot keep the source's captions in a temporary file: {error.strerror}. Set "
-                "TMPDIR to a folder with room for them."
+                f"Cannot keep the source's captions or masks in a temporary file: "
+                f"{error.strerror}. Set TMPDIR to a folder with room for them."
             ) from None
 
     def get(self, extent: Extent) -> bytes:
@@ -79,6 +80,22 @@ class SpooledFields(Mapping[str, bytes]):
 
     def __reduce__(self) -> tuple:
         return dict, (self._load(),)
+
+
+class SpooledMask:
+    """Stands for a Mask, which is what a worker is sent."""
+
+    __slots__ = ("_name", "_offset", "_spool", "size")
+
+    def __init__(self, spool: Spool, mask: Mask) -> None:
+        self._spool, self._name = spool, mask.name
+        self._offset, self.size = spool.put(mask.data)
+
+    def load(self) -> Mask:
+        return Mask(self._spool.get((self._offset, self.size)), self._name)
+
+    def __reduce__(self) -> tuple:
+        return Mask, (self.load().data, self._name)
 
 
 class FieldsList:

@@ -47,7 +47,8 @@ class Renumbering:
         if boxes := item.boxes:
             boxes = dataclasses.replace(boxes, labels=list(map(self._boxes.number, boxes.labels)))
         same = label == item.label and not boxes
-        return item if same else dataclasses.replace(item, label=label, boxes=boxes)
+        item = item.annotated(BOXES, boxes) if boxes else item
+        return item if same else dataclasses.replace(item, label=label)
 
     def agrees(self, label: int | str | None, stored: int) -> bool:
         """Whether a renumbered label is the stored one."""

@@ -1,7 +1,6 @@
 """Masks and boxes, on their way from a source to the packer, which moves them with their image.
 
     files        `--masks` and `--boxes` for a source with a file for each image
-    parts        the parts of such a source, which read the masks too
     places       which files such a flag means
     boxes        which format those files have: `coco`, `voc` or `yolo`
     members      `--masks` for a member of a shard or a feature of a record

@@ -1,29 +1,29 @@
 """Masks and boxes for a source that has a file for each image: a folder, an archive or a list.
 
-The source is listed without them, and its samples then get them or are skipped.
+The source is listed without them. Before it is cut into parts, each sample gets its own or is
+skipped.
 """
 
+import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
+from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
 from shardkit.sources.annotations import boxes
-from shardkit.sources.annotations.parts import BOXES_FIELD, MASK_FIELD, annotated_parts, flatten
 from shardkit.sources.annotations.places import Place, find_place, path_of_any, without
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
     UNUSED_MASK,
     Boxes,
-    Detected,
-    Part,
+    Mask,
     Skip,
-    Source,
     SourceOptions,
     Unreadable,
     digest,
@@ -31,32 +31,27 @@ from shardkit.sources.base import (
     warn,
 )
 from shardkit.sources.class_lists import read_classes
-from shardkit.sources.files import FileSample, FilesPart, SkipsPart, skip_parts
-from shardkit.sources.kinds import Found
+from shardkit.sources.files import FileSample, FileSplit, SkipsPart, skip_parts
 from shardkit.sources.paths import size_and_time
 from shardkit.sources.rules.pairs import mentions_a_mask, pair
-from shardkit.sources.spool import Spool
+from shardkit.sources.spool import Spool, SpooledMask
 from shardkit.sources.volumes import Member, Tree
 from shardkit.sources.volumes.folder import FolderVolume
+from shardkit.sources.volumes.listing import row_numbers
 from shardkit.text import counted
 
-MASK_PATH = "/mask-path"  # among the fields of a list's samples, until the mask is found
 _NO_BOXES = Boxes((), ())
-
-FindFiles = Callable[[Sequence[str]], Sequence[Member | Skip]]
 
 
 class FileAnnotations:
     """`options` and `tree` are what is left for the source itself."""
 
-    def __init__(self, options: SourceOptions, found: Found) -> None:
-        tree, self._box_classes = found.tree, found.box_classes
+    def __init__(self, options: SourceOptions, tree: Tree, box_classes: ClassTable) -> None:
         if not options.boxes and options.labels and _holds_boxes(options.labels, options, tree):
             options = replace(options, labels=None, boxes=options.labels)
-        self.options, self.tree = options, tree
+        self.options, self.tree, self._box_classes = options, tree, box_classes
         self._masks: Place | None = None
         self._boxes: Place | None = None
-        self._spool = Spool()
         if options.masks:
             self._masks = _mask_place(
                 find_place(options.masks, "--masks", tree, options.exclude), tree
@@ -72,27 +67,32 @@ class FileAnnotations:
             used = (m for m in place.files if names.extension(m.name) in boxes.EXTENSIONS)
             self.tree = without(self.tree, used)
 
-    def attach(self, detected: Detected, find_listed: FindFiles | None = None) -> Detected:
-        """`find_listed` finds the masks whose paths the samples have as MASK_PATH."""
-        if not (self._masks or self._boxes or find_listed):
-            return detected
-        splits = {name: _Split(name, source) for name, source in detected.splits.items()}
-        every = list(splits.values())
-        if find_listed:
-            for split in every:
-                split.take_listed_masks(find_listed)
-        if self._masks:
-            self._pair_masks(self._masks, every)
-        if self._boxes:
-            self._pair_boxes(self._boxes, every)
+    @property
+    def archives(self) -> dict[str, tuple[int, int]]:
+        """For `Detected.files`."""
         places = filter(None, (self._masks, self._boxes))
         volumes = {file.volume for place in places for file in place.files}
-        archives = {v.path for v in volumes if not isinstance(v, FolderVolume)}
-        files = {path: found for path in archives if (found := size_and_time(path))}
-        sources = {name: split.annotated(self._spool) for name, split in splits.items()}
-        return replace(detected, splits=sources, files={**files, **detected.files})
+        paths = {volume.path for volume in volumes if not isinstance(volume, FolderVolume)}
+        return {path: found for path in paths if (found := size_and_time(path))}
 
-    def _pair_masks(self, place: Place, splits: list["_Split"]) -> None:
+    def attach(
+        self, splits: Mapping[str, FileSplit], masks: Mapping[str, Sequence[Member | Skip]] = {}
+    ) -> None:
+        """`masks` are those that a table names, for each image of some of the splits."""
+        if not (self._masks or self._boxes or masks):
+            return
+        pairings = [_Pairing(name, split) for name, split in splits.items()]
+        for each in pairings:
+            if each.name in masks:
+                each.columns[MASK] = masks[each.name]
+        if self._masks:
+            self._pair_masks(self._masks, pairings)
+        if self._boxes:
+            self._pair_boxes(self._boxes, pairings)
+        for each in pairings:
+            each.apply()
+
+    def _pair_masks(self, place: Place, splits: list["_Pairing"]) -> None:
         images = [path for split in splits for path in split.paths]
         photos = set(images)  # a list's may lie among the masks
         place = replace(place, files=[f for f in place.files if path_of_any(f) not in photos])
@@ -108,13 +108,13 @@ class FileAnnotations:
             own = [next(partners) for _ in split.paths]
             if split.lacks(own, "masks", place.title):
                 continue
-            missing = Unreadable(f"it has no mask in {names.base_name(place.title.rstrip('/'))}")
-            split.masks = [missing if each is None else place.files[each] for each in own]
+            missing = Skip("", f"it has no mask in {names.base_name(place.title.rstrip('/'))}")
+            split.columns[MASK] = [missing if each is None else place.files[each] for each in own]
             split.source.masks_from = place.title + f", named {pairs.pattern}" * bool(pairs.pattern)
         unused = (file.name for n, file in enumerate(place.files) if n not in used)
         splits[0].skips += (Skip(name, UNUSED_MASK, False) for name in unused)
 
-    def _pair_boxes(self, place: Place, splits: list["_Split"]) -> None:
+    def _pair_boxes(self, place: Place, splits: list["_Pairing"]) -> None:
         images = [path for split in splits for path in split.paths]
         found = boxes.read_boxes(place, images, self._box_classes, self.options.encoding)
         if not any(found.boxes):
@@ -130,9 +130,12 @@ class FileAnnotations:
                     f"{counted(absent, 'image')}, such as {split.paths[own.index(None)]}, had no "
                     ".txt file, and so no objects, as in YOLO. An empty file says so for certain."
                 )
-            split.expects_gaps = found.of_a_split and 10 * absent > len(own)
-            split.boxes = [each or (None if found.missing else _NO_BOXES) for each in own]
-            split.no_boxes = found.missing
+            expected = found.of_a_split and 10 * absent > len(own)
+            missing = Skip("", found.missing, error=not expected) if found.missing else _NO_BOXES
+            split.columns[BOXES] = [
+                Skip("", f"its boxes: {each}") if isinstance(each, Unreadable) else each or missing
+                for each in own
+            ]
             count = sum(len(each.labels) for each in own if isinstance(each, Boxes))
             split.source.boxes_from = f"{found.origin}, {count:,} in all"
             split.source.box_classes = ClassTable(found.classes, of_boxes=True)
@@ -140,17 +143,15 @@ class FileAnnotations:
         splits[0].skips += (Skip(name, reason, error=False) for name in found.unused)
 
 
-class _Split:
-    """The lists have an entry for each sample, in the order of the parts."""
+class _Pairing:
+    """A split's annotations by name. A column has a value for each image, or why it is skipped."""
 
-    def __init__(self, name: str, source: Source) -> None:
-        if not all(isinstance(part, FilesPart | SkipsPart) for part in source.parts):
+    def __init__(self, name: str, split: FileSplit) -> None:
+        if not all(isinstance(part, SkipsPart) for part in split.source.parts):
             raise UsageError("Masks and boxes cannot be paired with a tar of tars. Unpack it.")
-        self.name, self.source = name, source
-        self.paths = [path_of_any(sample.image) for sample in self._samples()]
-        self.masks: Sequence[Member | Unreadable] = ()
-        self.boxes: Sequence[Boxes | Unreadable | None] = ()
-        self.no_boxes, self.expects_gaps = "", False
+        self.name, self.source, self._split = name, split.source, split
+        self.paths = [path_of_any(image) for image in split.images]
+        self.columns: dict[str, Sequence[Member | Boxes | Skip]] = {}
         self.skips: list[Skip] = []
 
     def lacks(self, partners: Sequence[object], what: str, title: str) -> bool:
@@ -159,74 +160,56 @@ class _Split:
             warn(f"{title} has no {what} for the split {self.name}, which is packed without them.")
         return none
 
-    def take_listed_masks(self, find: FindFiles) -> None:
-        paths = [
-            sample.fields[MASK_PATH].decode(errors="surrogateescape") for sample in self._samples()
-        ]
-        if self.name and self.lacks([path or None for path in paths], "masks", "The table"):
-            self.source.masks_from = ""
-            return
-        found = iter(find([path for path in paths if path]))
-        self.masks = [_listed(path, next(found) if path else None) for path in paths]
-
-    def annotated(self, spool: Spool) -> Source:
-        source = self.source
-        rows = zip(self.masks or repeat(None), self.boxes or repeat(_NO_BOXES), strict=False)
-        members = [mask for mask in self.masks if isinstance(mask, Member)]
-        # A stream cannot be entered where a worker needs it, so it is read now.
-        streamed = [mask for mask in members if mask.volume.sequential]
-        held = {
-            streamed[number]: data if isinstance(data, Unreadable) else spool.put(data)
-            for number, data in boxes.read_all(streamed, MAX_FILE_BYTES)
-        }
-        parts: list[Part] = []
+    def apply(self) -> None:
+        """Give the split's samples their annotations, and its source what follows from them."""
+        files = [v for column in self.columns.values() for v in column if isinstance(v, Member)]
+        self._settled = _settle(files)
         counts: Counter[int] = Counter()
         contents: list[str] = []
-        for part in source.parts:
-            if not isinstance(part, FilesPart):
-                parts.append(part)
+        plain, kept = self._split.sample, bytearray(len(self.paths))
+        for row, sample in enumerate(map(plain, itertools.count(), self._split.images)):
+            if skips := [each for each in self._values(row).values() if isinstance(each, Skip)]:
+                self.skips.append(replace(skips[0], name=sample.name))
                 continue
-            kept, masks = [], {}
-            for sample in part.samples():
-                mask, found = next(rows)
-                if skip := self._skip(sample.name, mask, found):
-                    self.skips.append(skip)
-                    continue
-                fields = {name: data for name, data in sample.fields.items() if name != MASK_PATH}
-                if self.boxes and isinstance(found, Boxes):
-                    fields[BOXES_FIELD] = flatten(found)
-                about = None
-                if isinstance(mask, Member):
-                    masks[sample.number], about = mask, (names.base_name(mask.name), mask.size)
-                    if isinstance(extent := held.get(mask), tuple):
-                        fields[MASK_FIELD] = spool.get(extent)
-                kept.append(sample._replace(fields=spool.keep(fields)))
-                contents.append(digest([sample.number, about, bool(self.boxes) and found]))
-                counts[NO_LABEL if sample.label is None else sample.label] += 1
-            parts += annotated_parts(kept, masks)
+            kept[row] = True
+            counts[NO_LABEL if sample.label is None else sample.label] += 1
+            contents.append(digest([sample.number, *self._describe(row)]))
         if not counts:
             first = min(self.skips, key=lambda skip: (not skip.error, skip.name))
             raise ShardkitError(f"No image is left to pack. {first.name}, for one: {first.reason}.")
-        return replace(
-            source,
-            parts=parts + skip_parts(self.skips),
-            fingerprint=digest([source.fingerprint, digest_many(sorted(contents))]),
-            stamp=digest([source.stamp, digest_many(sorted(mask.detail for mask in members))]),
-            label_counts=counts,
-        )
+        rows, source = row_numbers(itertools.compress(itertools.count(), kept)), self.source
 
-    def _skip(
-        self, name: str, mask: Member | Unreadable | None, found: Boxes | Unreadable | None
-    ) -> Skip | None:
-        if found is None:
-            return Skip(name, self.no_boxes, error=not self.expects_gaps)
-        if isinstance(found, Unreadable):
-            return Skip(name, f"its boxes: {found}")
-        return Skip(name, str(mask)) if isinstance(mask, Unreadable) else None
+        def annotated(i: int, image: Member) -> FileSample:
+            return plain(rows[i], image)._replace(annotations=self._values(rows[i]))
 
-    def _samples(self) -> Iterator[FileSample]:
-        parts = (part for part in self.source.parts if isinstance(part, FilesPart))
-        return (sample for part in parts for sample in part.samples())
+        self._split.images, self._split.sample = self._split.images.where(kept), annotated
+        source.parts, source.label_counts = [*source.parts, *skip_parts(self.skips)], counts
+        source.fingerprint = digest([source.fingerprint, digest_many(sorted(contents))])
+        source.stamp = digest([source.stamp, digest_many(sorted(file.detail for file in files))])
+
+    def _values(self, row: int) -> dict[str, Any]:
+        own = ((name, self.columns[name][row]) for name in sorted(self.columns))
+        return {k: self._settled.get(v, v) if isinstance(v, Member) else v for k, v in own}
+
+    def _describe(self, row: int) -> Iterator[object]:
+        """For the fingerprint, so without a file's folder or time."""
+        own = {name: column[row] for name, column in self.columns.items()}
+        for value in ({MASK: None, BOXES: False} | own).values():
+            yield (names.base_name(value.name), value.size) if isinstance(value, Member) else value
+
+
+def _settle(files: Sequence[Member]) -> dict[Member, SpooledMask | Skip]:
+    """Those that a worker cannot read: too large, or in a stream, which is read now."""
+    files = [file for file in files if file.volume.sequential or file.size > MAX_FILE_BYTES]
+    spool = Spool()
+    settled: dict[Member, SpooledMask | Skip] = {}
+    for number, data in boxes.read_all(files, MAX_FILE_BYTES):
+        file = files[number]
+        if isinstance(data, Unreadable):
+            settled[file] = Skip("", f"its mask {file.name}: {data}")
+        else:
+            settled[file] = SpooledMask(spool, Mask(data, file.name))
+    return settled
 
 
 def _holds_boxes(path: str, options: SourceOptions, tree: Tree) -> bool:
@@ -261,9 +244,3 @@ def _mask_place(place: Place, source: Tree) -> Place:
                 "or a quoted pattern such as '*.png'."
             )
     return replace(place, files=files)
-
-
-def _listed(path: str, found: Member | Skip | None) -> Member | Unreadable:
-    if isinstance(found, Member):
-        return found
-    return Unreadable(f"its mask {path}: {found.reason}" if found else "the row names no mask")

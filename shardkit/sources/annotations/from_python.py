@@ -60,10 +60,10 @@ class Annotator:
             if values.get(names[member]) is None:
                 raise Unreadable(f"it has no {'mask' if member == MASK else 'list of boxes'}")
         if MASK in present:
-            item = replace(item, mask=_mask(values[self._mask], where))
+            item = item.annotated(MASK, _mask(values[self._mask], where))
         if BOXES in present:
-            item = replace(
-                item, boxes=self._boxes(values["boxes"], values.get("box_labels"), where)
+            item = item.annotated(
+                BOXES, self._boxes(values["boxes"], values.get("box_labels"), where)
             )
         return item
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from shardkit.errors import UsageError
+from shardkit.format.annotations import MASK
 from shardkit.sources.base import Detected, Item, Mask, Part, Skip, digest, spread, warn
 
 _PARTS, _ENTRIES = 4, 16  # that are looked at before packing
@@ -61,6 +62,6 @@ class MaskedPart(Part):
             if isinstance(entry, Item):
                 fields = dict(entry.fields)
                 data = fields.pop(field_named(self.asked, fields) or "", b"")
-                masked = replace(entry, fields=fields, mask=Mask(data))
+                masked = replace(entry, fields=fields).annotated(MASK, Mask(data))
                 entry = masked if data else Skip(entry.name, "it has no mask")
             yield entry

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardkit.errors import ShardkitError, UsageError
@@ -12,9 +13,9 @@ from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
 from shardkit.sources.annotations.boxes import is_coco
-from shardkit.sources.annotations.files import MASK_PATH, FileAnnotations
-from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many
-from shardkit.sources.files import FileSample, file_parts, skip_parts
+from shardkit.sources.annotations.files import FileAnnotations
+from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many, warn
+from shardkit.sources.files import FileSample, FileSplit, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules.columns import urls_error
@@ -31,7 +32,7 @@ class _SplitRows:
     """A split's rows, by column: a million rows as objects would take too much memory."""
 
     def __init__(self) -> None:
-        self.paths = NameList()
+        self.paths, self.masks = NameList(), NameList()
         self.cells: list[str | None] = []
         self.fields = FieldsList()
         self.skips: list[Skip] = []
@@ -56,7 +57,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         split.cells.append(cells.setdefault(row.label, row.label))
         if table.mask:
             usable = "\0" not in row.mask and len(row.mask) <= MAX_NAME_BYTES
-            row.fields[MASK_PATH] = (row.mask * usable).encode(errors="surrogateescape")
+            split.masks.append(row.mask * usable)
         split.fields.append(row.fields)
     filled = [cell for cell in cells if cell is not None]
     classes, numbers = found.classes.number_column(filled, path)
@@ -64,28 +65,45 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         known = HashIndex(splits[second].paths)
         if shared := min(filter(known.rows, splits[first].paths), default=None):
             doubt_overlap(shared, first, second, path)
-    sources = {
-        name if len(splits) > 1 else "": _source(splits[name], path, finder, numbers, classes)
-        for name in names.split_order(splits)
-    }
-    for source in sources.values():
+    listed, masks = {}, {}
+    for split_name in names.split_order(splits):
+        name, split = split_name if len(splits) > 1 else "", splits[split_name]
+        listed[name], rows = _samples(split, path, finder, numbers, classes)
+        source = listed[name].source
         source.labels_from, source.captions_from = table.labels_from, table.captions_from
-        source.masks_from = table.masks_from
+        if table.mask and name and not any(split.masks.at(rows)):  # as in a test split
+            warn(f"The table has no masks for the split {name}, which is packed without them.")
+        elif table.mask:
+            masks[name] = _find_masks(list(split.masks.at(rows)), finder)
+            source.masks_from = table.masks_from
+    options = replace(options, masks=None) if table.mask else options
+    annotations = FileAnnotations(options, Tree(), found.box_classes)
+    annotations.attach(listed, masks)
+    sources = {name: each.cut() for name, each in listed.items()}
     labelled = f"labels from column {table.roles.label!r}" if table.roles.label else "no labels"
-    detected = Detected("list", f"a {table.form} list with {labelled}", sources)
-    annotations = FileAnnotations(
-        replace(options, masks=None) if table.mask else options, replace(found, tree=Tree())
-    )
-    return annotations.attach(detected, finder.find_all if table.mask else None)
+    return Detected("list", f"a {table.form} list with {labelled}", sources, annotations.archives)
 
 
-def _source(
+def _find_masks(paths: Sequence[str], finder: Finder) -> list[Member | Skip]:
+    found = iter(finder.find_all([path for path in paths if path]))
+
+    def mask(path: str) -> Member | Skip:
+        if not path:
+            return Skip("", "the row names no mask")
+        file = next(found)
+        return file if isinstance(file, Member) else Skip("", f"its mask {path}: {file.reason}")
+
+    return list(map(mask, paths))
+
+
+def _samples(
     split: _SplitRows,
     path: str,
     finder: Finder,
     numbers: dict[str, int],
     classes: ClassTable,
-) -> Source:
+) -> tuple[FileSplit, Sequence[int]]:
+    """With the row of each image."""
     images, rows, missing = finder.find(split.paths)
     skips = split.skips + list(missing.values())
     if not images and names.is_url(skips[0].name):
@@ -103,7 +121,7 @@ def _source(
         return FileSample(rows[i], image.name, label, image, {}, fields)
 
     contents = digest_many(images.names(), images.sizes(), rows, split.cells, split.fields)
-    parts = file_parts(images, sample) + skip_parts(skips)
     counts = Counter(numbers.get(split.cells[row] or "", NO_LABEL) for row in rows)
     stamp = digest_many(images.details())
-    return Source(parts, contents, classes or None, stamp, label_counts=counts)
+    source = Source(skip_parts(skips), contents, classes or None, stamp, label_counts=counts)
+    return FileSplit(source, images, sample), rows

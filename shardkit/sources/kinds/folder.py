@@ -31,7 +31,7 @@ from shardkit.sources.base import (
     warn,
 )
 from shardkit.sources.containers import TarPart
-from shardkit.sources.files import FileSample, Sidecars, file_parts, left_out, skip_parts
+from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
 from shardkit.sources.rules.doubts import doubt_overlap
@@ -57,18 +57,24 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
         if batches := files_of_kind(tree.members, "cifar"):
             return KINDS["cifar"].open(replace(found, files=batches), options)
         raise _no_images(tree, location, holder)
-    annotations = FileAnnotations(options, found)
-    folders = _Folders(
-        replace(found, tree=annotations.tree), annotations.options, in_archive=holder is not None
-    )
-    splits = folders.sources()
+    annotations, archives = None, {}
+    if options.masks or options.boxes or options.labels:  # the last may hold boxes
+        annotations = FileAnnotations(options, tree, found.box_classes)
+        found, options = replace(found, tree=annotations.tree), annotations.options
+    folders = _Folders(found, options, in_archive=holder is not None)
+    splits = folders.splits()
+    if annotations:
+        annotations.attach(splits)
+        archives = annotations.archives
     description = " and ".join(dict.fromkeys(folders.found)) + (f" in {holder}" if holder else "")
     kind = options.kind or ("archive" if holder else "folder")
-    return annotations.attach(Detected(kind, description, splits))
+    return Detected(
+        kind, description, {name: each.cut() for name, each in splits.items()}, archives
+    )
 
 
 @dataclass
-class _Split:
+class _SplitFolder:
     """A prefix is a folder's name with its slash, or ""."""
 
     name: str
@@ -106,7 +112,7 @@ class _Folders:
         self._unused: set[str] = set()  # the files that are neither images nor read
         self._has_own_table = False
 
-    def sources(self) -> dict[str, Source]:
+    def splits(self) -> dict[str, FileSplit]:
         splits = [self._list(name, folder) for name, folder in self.layout.splits().items()]
         outside = self._outside(tuple(split.folder for split in splits))
         if self._are_only_groups(splits):
@@ -115,20 +121,20 @@ class _Folders:
             outside += self._match(
                 read_label_file(self.options.labels, self.options, self.tree), splits
             )
-        sources = {}
+        listed = {}
         for split in splits:
             self._label(split)
-            sources[split.name] = self._source(split)
+            listed[split.name] = self._samples(split)
         read = {m.name for split in splits if split.table for m in split.table.members}
-        first = sources[splits[0].name]
+        first = listed[splits[0].name].source
         first.parts = [*first.parts, *skip_parts(s for s in outside if s.name not in read)]
-        for source in sources.values():
-            source.classes = self.classes or None
+        for each in listed.values():
+            each.source.classes = self.classes or None
         self._mention_unused(self._unused - read, splits)
         self._mention_overlap(splits)
-        return sources
+        return listed
 
-    def _are_only_groups(self, splits: Sequence[_Split]) -> bool:
+    def _are_only_groups(self, splits: Sequence[_SplitFolder]) -> bool:
         """Beside masks or boxes, folders that no two splits share are cities or videos."""
         options = self.options
         if not (options.masks or options.boxes) or options.labels or options.classes:
@@ -137,11 +143,11 @@ class _Folders:
         flat = any(self.layout.is_flat(split.prefix) for split in splits)
         return len(splits) > 1 and not flat and folders[0].isdisjoint(folders[1])
 
-    def _list(self, name: str, folder: str) -> _Split:
+    def _list(self, name: str, folder: str) -> _SplitFolder:
         images, others = (_under(folder, files) for files in (self._images, self._others))
         skips = [skip for skip in self.tree.skips if skip.name.startswith(folder)]
         prefix = self.layout.inside(folder) if name else folder
-        return _Split(name, folder, prefix, images.in_folder_order(prefix), others, skips)
+        return _SplitFolder(name, folder, prefix, images.in_folder_order(prefix), others, skips)
 
     def _outside(self, prefixes: tuple[str, ...]) -> list[Skip]:
         """The files that belong to no split."""
@@ -164,7 +170,7 @@ class _Folders:
         reason = "it lies outside the dataset's folders"
         return skips + [Skip(name, reason, error=False) for name in images]
 
-    def _match(self, table: LabelFile, splits: Sequence[_Split]) -> list[Skip]:
+    def _match(self, table: LabelFile, splits: Sequence[_SplitFolder]) -> list[Skip]:
         """Give the table to the splits that it names images of. Returns its other rows."""
         listed = {s.name: (s.prefix, list(s.images.names())) for s in splits}
         rows = table.rows_of(listed, self.location)
@@ -184,7 +190,7 @@ class _Folders:
                 )
         return table.unmatched(row for found in rows.values() for row in found)
 
-    def _find_table(self, split: _Split) -> None:
+    def _find_table(self, split: _SplitFolder) -> None:
         """Take the source's own table for a split, unless it would overrule class folders."""
         flat = self.layout.is_flat(split.prefix)
         table = find_metadata(
@@ -199,7 +205,7 @@ class _Folders:
             self._match(table, [split])
             self._has_own_table = True
 
-    def _label(self, split: _Split) -> None:
+    def _label(self, split: _SplitFolder) -> None:
         options = self.options
         if not options.labels and options.kind != "flat":
             self._find_table(split)
@@ -223,7 +229,7 @@ class _Folders:
             self.found.append("images without labels")
             split.labels = [None] * len(split.images)
 
-    def _label_by_table(self, split: _Split, table: LabelFile) -> None:
+    def _label_by_table(self, split: _SplitFolder, table: LabelFile) -> None:
         self.found.append(f"images labelled by {names.base_name(table.title)}")
         cells = [(row and table.labels[row]) or "" for row in split.rows]
         if not self.classes:  # the table's classes, though these images may lack some
@@ -232,7 +238,7 @@ class _Folders:
         self.classes, numbers = self.classes.number_column(set(cells), table.title)
         split.labels, split.labels_from = [numbers[cell] for cell in cells], table.labels_from
 
-    def _label_by_folder(self, split: _Split, folders: dict[str, str]) -> None:
+    def _label_by_folder(self, split: _SplitFolder, folders: dict[str, str]) -> None:
         self.found.append("class folders")
         depths = sorted({folder.count("/") for folder in folders})
 
@@ -261,7 +267,7 @@ class _Folders:
         split.labels = [numbers[name] for name in found if name is not None]
         split.labels_from = "the folders' names"
 
-    def _source(self, split: _Split) -> Source:
+    def _samples(self, split: _SplitFolder) -> FileSplit:
         images, labels, table, cut = split.images, split.labels, split.table, len(split.prefix)
         sidecars = Sidecars(split.others)
         used = Members(
@@ -282,13 +288,8 @@ class _Folders:
                 i * spacing, image.name[cut:], labels[i], image, sidecars.of(image), known
             )
 
-        if unopened:
-            unopened.sort(key=lambda i: images[i].place)
-            plain = sorted(set(range(len(images))) - set(unopened))
-            parts = _class_tar_parts([sample(i, images[i]) for i in unopened])
-            parts += file_parts(images.take(plain), lambda i, image: sample(plain[i], image))
-        else:
-            parts = file_parts(images, sample)
+        unopened.sort(key=lambda i: images[i].place)
+        parts = _class_tar_parts([sample(i, images[i]) for i in unopened]) if unopened else []
         skips = [*split.skips, *map(left_out, unused)]
         parts += skip_parts(replace(s, name=s.name.removeprefix(split.prefix)) for s in skips)
 
@@ -302,11 +303,13 @@ class _Folders:
             source.captions_from = "a text file beside each image"
         elif table:
             source.captions_from = table.captions_from
-        if not unopened:
-            source.label_counts = Counter(NO_LABEL if each is None else each for each in labels)
-        return source
+        if unopened:
+            plain = sorted(set(range(len(images))) - set(unopened))
+            return FileSplit(source, images.take(plain), lambda i, image: sample(plain[i], image))
+        source.label_counts = Counter(NO_LABEL if each is None else each for each in labels)
+        return FileSplit(source, images, sample)
 
-    def _mention_unused(self, unused: set[str], splits: Sequence[_Split]) -> None:
+    def _mention_unused(self, unused: set[str], splits: Sequence[_SplitFolder]) -> None:
         options = self.options
         if options.masks or options.boxes:  # those are the labels
             return
@@ -335,7 +338,7 @@ class _Folders:
                 f"or a split's list, pack that file or pass it as --labels. If not, pass {settled}."
             )
 
-    def _mention_overlap(self, splits: Sequence[_Split]) -> None:
+    def _mention_overlap(self, splits: Sequence[_SplitFolder]) -> None:
         """Files of one name and size in two splits are suspects, and a few are compared."""
         for first, second in itertools.combinations(splits, 2):
             pairs = _namesakes(first.images, second.images)

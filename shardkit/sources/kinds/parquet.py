@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.annotations import MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
@@ -132,7 +133,8 @@ class RowGroupPart(Part):
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
         try:
             data = self._file(data, path and name, "image")
-            mask = self._mask(values.pop(self.columns.mask)) if self.columns.mask else None
+            mask = self.columns.mask
+            annotations = {MASK: self._mask(values.pop(mask))} if mask else {}
         except Unreadable as problem:
             return Skip(name, str(problem))
         label = self._label(values.pop(self.columns.label), row) if self.columns.label else None
@@ -143,7 +145,7 @@ class RowGroupPart(Part):
                 fields[field_name(column, kind)] = binary[0]
                 del values[column]
         fields |= as_fields(values, self.columns.caption)
-        return Item(self.base + row, name, data, label, fields, mask=mask)
+        return Item(self.base + row, name, data, label, fields, annotations=annotations)
 
     def _file(self, data: bytes | None, path: str, what: str) -> bytes:
         if data is None and not path:

@@ -143,7 +143,7 @@ def test_a_huge_file_is_skipped_and_one_that_vanishes_stops_the_pack(tmp_path):
         ({"a.zip": ""}, "a.zip", "is empty"),
         ({"a.pkl": b"\x80\x04K\x01."}, "a.pkl", "pickle"),
         ({"data_batch_1": b"\x80\x02"}, ".", "binary version"),
-        ({"a.dat": b"\1\0\2\3\4\5"}, "a.dat", "not a text file"),
+        ({"a.dat": b"\1\2\3\0\4\5"}, "a.dat", "not a text file"),
         ({"a.parquet": "version https://git-lfs.github.com/spec/v1"}, "a.parquet", "git lfs pull"),
     ],
 )
