@@ -16,7 +16,7 @@ from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
 from shardkit.sources.base import SourceOptions, warn
 from shardkit.sources.paths import size_and_time
-from shardkit.sources.rules.doubts import doubt_labels, doubt_listing
+from shardkit.sources.rules.sanity import doubt_listing, warn_of_odd_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
 
@@ -80,7 +80,7 @@ class OpenSource:
             index = Index(store, read_manifest(store))
             counts.append(index.label_counts())
             classes = classes or index.manifest.classes
-        doubt_labels(counts, classes, self.kind, self._options, self.title)
+        warn_of_odd_labels(counts, classes, self.kind, self._options, self.title)
 
     @contextlib.contextmanager
     def at_rest(self, workspace: Workspace) -> Iterator[None]:

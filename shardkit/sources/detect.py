@@ -22,7 +22,7 @@ from shardkit.sources.volumes.tar import is_tar
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, without_secrets
 
-_LAYOUTS = ("classes", "flat")  # these apply to a folder or an archive
+_FOLDER_KINDS = ("classes", "flat")  # these apply to a folder or an archive
 _LARGEST_POINTER = 1024
 
 _Listed = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
@@ -72,7 +72,9 @@ def _list(location: str, exclude: str | None, storage: StorageOptions) -> _Liste
 def _kind_and_files(
     listed: _Listed, location: str, options: SourceOptions
 ) -> tuple[str, Sequence[Member]]:
-    kind = None if options.kind in _LAYOUTS else options.kind and options.kind.partition("-")[0]
+    kind = (
+        None if options.kind in _FOLDER_KINDS else options.kind and options.kind.partition("-")[0]
+    )
     if isinstance(listed, Tree):
         kind = kind or _kind_of_folder(listed)
         if kind == "folder":
@@ -106,7 +108,7 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
         raise UsageError(f"A source of the kind list is a single file, and {location} is not.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
     detected = KINDS[kind].open(found, options)
-    by_name = detected.kind in ("archive", "list", *_LAYOUTS)  # these pair files themselves
+    by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")
     if options.masks and not by_name and kind != "parquet":

@@ -19,7 +19,7 @@ from shardkit.sources.files import FileSample, FileSplit, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules.columns import urls_error
-from shardkit.sources.rules.doubts import doubt_overlap
+from shardkit.sources.rules.sanity import warn_of_overlap
 from shardkit.sources.spool import FieldsList
 from shardkit.sources.tables import read_table
 from shardkit.sources.text import Text
@@ -64,7 +64,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     for first, second in itertools.combinations(names.split_order(splits), 2):
         known = HashIndex(splits[second].paths)
         if shared := min(filter(known.rows, splits[first].paths), default=None):
-            doubt_overlap(shared, first, second, path)
+            warn_of_overlap(shared, first, second, path)
     listed, masks = {}, {}
     for split_name in names.split_order(splits):
         name, split = split_name if len(splits) > 1 else "", splits[split_name]

@@ -34,9 +34,9 @@ from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
-from shardkit.sources.rules.doubts import doubt_overlap
-from shardkit.sources.rules.folders import Layout, may_hold_labels
+from shardkit.sources.rules.folders import FolderLayout, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
+from shardkit.sources.rules.sanity import warn_of_overlap
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.listing import HashIndex
 from shardkit.sources.volumes.nested import mount
@@ -107,7 +107,7 @@ class _Folders:
         self._others = tree.members.where(map(operator.not_, is_sample))
         files = self._images.folders(), self._others.names()
         known = {*given, *given.as_written} if given else None
-        self.layout = Layout(*files, tree.folders, location, options.kind, known, in_archive)
+        self.layout = FolderLayout(*files, tree.folders, location, options.kind, known, in_archive)
         self.found: list[str] = []
         self._unused: set[str] = set()  # the files that are neither images nor read
         self._has_own_table = False
@@ -346,7 +346,7 @@ class _Folders:
                 with contextlib.suppress(Unreadable):
                     if image.read() == twin.read():
                         name = image.name[len(first.prefix) :]
-                        return doubt_overlap(name, first.name, second.name, self.location)
+                        return warn_of_overlap(name, first.name, second.name, self.location)
         return None
 
 

@@ -4,7 +4,7 @@
     folders   which folders are wrappers, splits, parts and classes
     rows      which image a row of a separate table means
     members   which files of a tar make a sample
-    doubts    results that are rarely meant
+    sanity    warnings of results that are rarely meant
 
 The rules judge names and values, and open no file. Where they cannot tell, they raise or warn, and
 name the flag that settles it.

@@ -43,7 +43,7 @@ def may_hold_labels(name: str) -> bool:
     return base.endswith((".txt", ".json", ".mat", ".lst")) and bool(_LABEL_FILE.search(base))
 
 
-class Layout:
+class FolderLayout:
     def __init__(
         self,
         images: Iterable[str],
@@ -209,18 +209,18 @@ class Layout:
 
         splits = [name for name in folders if names.split_named(name)]
         shared = set.intersection(*inner.values())
-        doubt = ""
+        hint = ""
         if main:
-            doubt = f"{main!r} is among them"
+            hint = f"{main!r} is among them"
         elif len(splits) > 1 or (splits and len(inner[splits[0]]) > 1 and not all(inner.values())):
-            doubt = f"{splits[0]!r} may be a split"
+            hint = f"{splits[0]!r} may be a split"
         elif len(shared) > 1:
-            doubt = f"each holds the same folders, such as {min(shared)!r}"
+            hint = f"each holds the same folders, such as {min(shared)!r}"
         elif all(len(name) == 1 and {i[0] for i in inner[name]} == {name} for name in folders):
-            doubt = "they only sort other folders by their first letter"
-        if doubt:
+            hint = "they only sort other folders by their first letter"
+        if hint:
             warn(
-                f"The folders of {where} are taken for classes, but {doubt}. Pass {flag} "
+                f"The folders of {where} are taken for classes, but {hint}. Pass {flag} "
                 "if that is right, or else pack one folder or give the labels with --labels."
             )
 

@@ -156,6 +156,6 @@ def test_splits_must_label_alike(tmp_path):
         ({"a.tfrec": tfrecord({"image": jpeg(), "label": [1, 2]})}, "no labels. It has: label"),
     ],
 )
-def test_doubts(tmp_path, files, message):
+def test_warnings(tmp_path, files, message):
     with pytest.warns(ShardkitWarning, match=message):
         read(write_files(tmp_path, files))

@@ -16,11 +16,11 @@ def doubt_listing(detected: Detected, options: SourceOptions, where: str) -> boo
     counts = [source.label_counts for source in sources if source.label_counts is not None]
     if known := len(counts) == len(sources):
         classes = next((source.classes for source in sources if source.classes), ())
-        doubt_labels(counts, classes, detected.kind, options, where)
+        warn_of_odd_labels(counts, classes, detected.kind, options, where)
     return known
 
 
-def doubt_labels(
+def warn_of_odd_labels(
     splits: Iterable[Mapping[int, int]],
     classes: Sequence[str],
     kind: str,
@@ -93,7 +93,7 @@ def _tag_list(names: Collection[str]) -> str | None:
     return several[0] if len(words) > len(vocabulary) else None
 
 
-def doubt_overlap(name: str, first: str, second: str, where: str) -> None:
+def warn_of_overlap(name: str, first: str, second: str, where: str) -> None:
     warn(
         f"{name!r} of {where} is in both {first} and {second}, and others may be. Remove it from "
         "one, or give --labels a table of the images to keep."
