@@ -75,8 +75,8 @@ class Text:
     def _refuse_binary(self, text: str) -> None:
         if "\0" in text:
             raise ShardkitError(
-                f"{self.title} is not a text file. If it is a list, save it as UTF-8 text, or "
-                "name its --encoding."
+                f"{self.title} is not a text file, as it holds a NUL character. If it is a list, "
+                "save it as UTF-8 text, or name its --encoding."
             )
 
     def _read(self, offset: int, size: int) -> bytes:
