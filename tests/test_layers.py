@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "text": set(),
     "progress": {"text"},
     "plan": {"errors"},
-    "format": {"errors", "storage"},
+    "format": {"errors", "text", "storage"},
     "reading": BASE,
     "sources": BASE,
     "workers": {"errors", "text", "imaging"},
