@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packing.support import contents
 from support.pictures import picture
 
 from shardkit import Dataset, RandomResizedCrop, Reader, pack
@@ -71,6 +72,47 @@ def test_stored_masks_boxes_and_original_sizes():
         assert boxes.tolist() == [[0.5, 1, 4, 8], [2, 3, 16, 12]][:i]
         assert labels.tolist() == [1, 0][:i]
     assert verify(LocalStore(HERE / "geometry"), decode=True).ok
+
+
+def test_stored_splits_with_their_columns_and_skips():
+    """Sample i is `picture(16, 12, seed=i)` with {"n": i}. An append brought 6, and `test`."""
+    for split, numbers in {"train": [0, 1, 2, 3, 6], "val": [4, 5], "test": [7]}.items():
+        dataset = Dataset(HERE / "splits" / split)
+        assert dataset.classes == ["a", "b", "c"]
+        assert sorted(dataset.column("n")) == numbers
+        for sample, i in zip(dataset, dataset.column("n"), strict=True):
+            label = i % 2 if i < 6 else 2
+            assert (sample.key, sample.label) == (f"{'abc'[label]}/{i}.jpg", label)
+            assert np.abs(sample.image().astype(int) - picture(16, 12, i)).mean() < 16
+        assert verify(LocalStore(HERE / "splits" / split), decode=True).ok
+    assert index_of(Dataset(HERE / "splits/train")).manifest.skipped == 2
+
+
+def test_stored_splits_are_repaired_and_grow(tmp_path):
+    source, dest = tmp_path / "source", shutil.copytree(HERE / "splits", tmp_path / "dest")
+    for split in ("train", "val", "test"):
+        for sample in Dataset(dest / split):
+            (path := source / split / sample.key).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(sample.fields["jpg"])
+            path.with_suffix(".json").write_bytes(sample.fields["json"])
+    for lost in [*dest.glob("*/*.tar"), dest / "train/index-1.bin", dest / "test/index.bin"]:
+        lost.unlink()
+    pack(source, dest, repair=True, workers=0)
+    assert contents(dest) == contents(HERE / "splits")
+    shutil.copytree(source / "test/c", source / "val/c")
+    result = pack(source, dest, append=True, workers=0)
+    assert [each.added for each in result.datasets] == [0, 1, 0]
+    assert Dataset(dest / "val").column("n")[-1] == 7
+
+
+def test_stored_index_of_foreign_tars():
+    dataset = Dataset(HERE / "indexed")
+    assert (len(dataset), dataset.classes) == (4, ["a", "b"])
+    for i, sample in enumerate(dataset):
+        assert sample.key == f"{'long/' * 25 * (i == 1)}{i}.png"
+        assert (sample.label, sample.fields["txt"]) == (i % 2, b"caption %d" % i)
+        assert np.abs(sample.image().astype(int) - picture(16, 12, i)).mean() < 1
+    assert verify(LocalStore(HERE / "indexed"), decode=True).ok
 
 
 @versions

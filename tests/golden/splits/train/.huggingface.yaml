@@ -1,0 +1,16 @@
+{
+ "configs": [
+  {
+   "config_name": "default",
+   "data_files": [
+    {
+     "split": "train",
+     "path": [
+      "shard-000000.tar",
+      "shard-000001.tar"
+     ]
+    }
+   ]
+  }
+ ]
+}
