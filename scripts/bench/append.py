@@ -16,7 +16,7 @@ from harness import argument_parser
 from repeat import repeat_images
 
 from shardkit import pack
-from shardkit.packing.fingerprints import FINGERPRINTS_NAME
+from shardkit.packing.sifting import FINGERPRINTS_NAME
 
 
 def seconds(source: Path, dest: Path, **options: Any) -> float:

@@ -7,7 +7,8 @@ import typer
 
 from shardkit.cli.shared import JsonFlag, QuietFlag, StorageFlag, parse_storage_options, show
 from shardkit.format.manifest import SKIPPED_NAME
-from shardkit.packing.index import IndexOptions, index_tars
+from shardkit.packing.index import index_tars
+from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
 from shardkit.text import byte_size, counted
 
@@ -57,18 +58,17 @@ def index(
     as_json: JsonFlag = False,
 ) -> None:
     """Make existing WebDataset tars readable by Reader, without copying or changing them."""
-    options = IndexOptions(
-        output,
-        classes,
-        image_column,
-        label_column,
-        max_errors,
-        workers,
-        ray_address,
-        overwrite,
-        parse_storage_options(storage_options),
+    options = PackOptions(
+        classes=classes,
+        image_column=image_column,
+        label_column=label_column,
+        max_errors=max_errors,
+        workers=workers,
+        ray_address=ray_address,
+        overwrite=overwrite,
     )
-    result = index_tars(source, options, Progress(not quiet))
+    storage = parse_storage_options(storage_options)
+    result = index_tars(source, options, Progress(not quiet), output, storage)
     if as_json:
         print(json.dumps(result))
         return

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -73,15 +73,14 @@ def check_dataset(
     manifest: Manifest,
     progress: Callable[[int], object] = lambda _: None,
     *,
-    only: Container[int] | None = None,
     submit: Submit | None = None,
     decoder: SampleDecoder | None = None,
 ) -> Verification:
-    """Check the index, and all shards or `only` some. Damage is a result; Unavailable is raised.
+    """Check the index, and all shards. Damage is a result; Unavailable is raised.
 
     `progress` is told the bytes of shards as they are done. `submit` is as for a Stream.
     """
-    return _Checker(store, manifest, progress, submit, decoder).run(only)
+    return _Checker(store, manifest, progress, submit, decoder).run()
 
 
 class _Checker:
@@ -101,17 +100,16 @@ class _Checker:
         self._index_name, self._sizes_name, self._columns_name = names
         self._index_file = self._file = DamagedFile(self._index_name)
         facts = store.location, manifest.samples, len(manifest.shards), manifest.size
-        packed, split = "first_keys" in manifest.origin, str(manifest.origin.get("split", ""))
+        packed, split = "options" in manifest.origin, str(manifest.origin.get("split", ""))
         self._result = Verification(*facts, decoder is not None, packed=packed, split=split)
         self._result.appends = len(manifest.earlier)
 
-    def run(self, only: Container[int] | None) -> Verification:
+    def run(self) -> Verification:
         self._check_index()
         files, first = [self._index_file], 0
-        for number, shard in enumerate(self._manifest.shards):
+        for shard in self._manifest.shards:
             self._file, self._unreported = DamagedFile(shard.name), shard.size
-            if only is None or number in only:
-                self._check_shard(shard, first)
+            self._check_shard(shard, first)
             undecodable = self._decoder.finish() if self._decoder else []
             self._result.undecodable += len(undecodable)
             self._file.samples += undecodable
@@ -119,9 +117,9 @@ class _Checker:
             self._advance(self._unreported)
             files.append(self._file)
             first += shard.samples
-        if only is None and FIELD in self._manifest.fields:
+        if FIELD in self._manifest.fields:
             files.append(self._check_columns())
-        if only is None and self._manifest.original_sizes:
+        if self._manifest.original_sizes:
             files.append(self._check_sizes())
         self._result.damaged = [file for file in files if file.causes or file.samples]
         return self._result

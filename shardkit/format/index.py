@@ -86,15 +86,15 @@ class Index:
             yield self.manifest.shards[number], start, end
             start = end
 
-    def blocks(self, length: int) -> Iterator[tuple[int, np.ndarray]]:
-        """All records in runs within one shard, each with the number of its first sample."""
-        for _, start, stop in self.by_shard(0, self.samples):
+    def blocks(self, length: int, begin: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+        """The records from `begin` on, in runs within one shard, with each one's first number."""
+        for _, start, stop in self.by_shard(begin, self.samples):
             for first in range(start, stop, length):
                 yield first, self.records(first, min(first + length, stop))
 
-    def label_counts(self) -> Counter[int]:
+    def label_counts(self, begin: int = 0) -> Counter[int]:
         counts: Counter[int] = Counter()
-        for _, records in self.blocks(1 << 16):
+        for _, records in self.blocks(1 << 16, begin):
             counts.update(records["label"].tolist())
         return counts
 

@@ -2,8 +2,12 @@
 
 pack          the public function; `options` and `config` check its arguments
 job           the workers, and what each split needs; `opening` lists the source
-split         one split's pack; `repair` and append/ are the other two things to do with one
-stages        what all three run: `resize` makes `runs`, and `gather` makes shards of them
+build         one split: a first pack, an append or a dry run
+  sifting       which samples a dataset has already; `labels` keeps its class numbers
+  resize        the source to sorted `runs`, by `transcode` and `annotate`
+  gather        runs to shards
+  limits        too many bad files, and too little room
+repair        damaged files, by the steps of a build
 destination   all that touches DEST; `workspace` keeps unfinished work in it
 result        what is returned; `preview` is a dry run's
 index         `shardkit index`, for tars that stay as they are

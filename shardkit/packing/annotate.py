@@ -4,7 +4,8 @@ A photo with an EXIF orientation has two frames: its pixels as they lie in the f
 Where the two differ in size, an annotation's own size tells which it was drawn on.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,15 @@ from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.imaging.headers import UPRIGHT
 from shardkit.imaging.masks import TURNS, orientation_of, read_mask, resize_mask, turn
-from shardkit.packing.stale_fields import stale_fields
 from shardkit.packing.transcode import strict_and_quiet_pillow
 from shardkit.sources.base import Boxes, Item, Mask
+from shardkit.sources.containers import image_extension
+from shardkit.sources.rules.pairs import mentions_a_mask
 
 Size = tuple[int, int]  # width, height
+
+_YOLO_LINE = re.compile(rb"\d{1,5}([ \t]+[01](\.\d+)?){4}\s*(\n|$)")
+_GREY_OR_PALETTE = (b"\0", b"\3")  # as a PNG's header has them
 
 # What may be wrong and yet is packed. Each is a warning, of so many {samples}. A key may be
 # followed by a space and a {field}.
@@ -50,7 +55,7 @@ def annotate(
     """The members to store. `doubt` is told keys of `DOUBTS`. Raises BadImage."""
     height, width = image.original or (image.height, image.width)
     if item.fields and (height, width) != (image.height, image.width):
-        for key in stale_fields(item.fields, height, width):
+        for key in _stale_fields(item.fields, height, width):
             doubt(key)
     if not (item.mask or item.boxes):
         return {}
@@ -139,3 +144,18 @@ def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
         frames.doubt("outside")
     labels = [label for label, keep in zip(boxes.labels, kept, strict=True) if keep]
     return encode_boxes((clipped[kept] * (image.width, image.height)).reshape(-1, 4), labels)
+
+
+def _stale_fields(fields: Mapping[str, bytes], height: int, width: int) -> Iterator[str]:
+    """Keys of `DOUBTS` for the fields that look like masks or boxes of a picture of this size."""
+    for name, data in fields.items():
+        if name == "txt" and _YOLO_LINE.match(data):
+            yield f"yolo {name}"
+        elif name == "xml" and b"<bndbox>" in data:
+            yield f"voc {name}"
+        elif (mentions_a_mask(name) and image_extension(data)) or (
+            data[12:16] == b"IHDR"
+            and data[16:24] == width.to_bytes(4) + height.to_bytes(4)
+            and data[25:26] in _GREY_OR_PALETTE
+        ):
+            yield f"mask {name}"

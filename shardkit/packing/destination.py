@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.format import companions, tar
@@ -20,20 +21,22 @@ from shardkit.format.manifest import (
     read_manifest,
 )
 from shardkit.format.original_sizes import SIZES_NAME
-from shardkit.packing.fingerprints import FINGERPRINTS_NAME
-from shardkit.packing.options import change
-from shardkit.packing.workspace import APPENDED_TO, WORK_NAME, Job, SplitWork, Workspace
+from shardkit.packing.gather import shard_name
+from shardkit.packing.options import PackOptions, changes, with_own_options
+from shardkit.packing.sifting import FINGERPRINTS_NAME
+from shardkit.packing.workspace import APPENDED_TO, WORK_NAME, Origins, SplitWork, Workspace
+from shardkit.sources.base import Detected, Source
 from shardkit.sources.names import split_order
 from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
 
 _SHARD_NAME = re.compile(r"shard-[0-9]{6,}\.tar")
 _HARMLESS = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".gitignore"}
-_OTHER_SPLITS = "the source has changed (its splits differ)"
-
-
-def shard_name(number: int) -> str:
-    return f"shard-{number:06d}.tar"
-
+_OTHER_SPLITS = {"source": "the source has changed (its splits differ)"}
+# The lists of shards that `export` writes.
+_EXPORTED = {
+    companions.OPEN_CLIP_NAME: companions.open_clip_sizes,
+    companions.WIDS_NAME: companions.wids_index,
+}
 
 # The files that describe all samples, which each append writes under new names.
 _TABLE_NAMES = (INDEX_NAME, SIZES_NAME, COLUMNS_NAME, FINGERPRINTS_NAME)
@@ -114,26 +117,34 @@ class Destination:
                 raise self._not_ours(split, names)
         return packed
 
-    def finished(self, job: Job, resuming: bool = False) -> dict[str, Manifest]:
+    def packed(self, split: str, resuming: bool) -> Manifest | None:
+        """The split's manifest. Raises if it is damaged, or missing from shards that we wrote."""
+        try:
+            manifest = self.manifest(split)
+        except DataError as error:
+            raise DataError(f"{error} --overwrite packs it anew.") from None
+        if not (manifest or resuming) and self._is_packed(split):
+            where = self.folder.child(split).location
+            raise ShardkitError(
+                f"{where} holds shards without a manifest. Add --overwrite to pack it anew."
+            )
+        return manifest
+
+    def finished(self, job: Origins, resuming: bool = False) -> dict[str, Manifest]:
         """The splits of `job` that DEST has already. Raises if it holds another dataset."""
         found = {}
         for split in self.occupied(job):
-            where = self.folder.child(split).location
-            try:
-                manifest = self.manifest(split)
-            except DataError as error:
-                raise DataError(f"{error} --overwrite packs it anew.") from None
-            if manifest is None and resuming:
+            if not (manifest := self.packed(split, resuming)):
                 continue
-            if manifest is None:
-                raise ShardkitError(
-                    f"{where} holds shards without a manifest. Add --overwrite to pack it anew."
+            causes = _OTHER_SPLITS
+            if split in job:  # times guard only unfinished work
+                causes = changes({**manifest.origin, "stamp": job[split]["stamp"]}, job[split])
+            if causes:
+                grown = " --append adds the samples that are new." * (
+                    next(iter(causes)) == "source"
                 )
-            if split not in job:
-                raise _refusal(f"{where} holds a dataset", _OTHER_SPLITS)
-            # Times guard only unfinished work.
-            if cause := change({**manifest.origin, "stamp": job[split]["stamp"]}, job[split]):
-                raise _refusal(f"{where} holds a dataset", cause)
+                where = self.folder.child(split).location
+                raise ShardkitError(_refusal(f"{where} holds a dataset", causes) + grown)
             found[split] = manifest
         return {split: found[split] for split in job if split in found}
 
@@ -154,7 +165,7 @@ class Destination:
                 with contextlib.suppress(OSError):
                     new.rmdir()
 
-    def begin(self, job: Job, overwrite: bool) -> dict[str, Manifest]:
+    def begin(self, job: Origins, overwrite: bool) -> dict[str, Manifest]:
         """Carry on with unfinished work, or begin anew. Returns the splits that are finished."""
         old = self.workspace.job()
         if old == job:
@@ -162,9 +173,9 @@ class Destination:
         if old and any(APPENDED_TO in origin for origin in old.values()):
             old = None  # an unfinished append must not stand in the way of a repair
         if old and not overwrite and self.workspace.has_finished_work():
-            changes = (change(old[name], job[name]) for name in job if old.keys() == job.keys())
-            cause = next(filter(None, changes), _OTHER_SPLITS)
-            raise _refusal(f"{self.location} holds an unfinished pack", cause)
+            found = (changes(old[name], job[name]) for name in job if old.keys() == job.keys())
+            causes = next(filter(None, found), _OTHER_SPLITS)
+            raise ShardkitError(_refusal(f"{self.location} holds an unfinished pack", causes))
         if overwrite:
             # Noted first, so that half-cleared folders are still known as ours after a crash.
             doomed = {*self.occupied(job), *(old or ())}
@@ -176,7 +187,7 @@ class Destination:
             self.workspace.begin(job)
         return finished
 
-    def begin_once(self, job: Job, overwrite: bool) -> list[str]:
+    def begin_once(self, job: Origins, overwrite: bool) -> list[str]:
         """As `begin`, for a source that cannot be compared with an earlier one, or read again.
 
         It removes no dataset, which the source may be reading. Returns the splits to clear later.
@@ -198,7 +209,7 @@ class Destination:
         listed = set()
         with contextlib.suppress(DataError):
             if manifest := self.manifest(split):
-                listed = {*manifest.table.names, *self.left_by_append(manifest)}
+                listed = {*manifest.table.names, *self._left_by_append(manifest)}
         names = [
             name
             for name in filter(_SHARD_NAME.fullmatch, self._list(split))
@@ -214,29 +225,33 @@ class Destination:
 
     def publish(self, work: SplitWork, names: list[str], manifest: Manifest | None = None) -> None:
         """Bring finished files in from the workspace, and then write the manifest."""
-        split = work.split
-        if manifest:
-            self._check_names_are_free(split, list(filter(_SHARD_NAME.fullmatch, names)))
         files = {name: work.file_names.get(name, name) for name in names}
-        self._transfer(work.folder, files, split)
         if manifest:
-            self._write(split, companions.for_a_packed_folder({"": manifest}))
-            if split:
-                self._describe_splits({split: manifest})
-            self._write(split, {MANIFEST_NAME: manifest.encode()})
+            shards = list(filter(_SHARD_NAME.fullmatch, names))
+            self._check_names_are_free(work.split, shards, replacing_ours=not manifest.earlier)
+        if manifest and manifest.earlier:  # its index goes first, and tells whose the rest are
+            index = manifest.file(INDEX_NAME)
+            self._transfer(work.folder, {index: files.pop(index)}, work.split)
+        self._transfer(work.folder, files, work.split)
+        if manifest:
+            self.republish(manifest)
 
-    def extend(self, work: SplitWork, names: list[str], manifest: Manifest) -> None:
-        """As `publish`, for an append. Its index goes first, and tells whose the rest are."""
-        index = manifest.file(INDEX_NAME)
-        if taken := sorted({*names} & {*self._list(work.split)} & {*manifest.table.names}):
-            raise ShardkitError(
-                f"{self.folder.child(work.split).describe(taken[0])} is in the way of a new shard, "
-                "and is not one of the dataset's. Move it, and the same command carries on."
-            )
-        self.publish(work, [index])
-        self.publish(work, [name for name in names if name != index], manifest)
+    def republish(self, manifest: Manifest) -> None:
+        """Write the files that repeat what the manifest says, and then the manifest."""
+        split = manifest.origin["split"]
+        exported = {n: _EXPORTED[n](manifest) for n in self._list(split) if n in _EXPORTED}
+        self._write(split, companions.for_a_packed_folder({"": manifest}) | exported)
+        if split:
+            self._describe_splits({split: manifest})
+        self._write(split, {MANIFEST_NAME: manifest.encode()})
 
-    def left_by_append(self, manifest: Manifest) -> list[str]:
+    def undo_unfinished_append(self, manifest: Manifest) -> None:
+        if left := self._left_by_append(manifest):
+            self.republish(manifest)
+            self._remove(manifest.origin["split"], left[:-1])
+            self._remove(manifest.origin["split"], left[-1:])
+
+    def _left_by_append(self, manifest: Manifest) -> list[str]:
         """The files of an append that died before it wrote its manifest, with its index last."""
         split = manifest.origin["split"]
         present = self._list(split)
@@ -247,17 +262,13 @@ class Destination:
         ours = [name for name in sorted(shards) if self._is_our_shard(split, name)]
         return ours + [name for name in tables if name in present]
 
-    def drop(self, split: str, left_by_append: list[str]) -> None:
-        self._remove(split, left_by_append[:-1])
-        self._remove(split, left_by_append[-1:])
-
-    def _check_names_are_free(self, split: str, shard_names: list[str]) -> None:
-        for name in sorted({*shard_names} & {*self._list(split)}):
-            if not self._is_our_shard(split, name):
+    def _check_names_are_free(self, split: str, shards: list[str], replacing_ours: bool) -> None:
+        for name in sorted({*shards} & {*self._list(split)}):
+            if not (replacing_ours and self._is_our_shard(split, name)):
                 where = self.folder.child(split).describe(name)
                 raise ShardkitError(
-                    f"{where} is in the way of a new shard, and does not look like shardkit's. "
-                    "Move it, and the same command carries on."
+                    f"{where} is in the way of a new shard, and is not one of the dataset's. Move "
+                    "it, and the same command carries on."
                 )
 
     def _describe_splits(self, new: dict[str, Manifest]) -> None:
@@ -354,11 +365,62 @@ class Destination:
         )
 
 
-def _refusal(what: str, cause: str) -> ShardkitError:
-    grown = "holds a dataset" in what and cause.startswith("the source has changed")
-    return ShardkitError(
-        f"{what} that was made differently: {cause}. Undo that, choose another destination, or "
-        "add --overwrite to replace it." + " --append adds the samples that are new." * grown
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The datasets in DEST that are to be appended to or repaired."""
+
+    dest: Destination
+    manifests: dict[str, Manifest]  # by split
+    named_split: str = ""  # if DEST was given as DEST/train
+
+    @classmethod
+    def find(
+        cls, dest: Destination, options: PackOptions, storage: StorageOptions
+    ) -> "Target | None":
+        """None for an ordinary pack, which is also what the first append to an empty DEST is."""
+        try:
+            if not ((options.append or options.repair) and (manifests := dest.datasets())):
+                return None
+        except DataError:
+            if options.append:
+                raise
+            return None  # an ordinary pack explains it
+        # The splits share their classes and their companion files.
+        above, name = dest.folder.parent(), dest.location.rpartition("/")[2]
+        with contextlib.suppress(PermissionError):  # a grant may cover only DEST
+            if "" in manifests and above and companions.TIMM_NAME in above.entries():
+                root = Destination(above.location, storage)
+                if name in (splits := root.datasets()):
+                    return cls(root, splits, name)
+        return cls(dest, manifests)
+
+    def own_options(self, given: Mapping[str, Any]) -> PackOptions:
+        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
+        return with_own_options(given, manifest.origin, self._location(manifest.origin["split"]))
+
+    def sources(self, detected: Detected) -> dict[str, Source]:
+        """By the split of DEST that each goes to."""
+        splits, where = dict(detected.splits), self._location(self.named_split)
+        if "" not in splits and ("" in self.manifests or self.named_split):
+            raise UsageError(
+                f"The source has splits ({', '.join(splits)}), and {where} is a single dataset. "
+                "Give one split as the source."
+            )
+        if "" in splits and "" not in self.manifests and not self.named_split:
+            raise UsageError(
+                f"The source has no splits, and {where} has ({', '.join(self.manifests)}). Name "
+                f"the one that it belongs to, as in {self._location(next(iter(self.manifests)))}."
+            )
+        return {self.named_split: splits[""]} if self.named_split else splits
+
+    def _location(self, split: str) -> str:
+        return self.dest.folder.child(split).location
+
+
+def _refusal(what: str, causes: Mapping[str, str]) -> str:
+    return (
+        f"{what} that was made differently: {'; '.join(causes.values())}. Undo that, choose "
+        "another destination, or add --overwrite to replace it."
     )
 
 

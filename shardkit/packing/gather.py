@@ -2,22 +2,22 @@
 
 import itertools
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, number_box_labels
-from shardkit.format.manifest import Shard
-from shardkit.format.original_sizes import SIZES_NAME
+from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardWriter
-from shardkit.packing.destination import shard_name
 from shardkit.packing.runs import (
     DamagedRun,
     Notes,
+    PackedSample,
     Resized,
     Run,
     Slice,
@@ -25,10 +25,10 @@ from shardkit.packing.runs import (
     merged,
     write_run,
 )
+from shardkit.packing.transcode import EXTENSIONS
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
-from shardkit.sources.base import Source, digest
-from shardkit.sources.labels import Labelling, number_box_names, number_seen
+from shardkit.sources.base import digest
 from shardkit.storage import Folder, page_cache
 from shardkit.workers.pool import WorkerPool
 
@@ -41,75 +41,71 @@ LABEL_BYTES = 2 * tar.BLOCK
 
 
 @dataclass(frozen=True)
-class Members:
-    """What every sample of the dataset has besides its image."""
+class Schema:
+    """What every sample of a shard has besides its image."""
 
-    labelling: Labelling
-    labelled: bool
     fields: list[str]
-    box_labelling: Labelling
+    labelled: bool
+    labels: Mapping[str, int] = field(default_factory=dict)  # for those that are still names
+    box_labels: Mapping[str, int] = field(default_factory=dict)
+
+    def write(self, writer: ShardWriter, sample: PackedSample) -> None:
+        name, label, image, own = sample
+        fields = {**dict.fromkeys(self.fields, b""), **own}
+        if self.box_labels:
+            fields[BOXES] = number_box_labels(fields[BOXES], self.box_labels)
+        label = self.labels[label] if isinstance(label, str) else label
+        number = NO_LABEL if label is None else label
+        writer.add(name, image, number if self.labelled else None, fields)
 
 
 @dataclass(frozen=True)
-class ShardPlan:
-    """All that decides the shards' contents, besides the runs."""
+class PlannedShard:
+    """All that decides a shard's contents, besides the runs."""
 
-    first_keys: list[int]
-    counts: list[int]
-    members: Members
+    name: str
+    first: int  # the number of its first sample
+    first_key: int
+    last_key: int
+    schema: Schema
 
-    def digest(self) -> str:
-        labels = [self.members.labelled, *sorted(self.members.labelling.labels.items())]
-        labels += sorted(self.members.box_labelling.labels.items())
-        # Shards that an earlier version left unfinished come without their original sizes.
-        return digest([*self.first_keys, *self.counts, *self.members.fields, *labels, SIZES_NAME])
+
+def schemas_of(manifest: Manifest) -> list[Schema]:
+    """Of the first pack and of each append, which may bring fields that those before it lack."""
+    return [
+        Schema(split_fields(fields, manifest.origin)[1], "cls" in fields)
+        for fields in [*(each.fields for each in manifest.earlier), manifest.fields]
+    ]
+
+
+def split_fields(fields: list[str], origin: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """A manifest's fields: the images' extensions, and those besides the label."""
+    count = 1
+    if "cls" in fields:
+        count = fields.index("cls")
+    elif origin["options"].get("kind") == "python":  # only joined datasets bring several formats
+        count = len(list(itertools.takewhile(lambda name: name in EXTENSIONS.values(), fields)))
+    return fields[:count], [name for name in fields[count:] if name != "cls"]
 
 
 def plan_shards(
-    source: Source, resized: Resized, earlier_classes: list[str] | None, shard_size: int
-) -> ShardPlan:
-    """`earlier_classes` are those of an earlier split."""
-    notes = resized.notes
-    classes = earlier_classes if source.classes is None else source.classes
-    if notes.label_names and notes.top_label >= 0 and classes is None:
-        raise ShardkitError(
-            f"Some labels are numbers, and some are names such as {min(notes.label_names)!r}. "
-            "Give --classes a list in which the numbers are places."
-        )
-    labelling = number_seen(notes.label_names, classes)
-    if labelling.classes and notes.top_label >= len(labelling.classes):
-        raise ShardkitError(
-            f"The source has the label {notes.top_label}, but the class list has only "
-            f"{len(labelling.classes):,} names, which count from 0. Give --classes a full list."
-        )
-    labelled = max([notes.top_label, *labelling.labels.values()]) >= 0
-    for member, count in notes.annotations.items():
-        if count < resized.samples:
-            raise ShardkitError(
-                f"Only {count:,} of the {resized.samples:,} samples have a {member}. Pack those "
-                "with one and those without apart."
-            )
-    members = Members(labelling, labelled, sorted(notes.fields), number_boxes(source, notes))
+    resized: Resized, schema: Schema, shard_size: int, after: Sequence[Shard]
+) -> list[PlannedShard]:
+    """The shards that follow those of the base."""
     keys = np.concatenate([run.table["key"] for run in resized.runs])
     sizes = np.concatenate([run.table["payload"] for run in resized.runs], dtype=np.int64)
-    sizes += tar.BLOCK * (1 + len(members.fields)) + LABEL_BYTES * labelled
-    return ShardPlan(*cut_shards(keys, sizes, shard_size), members)
+    sizes += tar.BLOCK * (1 + len(schema.fields)) + LABEL_BYTES * schema.labelled
+    first_keys, counts = cut_shards(keys, sizes, shard_size)
+    firsts = itertools.accumulate(counts[:-1], initial=sum(shard.samples for shard in after))
+    rows = zip(firsts, first_keys, [*first_keys[1:], 2**64], strict=True)
+    return [
+        PlannedShard(shard_name(number), first, key, next_key - 1, schema)
+        for number, (first, key, next_key) in enumerate(rows, len(after))
+    ]
 
 
-def number_boxes(source: Source, notes: Notes) -> Labelling:
-    """The box classes, and the labels of the names that are still to be numbered."""
-    classes, names = list(source.box_classes or sorted(notes.box_names)), notes.box_names
-    if names and notes.top_box_label >= 0 and not source.box_classes:
-        raise ShardkitError(
-            f"Some box labels are numbers, and some are names such as {min(names)!r}. Give "
-            "--box-classes a list in which the numbers are places."
-        )
-    if classes and notes.top_box_label >= len(classes):
-        raise ShardkitError(
-            f"A box has the label {notes.top_box_label}, but there are only {len(classes):,} box "
-            "classes, which count from 0. Give --box-classes a full list."
-        )
-    return Labelling(classes, number_box_names(names, classes, "The source"))
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
 
 
 def cut_shards(keys: np.ndarray, sizes: np.ndarray, shard_size: int) -> tuple[list[int], list[int]]:
@@ -126,22 +122,21 @@ def cut_shards(keys: np.ndarray, sizes: np.ndarray, shard_size: int) -> tuple[li
 
 def gather(
     runs: list[Run],
-    plan: ShardPlan,
-    wanted: Sequence[int],
+    plan: Sequence[PlannedShard],
     work: SplitWork,
     pool: WorkerPool,
     progress: Progress,
     parallel_reads: bool,
 ) -> list[Shard]:
-    """Have the shards with these numbers in `work`. `runs` is updated as they are merged."""
-    found = work.shards(plan_digest := plan.digest())
-    missing = [number for number in wanted if shard_name(number) not in found]
+    """Have the planned shards in `work`. `runs` is updated as they are merged."""
+    found = work.shards(plan_digest := _digest(plan))
+    missing = [shard for shard in plan if shard.name not in found]
     at_once = None if parallel_reads else _TASKS_ON_ONE_DISK
     try:
         while _too_scattered(runs, len(missing)):
             runs[:] = _merge(runs, work, pool, progress, at_once)
-        tasks, done = _gather_tasks(runs, plan, missing, work.folder), len(wanted) - len(missing)
-        with progress.bar(work.label("Writing"), len(wanted), " shards", done) as bar:
+        tasks, done = _gather_tasks(runs, missing, work.folder), len(plan) - len(missing)
+        with progress.bar(work.label("Writing"), len(plan), " shards", done) as bar:
             for _, (file_name, shard, index) in pool.run(tasks, at_once=at_once):
                 work.keep_shard(file_name, shard, index, plan_digest)
                 found[shard.name] = shard
@@ -153,37 +148,28 @@ def gather(
             f"The temporary file {work.folder.describe(name)} was damaged, perhaps by a power cut, "
             "and is now removed. The same command makes it again and carries on."
         ) from None
-    return [found[shard_name(number)] for number in wanted]
+    return [found[shard.name] for shard in plan]
 
 
 @dataclass(frozen=True)
 class GatherTask:
     """Slices of runs to one shard."""
 
-    name: str
-    first: int  # the number of its first sample
+    shard: PlannedShard
     slices: list[Slice]
-    members: Members
     folder: Folder
 
     def __call__(self) -> tuple[str, Shard, ShardIndex]:
-        labelling, blanks = self.members.labelling, dict.fromkeys(self.members.fields, b"")
         file_name = f"{secrets.token_hex(8)}.tar"  # another attempt at this task may still be alive
         with self.folder.writing(file_name) as file:
-            writer, flushed = ShardWriter(file, self.name, self.first), 0
+            writer, flushed = ShardWriter(file, self.shard.name, self.shard.first), 0
             for _, _, data in merged(self.folder, self.slices):
                 if file.tell() > flushed + _FLUSH_BYTES:
                     # This sets the disk writing, so that little is left to wait for at the end,
                     # and frees what is written, which would push the runs out of the cache.
                     flushed += _FLUSH_BYTES
                     page_cache.evict(file.fileno(), 0, flushed)
-                name, label, image, fields = decode_sample(data)
-                if isinstance(label, str):
-                    label = labelling.labels[label]
-                if box_labels := self.members.box_labelling.labels:
-                    fields[BOXES] = number_box_labels(fields[BOXES], box_labels)
-                number = NO_LABEL if label is None else label
-                writer.add(name, image, number if self.members.labelled else None, blanks | fields)
+                self.shard.schema.write(writer, decode_sample(data))
             shard, index = writer.finish()
         return file_name, shard, index
 
@@ -226,19 +212,24 @@ def _merge(
 
 
 def _gather_tasks(
-    runs: Sequence[Run], plan: ShardPlan, wanted: Collection[int], folder: Folder
+    runs: Sequence[Run], plan: Sequence[PlannedShard], folder: Folder
 ) -> Iterator[GatherTask]:
-    first_keys = np.array(plan.first_keys, np.uint64)
-    cuts, offsets = [], []
+    first_keys = np.array([shard.first_key for shard in plan], np.uint64)
+    last_keys = np.array([shard.last_key for shard in plan], np.uint64)
+    cuts = []
     for run in runs:
-        cut = np.append(run.table["key"].searchsorted(first_keys), len(run.table))
-        cuts.append(cut)
-        offsets.append(np.append(0, run.table["size"].cumsum(dtype=np.int64))[cut])
-    firsts = [0, *itertools.accumulate(plan.counts)]
-    for shard in sorted(wanted):
+        keys, sizes = run.table["key"], run.table["size"]
+        starts, stops = keys.searchsorted(first_keys), keys.searchsorted(last_keys, "right")
+        cuts.append((run, starts, stops, np.append(0, sizes.cumsum(dtype=np.int64))[starts]))
+    for n, shard in enumerate(plan):
         slices = [
-            Slice(run.name, int(offset[shard]), run.table[cut[shard] : cut[shard + 1]])
-            for run, cut, offset in zip(runs, cuts, offsets, strict=True)
-            if cut[shard] < cut[shard + 1]
+            Slice(run.name, int(offsets[n]), run.table[starts[n] : stops[n]])
+            for run, starts, stops, offsets in cuts
+            if starts[n] < stops[n]
         ]
-        yield GatherTask(shard_name(shard), firsts[shard], slices, plan.members, folder)
+        yield GatherTask(shard, slices, folder)
+
+
+def _digest(plan: Sequence[PlannedShard]) -> str:
+    schemas = {id(shard.schema): shard.schema for shard in plan}  # each once, as it may be large
+    return digest([*((each.name, each.first, each.first_key) for each in plan), *schemas.values()])

@@ -7,17 +7,18 @@ import collections
 import contextlib
 import fnmatch
 import os
+import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
+from shardkit.errors import DataError, ShardkitError, UsageError
+from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
@@ -27,45 +28,39 @@ from shardkit.format.manifest import (
     Shard,
     read_manifest,
 )
-from shardkit.format.record import RECORD
+from shardkit.format.record import NO_LABEL, RECORD
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
-from shardkit.packing.index_scan import Scanned, ScanOptions, ScanTask
-from shardkit.packing.limits import allowed_errors, examples, write_skips
+from shardkit.packing.index_scan import Scanned, ScanTask
+from shardkit.packing.job import pool_for
+from shardkit.packing.limits import examples, too_many_errors, write_skips
+from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
-from shardkit.sources.base import Skip
+from shardkit.sources.base import Skip, SourceOptions, warn
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.names import TAR_SUFFIXES, is_clutter
+from shardkit.sources.rules.doubts import doubt_labels
 from shardkit.sources.volumes.tar import is_compressed
 from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
 from shardkit.text import lines
-from shardkit.workers.pool import InProcessPool, WorkerPool
-from shardkit.workers.ray_pool import RayPool
 
 _SMALL_JOB = 1 << 30  # one core scans this much in about the time that Ray takes to start twice
 
 
-@dataclass(frozen=True)
-class IndexOptions:
-    output: str | None = None
-    classes: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    max_errors: int | None = None
-    workers: int | None = None
-    ray_address: str | None = None
-    overwrite: bool = False
-    storage_options: StorageOptions = None
-
-
-def index_tars(source: str, options: IndexOptions, progress: Progress) -> dict[str, Any]:
+def index_tars(
+    source: str,
+    options: PackOptions,
+    progress: Progress,
+    output_folder: str | None = None,
+    storage: StorageOptions = None,
+) -> dict[str, Any]:
     """Returns what `--json` prints."""
     started = time.monotonic()
     try:
-        tars = _Tars.find(source, options.storage_options)
-        output = tars.folder if options.output is None else open_store(options.output)
-        if options.output is not None:
+        tars = _Tars.find(source, storage)
+        output = tars.folder if output_folder is None else open_store(output_folder)
+        if output is not tars.folder:
             tars.check_links(output)
         _check_output(output, options.overwrite)
         with tempfile.TemporaryDirectory(prefix="shardkit-") as spool:
@@ -91,10 +86,10 @@ def index_tars(source: str, options: IndexOptions, progress: Progress) -> dict[s
 
 
 class _Indexing:
-    def __init__(self, tars: "_Tars", options: IndexOptions, spool: Path) -> None:
+    def __init__(self, tars: "_Tars", options: PackOptions, spool: Path) -> None:
         self._tars, self._options, self._spool = tars, options, spool
-        self._classes: list[str] = read_classes(options.classes)
-        if getattr(self._classes, "first", 0):
+        self._classes = read_classes(options.classes, options.encoding)
+        if self._classes.first:
             raise UsageError(
                 f"{options.classes} counts from 1, and tars that stay as they are cannot be "
                 "renumbered. Use `shardkit pack`, or give --classes a line for the label 0."
@@ -102,106 +97,92 @@ class _Indexing:
         self._shards: dict[str, Shard] = {}
         self._fields: set[str] = set()
         self._skips: dict[str, list[Skip]] = {}
+        self._label_names: dict[str, list[str]] = {}  # of each shard
         self._labels: collections.Counter[int] = collections.Counter()
-        self._like_neighbours = 0
+        self._top_label, self._like_neighbours = NO_LABEL, 0
 
     def scan(self, progress: Progress) -> None:
-        options, sizes = self._options, self._tars.sizes
-        labels = {name: label for label, name in enumerate(self._classes)}
-        scanning = ScanOptions(
-            options.image_column, options.label_column, labels, len(self._classes)
+        tars, options = self._tars, self._options
+        total, done, good, bad = sum(tars.sizes.values()), 0, 0, list[Skip]()
+        tasks = (
+            ScanTask(tars.folder, *each, options, self._classes) for each in tars.sizes.items()
         )
-        tasks = (ScanTask(self._tars.folder, name, size, scanning) for name, size in sizes.items())
-        total, done = sum(sizes.values()), 0
-        with contextlib.closing(self._pool()) as pool, progress.bar("Indexing", total, "B") as bar:
+        pool = pool_for(options, min(usable_cores(), len(tars.sizes)) if total >= _SMALL_JOB else 0)
+        with contextlib.closing(pool), progress.bar("Indexing", total, "B") as bar:
             for task, scanned in pool.run(tasks):
                 self._keep(scanned)
                 bar.update(task.size)
-                done += task.size
-                self._check_errors(max(done, 1) / max(total, 1))
-        if not self._shards:
-            raise ShardkitError(
-                lines(
-                    f"There is no good sample in {self._tars.folder.location}.", *self._examples()
-                )
+                done, good = done + task.size, good + scanned.shard.samples
+                bad += scanned.skips
+                expected = (good + len(bad)) * max(total, 1) // max(done, 1)
+                if problem := too_many_errors(bad, expected, options.max_errors):
+                    raise ShardkitError(lines(*problem, "Nothing was written."))
+        if not good:
+            problem = [f"There is no good sample in {tars.folder.location}.", *examples(bad)]
+            raise ShardkitError(lines(*problem))
+        asked = options.label_column
+        labelled = self._top_label >= 0 or any(self._label_names.values())
+        if asked not in (None, "none") and not labelled:
+            raise UsageError(
+                f"No sample in {tars.folder.location} has a label in {asked!r}. "
+                "Check --label-column."
             )
 
     def publish(self, output: Folder) -> Manifest:
-        shards = [self._shards[name] for name in self._tars.sizes if name in self._shards]
-        skips = list(self._in_order())
-        _check_output(output, self._options.overwrite)  # hours may have passed
+        tars, options = self._tars, self._options
+        shards = [self._shards[name] for name in tars.sizes if name in self._shards]
+        skips = [skip for name in tars.sizes for skip in self._skips[name]]
+        names = set[str]().union(*self._label_names.values())
+        classes, labels = self._classes.complete(names, self._top_label)
+        _check_output(output, options.overwrite)  # hours may have passed
         for name in (MANIFEST_NAME, SKIPPED_NAME):
             output.remove(name)
-        if self._options.output is not None:
-            for shard in shards:
-                self._tars.link(shard.name, output)
+        for shard in shards if output is not tars.folder else ():
+            tars.link(shard.name, output)
         with output.writing(INDEX_NAME) as file:
-            summary = write_index(file, shards, map(self._part, shards))
+            summary = write_index(file, shards, (self._part(shard, labels) for shard in shards))
         if skips:
             write_skips(output, skips)
-        columns = {name: getattr(self._options, name) for name in ("image_column", "label_column")}
+        columns = {"image_column": options.image_column, "label_column": options.label_column}
         fields, shuffled = sorted(self._fields), self._looks_shuffled()
         manifest = Manifest(
-            shards, summary, self._classes, fields, shuffled, len(skips), {"indexed": columns}
+            shards, summary, list(classes), fields, shuffled, len(skips), {"indexed": columns}
         )
         with output.writing(MANIFEST_NAME) as file:
             file.write(manifest.encode())
+        given = SourceOptions(classes=options.classes)
+        doubt_labels([self._labels], classes, "webdataset", given, tars.folder.location)
         return manifest
 
-    def _pool(self) -> WorkerPool:
-        options, sizes = self._options, self._tars.sizes
-        if options.workers or options.ray_address:
-            return RayPool(options.workers, options.ray_address)
-        workers = min(usable_cores(), len(sizes))
-        if options.workers == 0 or workers == 1 or sum(sizes.values()) < _SMALL_JOB:
-            return InProcessPool()
-        return RayPool(workers, None)
-
     def _keep(self, scanned: Scanned) -> None:
-        shard, labels = scanned.shard, scanned.index.records["label"]
+        shard, records = scanned.shard, scanned.index.records
         self._skips[shard.name] = scanned.skips
+        self._label_names[shard.name] = list(map(sys.intern, scanned.label_names))
         if scanned.damage:
-            where = self._tars.folder.describe(shard.name)
-            warnings.warn(f"{where} is damaged: {scanned.damage}.", ShardkitWarning, stacklevel=1)
+            warn(f"{self._tars.folder.describe(shard.name)} is damaged: {scanned.damage}.")
         if shard.samples:
             self._shards[shard.name] = shard
             self._fields |= scanned.fields
-            self._labels.update(labels.tolist())
-            self._like_neighbours += int((labels[1:] == labels[:-1]).sum())
-            part = scanned.index.records.tobytes() + scanned.index.names
-            (self._spool / shard.name).write_bytes(part)
+            self._top_label = max(self._top_label, int(records["label"].max()))
+            (self._spool / shard.name).write_bytes(records.tobytes() + scanned.index.names)
 
-    def _part(self, shard: Shard) -> ShardIndex:
+    def _part(self, shard: Shard, numbers: Mapping[str, int]) -> ShardIndex:
+        """With its final labels, which are counted."""
         data = (self._spool / shard.name).read_bytes()
-        records = np.frombuffer(data, RECORD, shard.samples)
+        records = np.frombuffer(data, RECORD, shard.samples).copy()
+        labels = records["label"]
+        table = np.array([numbers[name] for name in self._label_names[shard.name]], np.int64)
+        named = labels < NO_LABEL
+        labels[named] = table[NO_LABEL - 1 - labels[named]]
+        self._labels.update(labels.tolist())
+        self._like_neighbours += int((labels[1:] == labels[:-1]).sum())
         return ShardIndex(records, data[records.nbytes :])
-
-    def _check_errors(self, share_done: float) -> None:
-        """The default limit is a share of all samples, judged by those met so far."""
-        errors = sum(map(len, self._skips.values()))
-        met = errors + sum(shard.samples for shard in self._shards.values())
-        limit = allowed_errors(self._options.max_errors, int(met / share_done))
-        if errors > limit:
-            raise ShardkitError(
-                lines(
-                    f"{errors:,} samples are bad, and --max-errors allows {limit:,}. Nothing was "
-                    "written.",
-                    *self._examples(),
-                )
-            )
 
     def _looks_shuffled(self) -> bool:
         """Unless neighbours share a label far more often than chance would have it."""
         samples = self._labels.total()
         chance = sum((count / samples) ** 2 for count in self._labels.values())
         return self._like_neighbours <= (samples - len(self._shards)) * (1 + chance) / 2
-
-    def _in_order(self) -> Iterator[Skip]:
-        for name in self._tars.sizes:
-            yield from self._skips.get(name, ())
-
-    def _examples(self) -> list[str]:
-        return examples(self._in_order())
 
 
 def _check_output(output: Folder, overwrite: bool) -> None:
@@ -219,9 +200,10 @@ def _check_output(output: Folder, overwrite: bool) -> None:
             ) from None
         return
     except DataError as error:
+        raise_if_unavailable(error)
         raise ShardkitError(
-            f"{str(error).removesuffix(' Restore it, or pack again.')} Remove it if an earlier "
-            f"`shardkit index` wrote it. Otherwise, {elsewhere}"
+            f"{output.describe(MANIFEST_NAME)} is not a manifest that shardkit can read. Remove it "
+            f"if an earlier `shardkit index` wrote it. Otherwise, {elsewhere}"
         ) from None
     if "indexed" not in manifest.origin:
         raise ShardkitError(f"{output.location} was made by `shardkit pack`, and has its index.")

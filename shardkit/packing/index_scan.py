@@ -1,15 +1,16 @@
 """One tar's part of the index. Every image is decoded, so that no epoch will stop at a bad one."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
+from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardIndexBuilder
 from shardkit.imaging.convert import BadImage
+from shardkit.packing.options import PackOptions
 from shardkit.packing.transcode import as_stored
 from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import base_name, is_clutter
@@ -21,19 +22,10 @@ _MOST_BYTES, _MOST_MEMBERS = 1 << 30, 100  # of a sample
 
 
 @dataclass(frozen=True)
-class ScanOptions:
-    """Which members mean what."""
-
-    image_column: str | None
-    label_column: str | None
-    classes: dict[str, int]  # by name
-    class_count: int
-
-
-@dataclass(frozen=True)
 class Scanned:
     shard: Shard
     index: ShardIndex
+    label_names: list[str]  # until these are numbered, their records have the labels -2, -3...
     fields: set[str]
     skips: list[Skip]
     damage: str  # why the tar could not be read to its end
@@ -46,7 +38,8 @@ class ScanTask:
     store: Store
     name: str
     size: int
-    options: ScanOptions
+    options: PackOptions
+    classes: ClassTable
 
     def __call__(self) -> Scanned:
         try:
@@ -74,6 +67,7 @@ class _ScanPass:
         self._stream = Stream(scan.store, scan.name, scan.size)
         self._index = ShardIndexBuilder()
         self._fields: set[str] = set()
+        self._label_names: dict[str, int] = {}
         self._skips: list[Skip] = []
         self._seen: dict[str, frozenset[str]] = {}  # each key's fields
         self._usual: frozenset[str] = frozenset()
@@ -97,7 +91,8 @@ class _ScanPass:
         stream.skip_to(scan.size)
         index = self._index.finish()
         shard = Shard(scan.name, len(index.records), scan.size, stream.gap_checksum)
-        return Scanned(shard, index, self._fields, list(dict.fromkeys(self._skips)), damage)
+        skips = list(dict.fromkeys(self._skips))
+        return Scanned(shard, index, list(self._label_names), self._fields, skips, damage)
 
     def _meet(self, entry: tar.TarEntry) -> None:
         (key, extension), end = key_and_field(entry.name), entry.stop
@@ -148,31 +143,16 @@ class _ScanPass:
             extension: span[entry.offset - start : entry.offset - start + entry.size]
             for extension, entry in sample.members.items()
         }
-        label, image = self._label(fields), as_stored(fields[chosen], chosen)
         entry = sample.members[chosen]
+        label, image = self._label(fields, entry.name), as_stored(fields[chosen], chosen)
         self._index.add(entry.name, label, start, span, entry.offset - start, image)
         self._stream.span(start, size)  # taken, so that it does not count as a gap
         self._fields |= fields.keys()
 
-    def _label(self, fields: dict[str, bytes]) -> int:
-        options = self._scan.options
-        asked = options.label_column
-        try:
-            value = find_label(fields, asked, None, "the sample")[1]
-        except KeyError:
-            raise Unreadable(f"the sample has no {asked!r} for --label-column") from None
-        except ShardkitError as error:
-            raise Unreadable(str(error)) from None
-        text = "" if value is None else str(value)
-        if not re.fullmatch(r"(-1|[0-9]{1,18})?", text):
-            if text not in options.classes:
-                raise Unreadable(
-                    f"the label {text[:40]!r} is not a whole number or a name in --classes"
-                )
-            return options.classes[text]
-        label = int(text or NO_LABEL)
-        if 0 < options.class_count <= label:
-            raise Unreadable(
-                f"the label is {label}, but --classes has {options.class_count:,} names"
-            )
-        return label
+    def _label(self, fields: dict[str, bytes], name: str) -> int:
+        scan, options = self._scan, self._scan.options
+        where = f"{name} in {scan.store.describe(scan.name)}"
+        label = find_label(fields, options.label_column, options.encoding, where)[1]
+        if isinstance(label, str):
+            return self._label_names.setdefault(label, NO_LABEL - 1 - len(self._label_names))
+        return NO_LABEL if label is None else scan.classes.number(label, where)

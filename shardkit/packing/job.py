@@ -4,23 +4,24 @@ import contextlib
 import dataclasses
 import time
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
 
-from shardkit.errors import DataError, ShardkitWarning
+from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME
-from shardkit.packing.append import Target, grow, rehearse
-from shardkit.packing.destination import Destination
+from shardkit.packing.build import Build, BuildContext
+from shardkit.packing.destination import Destination, Target
+from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions, with_markers_of
-from shardkit.packing.preview import AdditionPreview, PackPreview, preview, summary
-from shardkit.packing.repair import repair_split
+from shardkit.packing.options import PackOptions, origin_of
+from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
+from shardkit.packing.repair import Repair
 from shardkit.packing.result import PackedDataset, PackResult, report
-from shardkit.packing.split import pack_split
-from shardkit.packing.stages import Stages
-from shardkit.packing.workspace import Job
+from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
-from shardkit.sources.base import Detected
+from shardkit.sources.base import Detected, Source
+from shardkit.sources.rules.doubts import doubt_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.machine import usable_cores
 from shardkit.text import lines
@@ -40,121 +41,235 @@ def run_job(
     storage: StorageOptions,
     target: Target | None,
 ) -> PackResult:
-    """`target` is given for an append, and for the repair of datasets that have had one."""
+    """`target` is given for an append or a repair that finds datasets in DEST."""
     started = time.monotonic()
-    if options.dry_run:
-        found = _dry_run(source, dest, options, progress, storage, target)
-        return PackResult(found.kind, [], 0, round(time.monotonic() - started, 2), found)
-    pool: WorkerPool = InProcessPool()
-    try:
-        if options.workers or options.ray_address:
-            pool = ray = RayPool(options.workers, options.ray_address)
-            if not options.ray_address:
-                ray.launch()  # listing the source leaves the other cores idle
+
+    def open_job(pool: WorkerPool) -> _PackJob:
         opened = OpenSource(source, dest, options, storage)
-        if options.workers is None and not options.ray_address and _is_worth_ray(opened.detected):
-            pool = RayPool(usable_cores(), None)
-        progress.say(lines(*summary(opened.detected).split("\n")))
-        stages = Stages(target.dest if target else dest, options, pool, progress, opened.landmark)
-        datasets = grow(target, opened, stages) if target else _pack_all(opened, stages)
-    finally:
-        pool.close()
+        if not (pool.is_parallel or options.dry_run) and _is_worth_ray(opened.detected):
+            pool = pool_for(options, usable_cores())
+        root = target.dest if target else dest
+        return _PackJob(BuildContext(opened, root, options, pool, progress), target)
+
+    if options.dry_run:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ShardkitWarning)
+            found = open_job(InProcessPool()).dry_run()
+        for each in caught:
+            warnings.warn(each.message, stacklevel=1)
+        found = dataclasses.replace(found, warnings=[str(each.message) for each in caught])
+        return PackResult(found.kind, [], 0, round(time.monotonic() - started, 2), found)
+    with contextlib.closing(pool_for(options, 0)) as pool:
+        if isinstance(pool, RayPool) and not options.ray_address:
+            pool.launch()  # listing the source leaves the other cores idle
+        job = open_job(pool)
+        datasets, opened, pool = job.run(), job.context.opened, job.context.pool
     workers = pool.workers if pool.used and pool.is_parallel else 0
     return PackResult(opened.kind, datasets, workers, round(time.monotonic() - started, 2))
 
 
-def _pack_all(opened: OpenSource, stages: Stages) -> list[PackedDataset]:
-    dest, options = stages.dest, stages.options
-    doubted = opened.doubt_listing()
-    job = {name: opened.origins[name] | {"stamp": s.stamp} for name, s in opened.splits.items()}
-    dest.occupied(job)  # refuse someone else's folder before making a lock in it
-    if not all(source.repeatable for source in opened.splits.values()):
-        return [_pack_once(job, opened, stages)]
-    if not (options.overwrite or options.repair or dest.workspace.exists()):
-        finished = dest.finished(job)
-        if len(finished) == len(job):  # DEST may well be read-only by now
-            return [_as_it_is(dest, manifest) for manifest in finished.values()]
-    with dest.claimed(), contextlib.closing(stages.pool):
-        job = _as_begun(job, dest.workspace.job() or {})
-        finished = dest.begin(job, options.overwrite)
-        datasets, classes = [], None
-        for split, source in opened.splits.items():
-            if not (manifest := finished.get(split)):
-                origin = with_markers_of(job[split], opened.origins[split])
-                manifest, dataset = pack_split(origin, opened, stages, classes)
-            elif options.repair:
-                dataset = repair_split(source, manifest, stages)
-            else:
-                dataset = _as_it_is(dest, manifest)
-            classes = classes or manifest.classes or None
-            datasets.append(dataset)
-        dest.workspace.end()
-    if not doubted:
-        opened.doubt_packed()
-    return datasets
+def pool_for(options: PackOptions, useful_workers: int) -> WorkerPool:
+    """The pool that the options ask for, or else one of so many workers."""
+    if options.workers or options.ray_address:
+        return RayPool(options.workers, options.ray_address)
+    if options.workers is None and useful_workers > 1:
+        return RayPool(useful_workers, None)
+    return InProcessPool()
 
 
-def _as_begun(job: Job, unfinished: Job) -> Job:
-    """Work that differs only in its restart markers is finished as it was begun."""
-    alike = {split: with_markers_of(unfinished.get(split, {}), job[split]) for split in job}
-    return unfinished if alike == unfinished else job
+class _PackJob:
+    def __init__(self, context: BuildContext, target: Target | None) -> None:
+        self.context, self._target = context, target
+        self._dest, self._options, opened = context.dest, context.options, context.opened
+        self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
+        self._origins = {
+            split: origin_of(split, source, opened.kind, self._options)
+            for split, source in self._sources.items()
+        }
+        self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
+        self._appending = bool(target and self._options.append)
+        self._resumable = all(source.repeatable for source in self._sources.values())
 
+    def dry_run(self) -> PackPreview:
+        if self._target and self._options.append:
+            self._find_datasets(self._target)
+        self._doubt_listing()
+        builds = {split: self._build(split) for split in self._sources}
+        sources, additions = dict(self._sources), []
+        for split, build in builds.items() if self._datasets else ():
+            sources[split], addition = preview_addition(build)
+            additions.append(addition)
+        detected = dataclasses.replace(self.context.opened.detected, splits=sources)
+        settings = {split: build.settings for split, build in builds.items()}
+        return preview(detected, settings, additions)
 
-def _pack_once(job: Job, opened: OpenSource, stages: Stages) -> PackedDataset:
-    """Nothing is kept to carry on from, and an old dataset stays until the new one is ready."""
-    dest = stages.dest
-    with dest.claimed(), contextlib.closing(stages.pool):
-        old = dest.begin_once(job, stages.options.overwrite)
-        try:
-            _, dataset = pack_split(opened.origins[""], opened, stages, replacing=old)
-        finally:
+    def run(self) -> list[PackedDataset]:
+        dest, options = self._dest, self._options
+        self.context.progress.say(lines(*summary(self.context.opened.detected).split("\n")))
+        doubted = self._doubt_listing()
+        dest.occupied(self._sources)  # refuse someone else's folder before making a lock in it
+        changing = self._target or options.overwrite or options.repair or dest.workspace.exists()
+        if self._resumable and not changing:
+            finished = dest.finished(self._description())
+            if len(finished) == len(self._sources):  # DEST may well be read-only by now
+                return [self._as_it_is(manifest) for manifest in finished.values()]
+        with dest.claimed(), contextlib.closing(self.context.pool):
+            if self._target:
+                self._find_datasets(self._target)
+            if options.repair and self._sources.keys() <= self._datasets.keys():
+                return [self._finish(split) for split in self._sources]  # unfinished work can stay
+            replacing = self._begin()
+            try:
+                results = [self._finish(split, replacing) for split in self._sources]
+                if self._appending:
+                    self._share_classes()
+            except BaseException as error:
+                if not self._resumable or (self._appending and isinstance(error, UsageError)):
+                    dest.workspace.end()  # there is nothing to carry on from
+                raise
             dest.workspace.end()
-    opened.doubt_packed()
-    return dataset
+        if not doubted:
+            self._doubt_packed(results)
+        return [
+            dataclasses.replace(r, classes=len(self._datasets[r.split].classes)) for r in results
+        ]
 
+    def _description(self) -> dict[str, dict]:
+        """All that unfinished work depends on."""
+        job = {s: self._origins[s] | {"stamp": each.stamp} for s, each in self._sources.items()}
+        if self._appending:
+            # What is new, and how it is labelled, depends on every dataset here.
+            onto = [[each.index.sha256, len(each.classes)] for each in self._datasets.values()]
+            return {split: origin | {APPENDED_TO: onto} for split, origin in job.items()}
+        return job
 
-def _dry_run(
-    source: AnySource,
-    dest: Destination,
-    options: PackOptions,
-    progress: Progress,
-    storage: StorageOptions,
-    target: Target | None,
-) -> PackPreview:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ShardkitWarning)
-        opened = OpenSource(source, dest, options, storage)
-        detected, additions = opened.detected, list[AdditionPreview]()
-        if target and options.append:
-            detected, additions = rehearse(target, detected, options, progress)
+    def _begin(self) -> list[str]:
+        """Carry on with unfinished work, or begin. Returns the splits that are to be replaced."""
+        dest = self._dest
+        if self._target:
+            for manifest in self._datasets.values() if self._appending else ():
+                dest.undo_unfinished_append(manifest)
+            if dest.workspace.job() != (job := self._description()) or not self._resumable:
+                dest.workspace.begin(job)
+        elif self._resumable:
+            self._datasets = dest.begin(self._description(), self._options.overwrite)
         else:
-            opened.doubt_listing()
-    for each in caught:
-        warnings.warn(each.message, stacklevel=1)
-    found = preview(detected, options, [str(each.message) for each in caught])
-    return dataclasses.replace(found, additions=additions)
+            return dest.begin_once(self._description(), self._options.overwrite)
+        return []
+
+    def _find_datasets(self, target: Target) -> None:
+        """Those to append to or to repair. Another pack may have finished since they were seen."""
+        dest, options, found = self._dest, self._options, self._dest.datasets()
+        if not found or ("" in found) != ("" in target.manifests):
+            raise ShardkitError(f"{dest.location} has just been replaced. Run the command again.")
+        for split in [split for split in self._sources if split not in found]:
+            # It may have been packed by a command of its own.
+            if manifest := dest.packed(split, resuming=options.append or dest.workspace.has(split)):
+                found[split] = manifest
+        self._datasets = found
+        there = {split: source for split, source in self._sources.items() if split in found}
+        if options.append:
+            for split, source in there.items():
+                _check_labels(source, found[split], options.label_column)
+        elif any(found[s].origin.get("source") != each.fingerprint for s, each in there.items()):
+            self._sources = there  # the others are new, and not lost
+
+    def _finish(self, split: str, replacing: Sequence[str] = ()) -> PackedDataset:
+        old = self._datasets.get(split)
+        if old and self._options.repair:
+            names = tuple(Repair(self.context, self._sources[split], old).run())
+            return report(self._dest, old, "repaired" if names else "sound", repaired=names)
+        if old and not self._target:
+            return self._as_it_is(old)
+        build = self._build(split)
+        self._datasets[split] = manifest = build.run(replacing)
+        resized, status = build.resized, "packed"
+        if old:
+            status = "appended" if resized.samples else "nothing new"
+        added, changed = resized.samples if self._target else 0, tuple(build.changed)
+        more = {"added": added, "changed": changed, "resumed": resized.resumed}
+        return report(self._dest, manifest, status, **more)
+
+    def _build(self, split: str) -> Build:
+        source, datasets = self._sources[split], self._datasets
+        if self._target:
+            base = datasets.get(split)
+            origin = base.origin if base else self._origins[split]
+            return Build(self.context, source, origin, base, datasets.values())
+        earlier = [datasets[name] for name in self._sources if name in datasets]
+        if first := next((each for each in earlier if each.classes), None):
+            source = with_classes_of(first, source)
+        return Build(self.context, source, self._origins[split])
+
+    def _share_classes(self) -> None:
+        """A split that gained no sample gains the others' new classes all the same."""
+        for split, old in self._datasets.items():
+            classes, box_classes = shared_classes(old, self._datasets.values())
+            classes, box_classes = old.classes and classes, old.box_classes and box_classes
+            if (classes, box_classes) != (old.classes, old.box_classes):
+                new = dataclasses.replace(old, classes=classes, box_classes=box_classes)
+                self._dest.republish(new)
+                self._datasets[split] = new
+
+    def _as_it_is(self, manifest: Manifest) -> PackedDataset:
+        """A finished dataset, if its files are all there. `--repair` reads them too."""
+        store = self._dest.folder.child(manifest.origin["split"])
+        try:
+            Index(store, manifest)
+            whole = all(store.size(shard.name) == shard.size for shard in manifest.shards)
+            if manifest.original_sizes:
+                whole &= store.size(manifest.file(SIZES_NAME)) == manifest.samples * ENTRY_BYTES
+        except (OSError, DataError):
+            whole = False
+        if not whole:
+            raise DataError(
+                f"{store.location} was packed already, but files of it are missing or cut short. "
+                "Add --repair to rebuild them."
+            )
+        return report(self._dest, manifest, "already packed")
+
+    def _doubt_listing(self) -> bool:
+        """Warn of labels that are rarely meant. False if only reading tells them."""
+        sources = self._sources.values()
+        counts = [source.label_counts for source in sources if source.label_counts is not None]
+        if listed := len(counts) == len(sources):
+            self._doubt(counts, next((each.classes for each in sources if each.classes), ()))
+        return listed
+
+    def _doubt_packed(self, results: Iterable[PackedDataset]) -> None:
+        """The same warnings, from the samples that are new in DEST."""
+        counts, classes = [], list[str]()
+        for result in results:
+            index = Index(self._dest.folder.child(result.split), self._datasets[result.split])
+            counts.append(index.label_counts(result.samples - result.added if self._target else 0))
+            classes = max(classes, index.manifest.classes, key=len)
+        self._doubt(counts, classes)
+
+    def _doubt(self, counts: Sequence[Mapping[int, int]], classes: Sequence[str]) -> None:
+        """A dataset vouches for a source that has mostly its classes, or only one more."""
+        known: set[int | str] = set()
+        for split, each in self._target.manifests.items() if self._target else ():
+            numbered = self._appending and "cls" in each.fields and not each.classes
+            store = self._dest.folder.child(split)
+            known.update(Index(store, each).label_counts() if numbered else each.classes)
+        labels = {label for each in counts for label in each if label >= 0}
+        used = {classes[label] if classes else label for label in labels}
+        vouched = known and len(used - known) <= max(1, len(used & known))
+        if not (vouched or self._options.repair):
+            opened = self.context.opened
+            doubt_labels(counts, classes, opened.kind, opened.options, opened.title)
 
 
-def _as_it_is(dest: Destination, manifest: Manifest) -> PackedDataset:
-    """A finished dataset, if its files are all there. `--repair` reads them too."""
-    store = dest.folder.child(manifest.origin["split"])
-    try:
-        Index(store, manifest)
-        whole = all(store.size(shard.name) == shard.size for shard in manifest.shards)
-        if manifest.original_sizes:
-            whole &= store.size(manifest.file(SIZES_NAME)) == manifest.samples * ENTRY_BYTES
-    except (OSError, DataError):
-        whole = False
-    if not whole:
-        raise DataError(
-            f"{store.location} was packed already, but files of it are missing or cut short. "
-            "Add --repair to rebuild them."
+def _check_labels(source: Source, base: Manifest, label_column: str | None) -> None:
+    """Before any work, as an append cannot be taken back."""
+    if "cls" in base.fields and not source.labels_from and label_column != "none":
+        raise UsageError(
+            "The dataset has labels, and the source has none. Give the folder that holds the class "
+            "folders, or pass --label-column none to add samples without labels."
         )
-    return report(dest, manifest, "already packed")
 
 
 def _is_worth_ray(detected: Detected) -> bool:
     parts = [part for source in detected.splits.values() for part in source.parts]
     work = sum(part.size + (part.count or 0) * _BYTES_PER_ENTRY for part in parts)
-    open_ended = any(part.count is None and not part.portable for part in parts)
-    return (work >= _SMALL_JOB or open_ended) and usable_cores() > 1
+    return work >= _SMALL_JOB or any(part.count is None and not part.portable for part in parts)

@@ -1,4 +1,4 @@
-"""SOURCE as a pack sees it: found, listed, doubted, and watched for changes."""
+"""SOURCE as a pack sees it: found, listed, and watched for changes."""
 
 import contextlib
 import os
@@ -7,16 +7,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.format.index import Index
-from shardkit.format.manifest import read_manifest
 from shardkit.imaging.native import warn_if_slow
 from shardkit.packing.destination import Destination
-from shardkit.packing.options import PackOptions, origin_of
+from shardkit.packing.options import PackOptions
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
 from shardkit.sources.base import SourceOptions, warn
 from shardkit.sources.paths import size_and_time
-from shardkit.sources.rules.doubts import doubt_labels, doubt_listing
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
 
@@ -43,7 +40,7 @@ class OpenSource:
     def __init__(
         self, source: AnySource, dest: Destination, options: PackOptions, storage: StorageOptions
     ) -> None:
-        self._dest, self._options = dest, _source_options(options, dest)
+        self.options = _source_options(options, dest)
         self.title = title_of(source)
         self.landmark = Path(os.sep)  # a path that every worker must see
         if not isinstance(source, str | os.PathLike):
@@ -52,35 +49,18 @@ class OpenSource:
                     "Samples from Python cannot repair a dataset. Pass overwrite=True."
                 )
             as_they_are = not (options.size or options.format)
-            self.detected = iterables.open_iterable(source, self._options, as_they_are)
+            self.detected = iterables.open_iterable(source, self.options, as_they_are)
         elif is_url(path := os.fspath(source)):
             # The options are DEST's first: one service's credentials must not go to another.
             ours = dest.path or dest.location.startswith(f"{split_urls(path)[0].scheme}:")
-            self.detected = open_source(path, self._options, storage if ours else None)
+            self.detected = open_source(path, self.options, storage if ours else None)
         else:
             path = os.path.expanduser(path)
             self.landmark = _landmark(path, dest)
-            self.detected = open_source(path, self._options)
-        self.kind, self.splits = self.detected.kind, self.detected.splits
-        self.origins = {
-            split: origin_of(split, each, self.kind, options) for split, each in self.splits.items()
-        }
+            self.detected = open_source(path, self.options)
+        self.kind = self.detected.kind
         warn_if_slow()
         self._warn_if_unused(options)
-
-    def doubt_listing(self) -> bool:
-        """Warn of labels that are rarely meant. False if only reading tells them."""
-        return doubt_listing(self.detected, self._options, self.title)
-
-    def doubt_packed(self) -> None:
-        """The same warnings, from the finished datasets."""
-        counts, classes = [], list[str]()
-        for split in self.splits:
-            store = self._dest.folder.child(split)
-            index = Index(store, read_manifest(store))
-            counts.append(index.label_counts())
-            classes = classes or index.manifest.classes
-        doubt_labels(counts, classes, self.kind, self._options, self.title)
 
     @contextlib.contextmanager
     def at_rest(self, workspace: Workspace) -> Iterator[None]:
@@ -97,10 +77,11 @@ class OpenSource:
                     ) from None
 
     def _warn_if_unused(self, options: PackOptions) -> None:
-        boxes = any(source.boxes_from for source in self.splits.values())
+        sources = self.detected.splits.values()
+        boxes = any(source.boxes_from for source in sources)
         if options.box_classes and not boxes:
             warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
-        if options.drawn_on and not (boxes or any(s.masks_from for s in self.splits.values())):
+        if options.drawn_on and not (boxes or any(source.masks_from for source in sources)):
             warn("--drawn-on has no effect, as there are no masks or boxes.")
 
 

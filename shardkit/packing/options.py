@@ -117,58 +117,60 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
-def with_markers_of(earlier: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
-    """`origin`, for going on with what `earlier` began."""
-    merged = {**origin, _RESTART: earlier.get(_RESTART)}
-    return {key: value for key, value in merged.items() if value is not None}
+def with_options_of(origin: Mapping[str, Any], options: PackOptions) -> PackOptions:
+    """`options`, with those that the dataset notes in their place."""
+    return dataclasses.replace(options, **_noted_options(origin))
 
 
-def change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
-    """How the origin `new` differs from `old`, as a clause."""
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """How the origin `new` differs from `old`: a clause for each option, and for "source"."""
     before = old["options"] if isinstance(old.get("options"), dict) else {}
     dropped = [name for name in _NOTED_IF_GIVEN if name not in new["options"]]
-    changes = [
-        f"{flag(name)} was {_show(before.get(name))} and is now {_show(value)}"
+    found = {
+        name: _was(name, before.get(name), value)
         for name, value in (new["options"] | dict.fromkeys(dropped)).items()
         if before.get(name) != value
-    ]
+    }
     if old.get("source") != new["source"]:
-        changes.append("the source has changed (its names, sizes or labels differ)")
+        found["source"] = "the source has changed (its names, sizes or labels differ)"
     elif old.get("stamp") != new.get("stamp"):
-        changes.append("the source has changed (files in it were modified)")
+        found["source"] = "the source has changed (files in it were modified)"
     if old.get("class_list") != new["class_list"]:
-        changes.append("the class list (--classes) has changed")
+        found["classes"] = "the class list (--classes) has changed"
     if old.get("box_class_list") != new.get("box_class_list"):
-        changes.append("the boxes' class list (--box-classes) has changed")
-    return "; ".join(changes) or None
+        found["box_classes"] = "the boxes' class list (--box-classes) has changed"
+    return found
 
 
 def with_own_options(
     given: Mapping[str, Any], origin: Mapping[str, Any], where: str
 ) -> PackOptions:
-    """The options for adding to a dataset: its own, where the `given` ones do not differ."""
-    noted = origin.get("options")
-    if not isinstance(noted, dict):
+    """For an append or a repair: the dataset's options, where the `given` ones do not differ."""
+    if not isinstance(origin.get("options"), dict):
         raise UsageError(
-            f"{where} was indexed and not packed, so nothing can be appended. Pack the new samples "
-            "apart, and join the two with `+`."
+            f"{where} was indexed and not packed, so it cannot be appended to or repaired. Pack "
+            "new samples apart, and join the two with `+`."
         )
-    names = ("format", *_NOTED, *_NOTED_OF_SOURCE, *_NOTED_IF_GIVEN)
-    own, given = check_values({name: noted.get(name) for name in names}), check_values(given)
+    own, given = _noted_options(origin), check_values(given)
     # Another source may have other columns, and "none" says that it has no such column.
-    changes = [
-        f"{flag(name)} was {_show(value)} and is now {_show(given[name])}"
+    differences = [
+        _was(name, value, given[name])
         for name, value in own.items()
         if given.get(name, value) not in (value, "none")
     ]
-    if changes:
+    if differences:
         raise UsageError(
-            f"{where} was packed with other options: {'; '.join(changes)}. Leave them out, and "
+            f"{where} was packed with other options: {'; '.join(differences)}. Leave them out, and "
             "the dataset's own are taken."
         )
-    if noted.get("kind") in _KINDS_NEVER_DETECTED:
-        own["kind"] = noted["kind"]
+    if (kind := origin["options"].get("kind")) in _KINDS_NEVER_DETECTED:
+        own["kind"] = kind
     return make_options(own | given)
+
+
+def _noted_options(origin: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("format", *_NOTED, *_NOTED_OF_SOURCE, *_NOTED_IF_GIVEN)
+    return check_values({name: origin["options"].get(name) for name in names})
 
 
 def flag(name: str) -> str:
@@ -230,6 +232,10 @@ def _suggest(name: str) -> str:
     if close := difflib.get_close_matches(str(name), NAMES, 1):
         return f"Did you mean {close[0]!r}?"
     return f"The options are {', '.join(NAMES)}."
+
+
+def _was(name: str, old: object, new: object) -> str:
+    return f"{flag(name)} was {_show(old)} and is now {_show(new)}"
 
 
 def _show(value: object) -> str:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from shardkit.errors import ShardkitError
-from shardkit.packing.append import find_target
 from shardkit.packing.config import read_config
-from shardkit.packing.destination import Destination
+from shardkit.packing.destination import Destination, Target
 from shardkit.packing.job import run_job
 from shardkit.packing.opening import AnySource, Location, title_of
 from shardkit.packing.options import NAMES, make_options
@@ -33,8 +32,6 @@ def _with_config(function: Callable[Arguments, PackResult]) -> Callable[Argument
 
     @functools.wraps(function)
     def call(*arguments: Any, **given: Any) -> PackResult:
-        if given.pop("no_shuffle", False):
-            given["shuffle"] = False
         from_file = read_config(given["config"]) if given.get("config") else {}
         given |= {name: value for name, value in from_file.items() if given.get(name) is None}
         given = dict.fromkeys(NAMES) | given
@@ -122,12 +119,12 @@ def pack(
         config: Options in a TOML, YAML or JSON file. Arguments override it.
         progress: Whether to show progress. By default, on a terminal only.
         storage_options: fsspec's options, for a URL.
-        options: `no_shuffle=True` means `shuffle=False`. Any other name is a UsageError.
+        options: Any other name is a UsageError.
     """
     named = {name: value for name, value in locals().items() if name in NAMES}
     checked, destination = make_options(named | options), Destination(dest, storage_options)
     try:
-        if target := find_target(destination, checked, storage_options):
+        if target := Target.find(destination, checked, storage_options):
             checked = target.own_options(named)
         elif size is None and iterables.is_from_packed(source):
             checked = dataclasses.replace(checked, size=0)

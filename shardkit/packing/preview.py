@@ -1,23 +1,24 @@
 """What a pack would make of a source, from its listing and a few of its samples."""
 
+import dataclasses
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
-from shardkit.format.shard import StoredImage
-from shardkit.imaging.convert import BadImage
-from shardkit.packing.annotate import annotate, describe_doubts
+from shardkit.packing.annotate import describe_doubts
+from shardkit.packing.build import Build
 from shardkit.packing.gather import LABEL_BYTES
-from shardkit.packing.options import PackOptions
-from shardkit.packing.runs import Notes
-from shardkit.packing.transcode import transcode
+from shardkit.packing.resize import ResizeSettings, convert
+from shardkit.packing.runs import Notes, PackedSample
+from shardkit.packing.sifting import KnownItem
 from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread, warn
 from shardkit.sources.files import SkipsPart
 from shardkit.text import byte_size, columns, counted, printable
@@ -115,41 +116,70 @@ def summary(detected: Detected) -> str:
     return "\n".join(map(printable, lines))
 
 
-def preview(detected: Detected, options: PackOptions, warnings: list[str]) -> PackPreview:
-    classes = next((list(each.classes) for each in detected.splits.values() if each.classes), [])
+def preview(
+    detected: Detected, settings: Mapping[str, ResizeSettings], additions: list[AdditionPreview]
+) -> PackPreview:
+    """Without its warnings, which are raised. `settings` are each split's."""
     sources, notes = detected.splits, Notes()
-    splits = [_preview(name, each, classes, options, notes) for name, each in sources.items()]
-    for message in (doubts := describe_doubts(notes.doubts)):
-        warn(message)
-    box_classes: list[str] = next(
-        (each.box_classes for each in sources.values() if each.box_classes), []
+    classes = next((list(each.classes) for each in sources.values() if each.classes), [])
+    box_classes = next(
+        (list(each.box_classes) for each in sources.values() if each.box_classes), []
     )
-    found = detected.kind, detected.description, classes, splits
-    return PackPreview(*found, warnings + doubts, list(box_classes))
+    splits = [_preview(name, sources[name], classes, settings[name], notes) for name in sources]
+    for message in describe_doubts(notes.doubts):
+        warn(message)
+    return PackPreview(
+        detected.kind, detected.description, classes, splits, [], box_classes, additions
+    )
+
+
+def preview_addition(build: Build) -> tuple[Source, AdditionPreview]:
+    """Sift the whole source, and decode nothing. The source that returns stands for what is new."""
+    examples, skips, counts, may_differ = _Examples(), list[Skip](), Counter[Any](), 0
+    with build.sifted() as source:
+        for entry in (entry for part in source.parts for entry in part.read()):
+            if isinstance(entry, Skip):
+                skips.append(entry)
+            elif isinstance(entry, KnownItem):
+                may_differ += 1
+            else:
+                counts[NO_LABEL if entry.label is None else entry.label] += 1
+                examples.items += [entry] * (len(examples.items) < _ENTRIES)
+    labels = build.labels.labels
+    classes, _ = labels.finish([name for name in counts if isinstance(name, str)], NO_LABEL)
+    gained = classes[len(labels.known) :] if counts else []
+    known = may_differ + (build.filter.dropped if build.filter else 0)
+    parts = [examples, SkipsPart(skips)]
+    new = dataclasses.replace(source, parts=parts, label_counts=counts, classes=classes)
+    return new, AdditionPreview(build.store.location, counts.total(), known, may_differ, gained)
+
+
+class _Examples(Part):
+    identity, size, count = "", 0, None
+
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+
+    def read(self, start: int = 0) -> Iterator[Item]:
+        return iter(self.items[start:])
 
 
 def _preview(
-    split: str, source: Source, classes: list[str], options: PackOptions, notes: Notes
+    split: str, source: Source, classes: list[str], settings: ResizeSettings, all_notes: Notes
 ) -> SplitPreview:
     parts = spread(_sample_parts(source), _PARTS)
     firsts = [list(itertools.islice(part.read(), _ENTRIES)) for part in parts]
     entries = [entry for row in itertools.zip_longest(*firsts) for entry in row if entry]
     items = [entry for entry in entries if isinstance(entry, Item)]
-    skips = _known_skips(source) + [entry for entry in entries if isinstance(entry, Skip)]
-    sizes, examples = [], []
-    for item in items:
-        moved: dict[str, bytes] = {}
-        try:
-            image = _stored_image(item, options.format or source.default_format, options)
-            doubts: set[str] = set()
-            moved = annotate(item, image, options.drawn_on, doubts.add)
-            for key in doubts:
-                notes.doubt(key, item.title or item.name)
-            members = image.data, *item.fields.values(), *moved.values()
-            sizes.append(_tar_size(members) + LABEL_BYTES * (item.label is not None))
-        except BadImage as error:
-            skips.append(Skip(item.name, str(error)))
-        examples.append(_example(item, classes, moved, source.box_classes or []))
+    notes = Notes()
+    packed = {item.number: sample for item, sample in convert(entries, settings, notes)}
+    all_notes.add(notes)
+    sizes = [
+        _tar_size([each.image.data, *each.fields.values()]) + LABEL_BYTES * (each.label is not None)
+        for each in packed.values()
+    ]
+    box_classes = list(source.box_classes or ())
+    examples = [_example(item, packed.get(item.number), classes, box_classes) for item in items]
 
     samples = _count(source)
     if samples is None and all(len(each) < _ENTRIES for each in firsts) and len(parts) < _PARTS:
@@ -167,7 +197,7 @@ def _preview(
         source.captions_from,
         _class_counts(labels, classes),
         examples[:_SHOWN],
-        _by_reason(skips),
+        _by_reason(_known_skips(source) + notes.skips),
         likely * sum(sizes) // len(sizes) if sizes and likely else None,
         source.masks_from,
         source.boxes_from,
@@ -189,16 +219,6 @@ def _count(source: Source) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _stored_image(item: Item, format: str, options: PackOptions) -> StoredImage:
-    return transcode(
-        item.image,
-        size=options.size,
-        format=format,
-        quality=options.quality,
-        interpolation=options.interpolation,
-    )
-
-
 def _tar_size(members: Iterable[bytes | memoryview]) -> int:
     return sum(tar.stored_size(len(member)) for member in members)
 
@@ -218,17 +238,17 @@ def _class_counts(labels: Mapping[int | str | None, int], classes: list[str]) ->
 
 
 def _example(
-    item: Item, classes: list[str], moved: Mapping[str, bytes], box_classes: list[str]
+    item: Item, packed: PackedSample | None, classes: list[str], box_classes: list[str]
 ) -> SamplePreview:
     text = item.fields.get("txt", item.fields.get("caption"))
     caption = None if text is None else text.decode(errors="replace")[:_LONGEST_CAPTION]
     label = item.label if isinstance(item.label, int) and item.label != NO_LABEL else None
-    values = (
-        np.unique(decode_mask(moved[MASK]))[:_CLASSES_SHOWN].tolist() if MASK in moved else None
-    )
-    boxes = None
-    if BOXES in moved:
-        boxes = [_name(each, box_classes) or each for each in json.loads(moved[BOXES])["labels"]]
+    values = boxes = None
+    if packed and item.mask:
+        values = np.unique(decode_mask(packed.fields[MASK]))[:_CLASSES_SHOWN].tolist()
+    if packed and item.boxes:
+        labels = json.loads(packed.fields[BOXES])["labels"]
+        boxes = [_name(each, box_classes) or each for each in labels]
     return SamplePreview(item.name, label, _name(item.label, classes), caption, values, boxes)
 
 

@@ -1,179 +1,134 @@
-"""What `--repair` must rebuild in a finished dataset, and putting it in if it is the same."""
+"""`--repair`: a file is replaced only by one that has the manifest's checksums.
+
+The index says which samples a shard had, so those are found in the source by their keys. A damaged
+index has lost them, and is made by doing the last build again.
+"""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format.checking import check_dataset, raise_if_unavailable
+from shardkit.format.classes import ClassTable
 from shardkit.format.columns import COLUMNS_NAME, scan_columns, write_columns
 from shardkit.format.index import INDEX_NAME, Index
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, Shard
-from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME, decode_sizes, write_sizes
-from shardkit.format.shard import ShardIndex, stored_part, write_index
-from shardkit.packing.destination import Destination, shard_name
-from shardkit.packing.gather import Members, ShardPlan
-from shardkit.packing.result import PackedDataset, report
-from shardkit.packing.runs import Notes
-from shardkit.packing.stages import Stages
+from shardkit.format.manifest import Manifest
+from shardkit.format.original_sizes import SIZES_NAME
+from shardkit.packing.build import Build, BuildContext
+from shardkit.packing.gather import PlannedShard
+from shardkit.packing.labels import with_classes_of
+from shardkit.packing.sifting import ItemFilter, KeyTable, KnownItem, fingerprint
 from shardkit.packing.workspace import SplitWork
-from shardkit.progress import Progress
-from shardkit.sources.base import Source
-from shardkit.sources.labels import Labelling, number_box_names, number_seen
+from shardkit.sources.base import Item, Source
+
+_LIBRARIES = "the same versions of shardkit, Pillow and turbojpeg"
 
 
-def repair_split(source: Source, manifest: Manifest, stages: Stages) -> PackedDataset:
-    """The stages of a pack, for the samples of the damaged shards only."""
-    work = stages.dest.workspace.work_on(manifest.origin["split"], resumable=False)
-    repair = _Repair(stages.dest, work, manifest, stages.progress)
-    shards = []
-    if repair.wanted:
-        resized = stages.resize(source, manifest.origin, work, only=repair.key_ranges())
-        shards = stages.gather(resized, repair.plan(source, resized.notes), repair.wanted, work)
-    sizes = repair.replace_sizes(shards)  # first, as `replace` moves the shards away
-    names = (*repair.replace(shards), *sizes, *repair.replace_columns())
-    work.discard()
-    return report(stages.dest, manifest, "repaired" if names else "sound", repaired=names)
+class Repair:
+    def __init__(self, context: BuildContext, source: Source, manifest: Manifest) -> None:
+        boxes = source.box_classes or ClassTable(manifest.box_classes, of_boxes=True)
+        self._source = dataclasses.replace(with_classes_of(manifest, source), box_classes=boxes)
+        self._context, self._manifest, self._dest = context, manifest, context.dest
+        self._store = self._dest.folder.child(manifest.origin["split"])
+        self._rebuilt: list[str] = []
 
+    def run(self) -> list[str]:
+        """Returns the names of the files that were rebuilt."""
+        manifest, damaged = self._manifest, self._damaged()
+        tables = [manifest.file(name) for name in (INDEX_NAME, SIZES_NAME, COLUMNS_NAME)]
+        if lost := [name for name in tables[:2] if name in damaged]:
+            with self._work() as work:
+                self._redo_last_build(work, lost)
+                damaged = self._damaged()  # only a sound index tells which shards are
+                self._publish(work, sorted(damaged & work.file_names.keys()))
+        damaged.difference_update(self._rebuilt)
+        if shards := [n for n, name in enumerate(manifest.table.names) if name in damaged]:
+            with self._work() as work:
+                self._rebuild_shards(work, shards)
+        if tables[2] in damaged:
+            with self._work() as work:
+                with work.folder.writing(tables[2]) as file:
+                    columns = scan_columns(Index(self._store, manifest), lambda _: None)
+                    write_columns(file, manifest.index.sha256, columns)
+                self._publish(work, tables[2:])
+        return [name for name in [*manifest.table.names, *tables] if name in self._rebuilt]
 
-def rebuild_columns(dest: Destination, work: SplitWork, manifest: Manifest) -> str:
-    """From the shards, which must be sound. Returns the file's name."""
-    name, index = manifest.file(COLUMNS_NAME), Index(dest.folder.child(work.split), manifest)
-    with work.folder.writing(name) as file:
-        write_columns(file, manifest.index.sha256, scan_columns(index, lambda _: None))
-    dest.publish(work, [name])
-    return name
+    def _damaged(self) -> set[str]:
+        label = f"Checking {self._manifest.origin['split']}".rstrip()
+        with self._context.progress.bar(label, self._manifest.size, "B") as bar:
+            result = check_dataset(self._store, self._manifest, bar.update)
+        return {file.name for file in result.damaged}
 
+    @contextlib.contextmanager
+    def _work(self) -> Iterator[SplitWork]:
+        work = self._dest.workspace.work_on(self._manifest.origin["split"], resumable=False)
+        yield work
+        work.discard()
 
-class _Repair:
-    """Making one checks the dataset."""
+    def _build(self, base: Manifest | None) -> Build:
+        return Build(self._context, self._source, self._manifest.origin, base, [self._manifest])
 
-    def __init__(
-        self, dest: Destination, work: SplitWork, manifest: Manifest, progress: Progress
-    ) -> None:
-        self._dest, self._work, self._manifest = dest, work, manifest
-        self._store = dest.folder.child(work.split)
-        with progress.bar(work.label("Checking"), manifest.size, "B") as bar:
-            result = check_dataset(self._store, manifest, bar.update)
-        names = [file.name for file in result.damaged]
-        self._damaged = [name for name in names if name not in (COLUMNS_NAME, SIZES_NAME)]
-        self._columns_damaged, self._sizes_damaged = COLUMNS_NAME in names, SIZES_NAME in names
-        wanted = {n for n, shard in enumerate(manifest.shards) if shard.name in self._damaged}
-        if INDEX_NAME in self._damaged:  # a shard's part of it comes only from packing the shard
-            wanted |= {number for number, part in enumerate(self._old_parts()) if part is None}
-        if self._sizes_damaged:  # and so do its original sizes
-            wanted |= {number for number, part in enumerate(self._old_sizes()) if part is None}
-        self.wanted = sorted(wanted)  # the shards to pack again
-
-    def key_ranges(self) -> tuple[int, ...]:
-        """Of the wanted shards' samples: start, stop, start..."""
-        edges = [*self._first_keys(), 2**64]
-        return tuple(edge for number in self.wanted for edge in edges[number : number + 2])
-
-    def plan(self, source: Source, notes: Notes) -> ShardPlan:
-        """The plan of the first pack."""
-        manifest = self._manifest
-        fields = [name for name in manifest.fields[1:] if name != "cls"]
-        if not notes.fields <= set(fields):
-            raise self._not_the_same()
-        labelling = number_seen(notes.label_names, source.classes or manifest.classes or None)
-        names = manifest.box_classes
-        boxes = Labelling(names, number_box_names(notes.box_names, names, "The source"))
-        members = Members(labelling, "cls" in manifest.fields, fields, boxes)
-        return ShardPlan(self._first_keys(), [shard.samples for shard in manifest.shards], members)
-
-    def replace(self, rebuilt: list[Shard]) -> list[str]:
-        """`rebuilt` are the wanted shards. Returns the names of the files that were replaced."""
-        if not self._damaged:
-            return []
-        work, manifest = self._work, self._manifest
-        if rebuilt != [manifest.shards[number] for number in self.wanted]:
-            raise self._not_the_same()
-        new, wanted = work.index_parts(rebuilt), set(self.wanted)
-        parts = (next(new) if n in wanted else old for n, old in enumerate(self._old_parts()))
-        # The index holds every sample's checksum, so the same index means the same shards.
-        with work.folder.writing(INDEX_NAME) as file:
-            if write_index(file, manifest.shards, map(self._present, parts)) != manifest.index:
-                raise self._not_the_same()
-        if INDEX_NAME not in self._damaged:
-            self._dest.publish(work, self._damaged)
-            return self._damaged
-        self._dest.publish(work, [INDEX_NAME])
-        # Only with a sound index can we tell which of the wanted shards are damaged themselves.
-        names = [file.name for file in check_dataset(self._store, manifest, only=wanted).damaged]
+    def _publish(self, work: SplitWork, names: list[str]) -> None:
         self._dest.publish(work, names)
-        return [*names, INDEX_NAME]
+        self._rebuilt += names
 
-    def replace_sizes(self, rebuilt: list[Shard]) -> list[str]:
-        if not self._sizes_damaged:
-            return []
-        new, wanted = self._work.index_parts(rebuilt), set(self.wanted)
-        parts = (
-            next(new).original_sizes if number in wanted else old
-            for number, old in enumerate(self._old_sizes())
-        )
-        with self._work.folder.writing(SIZES_NAME) as file:
-            present = (part for part in parts if part is not None)
-            digest = write_sizes(file, self._manifest.index.sha256, present)
-        if digest != self._manifest.original_sizes:
-            raise self._not_the_same()
-        self._dest.publish(self._work, [SIZES_NAME])
-        return [SIZES_NAME]
+    def _redo_last_build(self, work: SplitWork, names: list[str]) -> None:
+        manifest, base, made = self._manifest, None, None
+        if manifest.earlier:
+            *earlier, last = manifest.earlier
+            as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
+            base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
+        try:
+            (build := self._build(base)).resize(work)
+            made = build.write_shards(work)[0] if build.resized.samples else None
+        except DataError as error:  # the index before it is gone too
+            raise_if_unavailable(error)
+        same = made and made.index == manifest.index
+        if not (made and same and manifest.original_sizes in ("", made.original_sizes)):
+            needed = "last append and the index from before it" if base else "first pack"
+            raise ShardkitError(
+                f"Cannot repair {self._store.describe(names[0])}: that takes the source of the "
+                f"{needed}, unchanged, and {_LIBRARIES}. Restore those or this file, or pack "
+                "again with --overwrite."
+            )
+        self._publish(work, names)
 
-    def replace_columns(self) -> list[str]:
-        """Once `replace` has made the shards sound."""
-        if not self._columns_damaged:
-            return []
-        return [rebuild_columns(self._dest, self._work, self._manifest)]
+    def _rebuild_shards(self, work: SplitWork, shards: list[int]) -> None:
+        """Those whose samples the source has. Raises for the others."""
+        index, build = Index(self._store, self._manifest), self._build(None)
+        keys, starts, seen = KeyTable(index), index.shard_starts.tolist(), set[int]()
+        missing = np.zeros(index.samples, bool)
+        for shard in shards:
+            missing[starts[shard] : starts[shard + 1]] = True
 
-    def _first_keys(self) -> list[int]:
-        shards = self._manifest.shards
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            keys = [int(key, 16) for key in self._manifest.origin["first_keys"]]
-            named = [shard.name for shard in shards] == list(map(shard_name, range(len(keys))))
-            if named and [0, *keys, 2**64] == sorted([0, *keys, 2**64]):
-                return keys
-        raise DataError(
-            f"{self._store.describe(MANIFEST_NAME)} does not say how its shards were cut, so they "
-            "cannot be rebuilt one by one. Pack again with --overwrite."
-        )
+        def select(item: Item) -> Item | None:
+            if not (wanted := [each for each in keys.with_key(item.name) if missing[each.number]]):
+                return None
+            if (mark := fingerprint(item)) in seen:
+                return None
+            seen.add(mark)
+            item = build.labels.item(dataclasses.replace(item, label=None))
+            return KnownItem.of(build.labels.as_stored(item), wanted, mark, restores=True)
 
-    def _old_parts(self) -> Iterator[ShardIndex | None]:
-        """Each shard's part of the index as the packer made it, or None where it is damaged."""
-        index, first = None, 0
-        for shard in self._manifest.shards:
-            try:
-                index = index or Index(self._store, self._manifest)
-                yield stored_part(index, first, first + shard.samples)
-            except DataError as error:
-                raise_if_unavailable(error)  # the server's fault: no reason to pack again
-                yield None
-            first += shard.samples
-
-    def _old_sizes(self) -> Iterator[np.ndarray | None]:
-        """Each shard's original sizes, or None where they are damaged."""
-        first = 0
-        for shard in self._manifest.shards:
-            try:
-                data = self._store.read(
-                    SIZES_NAME, first * ENTRY_BYTES, shard.samples * ENTRY_BYTES
-                )
-                yield decode_sizes(data, first, self._manifest.index.sha256)
-            except (OSError, ValueError) as error:
-                raise_if_unavailable(error)
-                yield None
-            first += shard.samples
-
-    def _present(self, part: ShardIndex | None) -> ShardIndex:
-        if part is None:
-            where = self._store.describe(INDEX_NAME)
-            raise DataError(f"{where} changed while it was being repaired. Run the repair again.")
-        return part
-
-    def _not_the_same(self) -> ShardkitError:
-        return ShardkitError(
-            f"Cannot repair {self._store.location}: the source no longer gives the bytes that were "
-            "packed, so nothing was replaced. Its files, or the versions of shardkit, Pillow or "
-            "turbojpeg, have changed. Restore them, or pack again with --overwrite."
-        )
+        build.filter = ItemFilter(select)
+        build.resize(work)
+        for run in build.resized.runs:
+            missing[run.table["key"]] = False
+        plan = []
+        for shard in shards:
+            first, stop = starts[shard : shard + 2]
+            if not missing[first:stop].any():
+                name = self._manifest.table.names[shard]
+                plan.append(PlannedShard(name, first, first, stop - 1, keys.schema(first)))
+        self._publish(work, [shard.name for shard in build.gather(work, plan)])
+        if missing.any():
+            so_far = f" Rebuilt so far: {', '.join(self._rebuilt)}." if self._rebuilt else ""
+            raise ShardkitError(
+                f"Cannot repair {index.describe(int(missing.argmax()))}: the source no longer "
+                "gives the bytes that were packed. Run the repair with the source that this shard "
+                f"came from and {_LIBRARIES}, or pack again with --overwrite.{so_far}"
+            )

@@ -1,6 +1,5 @@
 """The first stage: the source, read in storage order, becomes sorted runs of finished samples."""
 
-import bisect
 import dataclasses
 import hashlib
 import os
@@ -14,12 +13,11 @@ from shardkit.format import tar
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
-from shardkit.imaging.encode import RESTART_MCUS
 from shardkit.packing.annotate import annotate
 from shardkit.packing.batches import Span, batches, join_covers, single_entries
-from shardkit.packing.fingerprints import fingerprint
 from shardkit.packing.options import PackOptions
-from shardkit.packing.runs import Notes, Resized, Row, Run, encode_sample, write_run
+from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
+from shardkit.packing.sifting import KnownItem, fingerprint
 from shardkit.packing.transcode import as_stored, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
@@ -52,26 +50,21 @@ class SortKeys:
 class ResizeSettings:
     """All that a worker needs to know besides its batch."""
 
-    options: PackOptions
-    format: str
-    keys: SortKeys
-    folder: Folder  # for the runs
+    options: PackOptions  # the dataset's own, with its format
     landmark: Path  # of the source: every worker must be able to see it
-    only: tuple[int, ...] = (0,)  # the edges of the ranges of keys to pack: start, stop, start...
-    restart_mcus: int | None = RESTART_MCUS
+    restart_mcus: int | None
 
 
 def resize(
     source: Source,
     settings: ResizeSettings,
+    resized: Resized,
     work: SplitWork,
     pool: WorkerPool,
     progress: Progress,
-    watch: Callable[[Resized], None],
-    task_type: "type[ResizeTask]",
-) -> Resized:
-    """Carry on from the runs in `work`. `watch` is called after each new run, and may raise."""
-    resized = Resized()
+    watch: Callable[[], None],
+) -> None:
+    """Fill `resized`, carrying on from the runs in `work`. `watch` follows each new run."""
     for run in work.runs({part.identity for part in source.parts}):
         resized.add(run)
     resized.resumed = resized.samples
@@ -79,15 +72,14 @@ def resize(
         progress.say(f"Carrying on: {resized.resumed:,} images are done already.")
     read_ahead = pool.is_parallel and not settings.options.workers_read
     left = batches(source.parts, list(resized.notes.covers), pool, read_ahead=read_ahead)
-    tasks = (task_type(batch, settings) for batch in left)
-    done = resized.samples + len(resized.notes.skips)
-    with progress.bar(work.label("Resizing"), expected_entries(source), " files", done) as bar:
+    tasks = (ResizeTask(batch, settings, work.folder) for batch in left)
+    total = expected_entries(source)
+    with progress.bar(work.label("Resizing"), total, " files", resized.entries) as bar:
         for task, run in pool.run(tasks, divide=ResizeTask.divide):
             work.check_lock()
             resized.add(run)
             bar.update(sum(span.count for span in task.batch))
-            watch(resized)
-    return resized
+            watch()
 
 
 def expected_entries(source: Source) -> int | None:
@@ -101,9 +93,10 @@ class ResizeTask:
 
     batch: list[Span]
     settings: ResizeSettings
+    folder: Folder  # for the run
 
     def __call__(self) -> Run:
-        folder = self.settings.folder
+        folder, options = self.folder, self.settings.options
         shared = [Path(folder.location)] if isinstance(folder, LocalStore) else []
         for path in (self.settings.landmark, *shared):
             if not os.path.exists(path):
@@ -114,12 +107,14 @@ class ResizeTask:
         notes = Notes(join_covers(span.cover for span in self.batch))
         notes.source_bytes = sum(span.size for span in self.batch)
         rows: list[Row] = []
+        keys = SortKeys.of(options.shuffle, options.seed)
         for group in _groups(entry for span in self.batch for entry in span.entries()):
-            # A stage at a time: between two decodes, Python runs on cold caches, far more slowly.
-            items = [item for entry in group if (item := self._admit(entry, notes))]
-            images = [self._transcode(item, notes) for item in items]
-            pairs = zip(items, images, strict=True)
-            rows += filter(None, (self._row(item, image, notes) for item, image in pairs if image))
+            new = [entry for entry in group if not isinstance(entry, KnownItem)]
+            for item, sample in convert(new, self.settings, notes):
+                notes.fingerprints.append(f"{fingerprint(item):016x}")
+                rows.append(_row(keys.key(item.number), sample))
+            for entry in group:
+                rows += self._compare(entry, notes) if isinstance(entry, KnownItem) else ()
         notes.fingerprints = ["".join(notes.fingerprints)]
         rows.sort(key=lambda row: row[0])
         return write_run(folder, rows, notes)
@@ -130,86 +125,111 @@ class ResizeTask:
         if sum(span.count for span in spans) > 1:
             step = -(-len(spans) // 8)
             for start in range(0, len(spans), step):
-                yield type(self)(spans[start : start + step], self.settings)
+                yield dataclasses.replace(self, batch=spans[start : start + step])
         elif any(isinstance(entry, Item) for span in spans for entry in span.entries()):
-            yield type(self)([_as_crashed(span) for span in spans], self.settings)
+            yield dataclasses.replace(self, batch=[_as_crashed(span) for span in spans])
         else:
             raise ShardkitError(
                 "Ray's workers die even on tasks without images. If memory is short, lower "
                 "--workers. The same command carries on from the finished work."
             )
 
-    def _admit(self, entry: Item | Skip, notes: Notes) -> Item | None:
-        if isinstance(entry, Skip):
-            notes.skips.append(entry)
-            return None
-        if isinstance(entry.label, str):
-            notes.label_names.add(entry.label)
-        if flaw := _flaw(entry):
-            notes.skips.append(Skip((entry.title or entry.name)[:1000], flaw))
-            return None
-        wanted = bisect.bisect(self.settings.only, self.settings.keys.key(entry.number)) % 2
-        return entry if wanted else None
+    def _compare(self, item: KnownItem, notes: Notes) -> list[Row]:
+        """Returns the stored samples that it restores, whose keys are their numbers."""
+        made = convert([item], self.settings, Notes()) if item.candidates else []
+        same = [(each, new) for _, new in made for each in item.candidates if each.equals(new)]
+        if not same:
+            notes.changed.append(item.name)
+            return []
+        notes.fingerprints.append(f"{item.fingerprint:016x}")  # the next append need not decode it
+        rows = (_row(each.number, new._replace(label=each.label)) for each, new in same)
+        return list(rows) if item.restores else []
 
-    def _transcode(self, item: Item, notes: Notes) -> StoredImage | None:
-        options = self.settings.options
+
+def convert(
+    entries: Iterable[Item | Skip], settings: ResizeSettings, notes: Notes
+) -> list[tuple[Item, PackedSample]]:
+    """The good items as they are to be stored. The others become skips in `notes`."""
+    # A stage at a time: between two decodes, Python runs on cold caches, far more slowly.
+    items = [item for entry in entries if (item := _admit(entry, notes))]
+    images = [_transcode(item, settings, notes) for item in items]
+    samples = []
+    for item, image in zip(items, images, strict=True):
         try:
-            if item.stored_as:
-                return as_stored(item.image, item.stored_as)
-            return transcode(
-                item.image,
-                size=options.size,
-                format=self.settings.format,
-                quality=options.quality,
-                interpolation=options.interpolation,
-                restart_mcus=self.settings.restart_mcus,
-            )
-        except MemoryError:
-            raise ShardkitError(
-                f"There is not enough memory to decode {item.name}. With more, or with fewer "
-                "--workers, the same command carries on from the finished work."
-            ) from None
+            samples += [(item, _sample(item, image, settings, notes))] if image else []
         except BadImage as error:
             notes.skips.append(Skip(item.title or item.name, str(error)))
-            return None
+    return samples
 
-    def _row(self, item: Item, image: StoredImage, notes: Notes) -> Row | None:
-        try:
-            moved = (
-                self._annotate(item, image, notes) if item.fields or item.mask or item.boxes else {}
-            )
-        except BadImage as error:
-            notes.skips.append(Skip(item.title or item.name, str(error)))
-            return None
-        if item.original_size:
-            image = dataclasses.replace(image, original=item.original_size)
-        fields = {
-            f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
-            for name, data in item.fields.items()
-        } | moved
-        notes.fields.update(fields)
-        notes.extensions.add(image.extension)
-        notes.fingerprints.append(f"{fingerprint(item):016x}")
-        if isinstance(item.label, int):
-            notes.top_label = max(notes.top_label, item.label)
-        blobs = [image.data, *fields.values()]
-        payload = sum(tar.stored_size(len(blob)) - tar.BLOCK for blob in blobs)
-        key = self.settings.keys.key(item.number)
-        return key, payload, encode_sample(item.name, item.label, image, fields)
 
-    def _annotate(self, item: Item, image: StoredImage, notes: Notes) -> dict[str, bytes]:
+def _admit(entry: Item | Skip, notes: Notes) -> Item | None:
+    if isinstance(entry, Skip):
+        notes.skips.append(entry)
+        return None
+    if isinstance(entry.label, str):
+        notes.label_names.add(entry.label)
+    if flaw := _flaw(entry):
+        notes.skips.append(Skip((entry.title or entry.name)[:1000], flaw))
+        return None
+    return entry
+
+
+def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
+    options = settings.options
+    assert options.format
+    try:
+        if item.stored_as:
+            return as_stored(item.image, item.stored_as)
+        return transcode(
+            item.image,
+            size=options.size,
+            format=options.format,
+            quality=options.quality,
+            interpolation=options.interpolation,
+            restart_mcus=settings.restart_mcus,
+        )
+    except MemoryError:
+        raise ShardkitError(
+            f"There is not enough memory to decode {item.name}. With more, or with fewer "
+            "--workers, the same command carries on from the finished work."
+        ) from None
+    except BadImage as error:
+        notes.skips.append(Skip(item.title or item.name, str(error)))
+        return None
+
+
+def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
+    """Raises BadImage for a bad mask or box."""
+    moved: dict[str, bytes] = {}
+    if item.fields or item.mask or item.boxes:
         doubts: set[str] = set()
-        members = annotate(item, image, self.settings.options.drawn_on, doubts.add)
+        moved = annotate(item, image, settings.options.drawn_on, doubts.add)
         for kind in doubts:
             notes.doubt(kind, item.title or item.name)
-        for member in members:
-            notes.count_annotation(member)
-        for label in item.boxes.labels if item.boxes else ():
-            if isinstance(label, str):
-                notes.box_names.add(label)
-            else:
-                notes.top_box_label = max(notes.top_box_label, label)
-        return members
+    for member in moved:
+        notes.count_annotation(member)
+    for label in item.boxes.labels if item.boxes else ():
+        if isinstance(label, str):
+            notes.box_names.add(label)
+        else:
+            notes.top_box_label = max(notes.top_box_label, label)
+    if isinstance(item.label, int):
+        notes.top_label = max(notes.top_label, item.label)
+    if item.original_size:
+        image = dataclasses.replace(image, original=item.original_size)
+    fields = {
+        f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
+        for name, data in item.fields.items()
+    } | moved
+    notes.fields.update(fields)
+    notes.extensions.add(image.extension)
+    return PackedSample(item.name, item.label, image, fields)
+
+
+def _row(key: int, sample: PackedSample) -> Row:
+    blobs = [sample.image.data, *sample.fields.values()]
+    payload = sum(tar.stored_size(len(blob)) - tar.BLOCK for blob in blobs)
+    return key, payload, encode_sample(sample)
 
 
 def _groups(entries: Iterable[Item | Skip]) -> Iterator[list[Item | Skip]]:

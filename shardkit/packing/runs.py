@@ -8,10 +8,12 @@ import dataclasses
 import heapq
 import itertools
 import json
+import operator
 import secrets
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +29,18 @@ from shardkit.storage.store import ShortRead
 ROW = np.dtype([("key", "<u8"), ("size", "<u4"), ("payload", "<u4"), ("checksum", "<u4")])
 _FOOTER = struct.Struct("<QQI")  # rows, bytes of notes, checksum of both sections
 _READ_BYTES = 4 << 20
+_key = operator.itemgetter(0)
 
 Row = tuple[int, int, bytes | memoryview]  # key, payload, encoded sample
+
+
+class PackedSample(NamedTuple):
+    """Ready for a shard, but for the labels that are still names."""
+
+    name: str
+    label: int | str | None
+    image: StoredImage
+    fields: Mapping[str, bytes]
 
 
 @dataclass
@@ -38,6 +50,7 @@ class Notes:
     covers: list[tuple[str, int, int]] = field(default_factory=list)  # part, start, stop
     source_bytes: int = 0
     skips: list[Skip] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)  # keys that the base has with other content
     label_names: set[str] = field(default_factory=set)
     top_label: int = -1  # the highest integer label
     extensions: set[str] = field(default_factory=set)  # of the images
@@ -46,9 +59,8 @@ class Notes:
     box_names: set[str] = field(default_factory=set)
     top_box_label: int = -1
     fingerprints: list[str] = field(default_factory=list)  # of the samples, joined in any way
-    doubts: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # samples, and the first's name
+    # For each kind: how many samples, and the first one's name.
+    doubts: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def doubt(self, kind: str, name: str, count: int = 1) -> None:
         before, first = self.doubts.get(kind, (0, name))
@@ -61,6 +73,7 @@ class Notes:
         self.covers += other.covers
         self.source_bytes += other.source_bytes
         self.skips += other.skips
+        self.changed += other.changed
         self.label_names |= other.label_names
         self.top_label = max(self.top_label, other.top_label)
         self.extensions |= other.extensions
@@ -88,14 +101,19 @@ class Resized:
     runs: list[Run] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     samples: int = 0
-    errors: int = 0  # the skips that count toward `--max-errors`
+    bad: list[Skip] = field(default_factory=list)  # the skips that count toward `--max-errors`
+    excused: frozenset[Skip] = frozenset()  # a source that is appended again brings these again
     resumed: int = 0  # the samples that an earlier attempt had finished
 
     def add(self, run: Run) -> None:
         self.runs.append(run)
         self.notes.add(run.notes)
         self.samples += len(run.table)
-        self.errors += sum(skip.error for skip in run.notes.skips)
+        self.bad += [skip for skip in run.notes.skips if skip.error and skip not in self.excused]
+
+    @property
+    def entries(self) -> int:
+        return self.samples + len(self.notes.skips) + len(self.notes.changed)
 
 
 @dataclass(frozen=True)
@@ -111,18 +129,15 @@ class DamagedRun(ShardkitError):
     """Its argument is the run's name."""
 
 
-def encode_sample(
-    name: str, label: int | str | None, image: StoredImage, fields: Mapping[str, bytes]
-) -> bytes:
+def encode_sample(sample: PackedSample) -> bytes:
+    name, label, image, fields = sample
     sizes = {extension: len(data) for extension, data in fields.items()}
     picture = [image.extension, image.width, image.height, image.codec, image.original]
     head = json.dumps([name, label, sizes, *picture]).encode()
     return b"".join([len(head).to_bytes(4), head, *fields.values(), image.data])
 
 
-def decode_sample(
-    data: bytes | memoryview,
-) -> tuple[str, int | str | None, StoredImage, dict[str, bytes]]:
+def decode_sample(data: bytes | memoryview) -> PackedSample:
     position = 4 + int.from_bytes(data[:4])
     name, label, sizes, extension, width, height, codec, full = json.loads(bytes(data[4:position]))
     fields = {}
@@ -131,7 +146,7 @@ def decode_sample(
         position += size
     original = (full[0], full[1]) if full else None
     image = StoredImage(data[position:], extension, width, height, Codec(codec), original)
-    return name, label, image, fields
+    return PackedSample(name, label, image, fields)
 
 
 def write_run(folder: Folder, rows: Iterable[Row], notes: Notes, durable: bool = False) -> Run:
@@ -158,10 +173,7 @@ def load_run(folder: Folder, name: str) -> Run | None:
     tail = folder.read(name, start, end - start)
     if crc32(tail) != checksum:
         return None
-    noted = json.loads(tail[-text_size:])
-    if "annotations" not in noted:  # an earlier version's, which lacks the original sizes
-        return None
-    notes = Notes(**noted)
+    notes = Notes(**json.loads(tail[-text_size:]))
     notes.covers = [(part, first, stop) for part, first, stop in notes.covers]
     notes.skips = [Skip(**skip) for skip in vars(notes)["skips"]]
     notes.label_names, notes.fields = set(notes.label_names), set(notes.fields)
@@ -170,10 +182,11 @@ def load_run(folder: Folder, name: str) -> Run | None:
 
 
 def merged(folder: Folder, slices: Sequence[Slice]) -> Iterator[Row]:
-    """All the slices' samples by rising key, holding a few megabytes of each slice."""
+    """One sample for each key in the slices, by rising key, holding a few megabytes of each."""
     # Most slices take one read, so starting them together overlaps the waits for a bucket.
     streams = folder.each(_started, [_read(folder, piece) for piece in slices])
-    return heapq.merge(*streams, key=lambda row: row[0])
+    rows = heapq.merge(*streams, key=_key)
+    return (next(alike) for _, alike in itertools.groupby(rows, _key))
 
 
 def _started(rows: Iterator[Row]) -> Iterator[Row]:

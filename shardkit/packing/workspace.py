@@ -7,7 +7,8 @@
 
 Workers write here themselves, so with a bucket they need no shared disk. Those of a killed pack
 may live a little longer. They cannot touch a dataset, as only the driver publishes, nor another
-job's work, as JOB is a digest.
+job's work, as JOB is a digest. It also covers shardkit's code and the image libraries, so the work
+of another version is never found, and is done again.
 """
 
 import contextlib
@@ -31,12 +32,12 @@ from shardkit.sources.base import digest
 from shardkit.storage import Folder
 from shardkit.storage.local import UNFINISHED
 from shardkit.storage.store import Taken
+from shardkit.workers.build import this_build
 
 WORK_NAME = ".packing"
 _JOB_NAME = "job.json"
-_WORK_FOLDERS = ("work-", "split-", "scratch-")  # an older shardkit may have left the last two
 
-Job = dict[str, dict[str, Any]]  # each split's origin
+Origins = dict[str, dict[str, Any]]  # by split: what a job is to make
 APPENDED_TO = "onto"  # a key that only the origins of an append have
 
 
@@ -79,7 +80,7 @@ class Workspace:
     def exists(self) -> bool:
         return WORK_NAME in self._dest.entries()
 
-    def job(self) -> Job | None:
+    def job(self) -> Origins | None:
         """What `begin` was given, if it is unfinished."""
         job = None
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -92,7 +93,7 @@ class Workspace:
         )
         return job if whole else None
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Origins) -> None:
         self._remove_work(keep=None)
         self.scratch.make()
         self.folder.put(_JOB_NAME, json.dumps(job).encode())
@@ -113,12 +114,12 @@ class Workspace:
         above = self.folder.child(_folder_name(self.job())) if resumable else self.scratch
         return SplitWork(self, split, above.child(f"split-{split}"))
 
-    def _remove_work(self, keep: Job | None) -> None:
+    def _remove_work(self, keep: Origins | None) -> None:
         self.check_lock()
         for name in self.folder.entries():
             if name.endswith(UNFINISHED):
                 self.folder.remove(name)
-            elif name.startswith(_WORK_FOLDERS) and (not keep or name != _folder_name(keep)):
+            elif name.startswith("work-") and (not keep or name != _folder_name(keep)):
                 self.folder.child(name).remove_all()
 
 
@@ -237,5 +238,5 @@ class _ShardNote:
         return cls(file_name.decode(), plan, shard, index)
 
 
-def _folder_name(job: Job | None) -> str:
-    return f"work-{digest([json.dumps(job, sort_keys=True)])}"
+def _folder_name(job: Origins | None) -> str:
+    return f"work-{digest([json.dumps([job, this_build()], sort_keys=True)])}"

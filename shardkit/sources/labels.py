@@ -1,6 +1,6 @@
 """The labels of a source that may name its own classes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
@@ -34,22 +34,3 @@ class Numbering:
         if value not in self.places:
             raise ShardkitError(f"{where} has the label {value}, which the source gives no name.")
         return self.places[int(value)]
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """What the string labels of a source turned out to mean."""
-
-    classes: list[str]  # in label order; empty if the labels have no names
-    labels: Mapping[str, int]  # for every class, and every string label that was seen; -1 for none
-
-
-def number_seen(seen: Collection[str], classes: list[str] | None) -> Labelling:
-    """Number the string labels of Items, once every part has been read."""
-    table = classes if isinstance(classes, ClassTable) else ClassTable(classes or ())
-    table, labels = table.complete(seen)
-    return Labelling(list(table), {name: label for label, name in enumerate(table)} | labels)
-
-
-def number_box_names(used: Iterable[str], classes: Sequence[str], where: str) -> dict[str, int]:
-    return ClassTable(classes, of_boxes=True).match(used, where)

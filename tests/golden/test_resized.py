@@ -5,6 +5,7 @@ first pack, stopped after four pictures. Source i is `picture(132, 30, seed=i)`,
 a restart marker after each row of 7 MCUs. Never make these files again.
 """
 
+import dataclasses
 import io
 import os
 import shutil
@@ -14,6 +15,8 @@ import pytest
 from PIL import Image
 
 from shardkit import Dataset, pack
+from shardkit.format.manifest import read_manifest
+from shardkit.storage import LocalStore
 
 HERE = Path(__file__).parent / "resized"
 OPTIONS = {"size": 24, "shard_size": 12_000, "workers": 0}
@@ -56,16 +59,23 @@ def test_it_is_repaired(source, tmp_path, lost):
     assert files(dest) == files(HERE / "packed")
 
 
-def test_an_unfinished_pack_ends_as_it_began(source, tmp_path):
+def test_an_unfinished_pack_starts_again(source, tmp_path):
     dest = copy_of("unfinished", tmp_path)
-    assert pack(source, dest, **OPTIONS).datasets[0].resumed == 4
-    assert files(dest) == files(HERE / "packed")
+    assert pack(source, dest, **OPTIONS).datasets[0].resumed == 0
+    pack(source, tmp_path / "fresh", **OPTIONS)
+    assert files(dest) == files(tmp_path / "fresh")
 
 
-def test_it_grows_and_both_old_and_new_shards_are_repaired(source, tmp_path):
+def test_it_grows_as_it_did(tmp_path):
     dest = copy_of("packed", tmp_path)
     pack(HERE / "more", dest, append=True, workers=0)
-    assert files(dest) == files(HERE / "grown")
+    ours, stored = (read_manifest(LocalStore(each)) for each in (dest, HERE / "grown"))
+    assert dataclasses.replace(ours, origin=ours.origin | {"grown": True}) == stored
+    assert files(dest) | {"manifest.json": b""} == files(HERE / "grown") | {"manifest.json": b""}
+
+
+def test_both_old_and_new_shards_are_repaired(source, tmp_path):
+    dest = copy_of("grown", tmp_path)
     for lost, origin in [
         ("shard-000000.tar", source),
         ("shard-000002.tar", HERE / "more"),

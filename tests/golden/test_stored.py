@@ -99,9 +99,10 @@ def test_stored_splits_are_repaired_and_grow(tmp_path):
         lost.unlink()
     pack(source, dest, repair=True, workers=0)
     assert contents(dest) == contents(HERE / "splits")
-    shutil.copytree(source / "test/c", source / "val/c")
+    shutil.move(source / "test/c", source / "val/c")
+    (source / "test").rmdir()
     result = pack(source, dest, append=True, workers=0)
-    assert [each.added for each in result.datasets] == [0, 1, 0]
+    assert [each.added for each in result.datasets] == [0, 1]
     assert Dataset(dest / "val").column("n")[-1] == 7
 
 

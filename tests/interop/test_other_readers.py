@@ -15,7 +15,8 @@ from support.servers import s3_server
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.inspection.export import DEFAULT_READERS, export
-from shardkit.packing.index import IndexOptions, index_tars
+from shardkit.packing.index import index_tars
+from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
 from shardkit.storage import open_store
 
@@ -153,7 +154,7 @@ def test_dali_passes_over_what_an_index_left_out(tmp_path):
         for i in range(6):
             image = encode(picture(24, 24, i)) if i != 2 else b"bad"
             writer.write({"__key__": f"{'long name ' * 12}{i}", "jpg": image, "cls": i})
-    index_tars(str(tmp_path), IndexOptions(), QUIET)
+    index_tars(str(tmp_path), PackOptions(), QUIET)
     with pytest.warns(ShardkitWarning, match="leaves out"):
         export(open_store(tmp_path), DEFAULT_READERS, False, QUIET)
     assert dali_reads(tmp_path, ["jpg", "cls"]) == [sample.fields for sample in Dataset(tmp_path)]

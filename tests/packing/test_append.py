@@ -242,6 +242,19 @@ def test_splits_keep_one_list_of_classes(tmp_path):
     assert contents(dest) == before
 
 
+def test_a_split_that_was_packed_by_itself_grows_with_its_own_options(tmp_path):
+    source, dest = tmp_path / "in", tmp_path / "out"
+    class_folder(source / "train", 6)
+    class_folder(source / "val", 3, size=(50, 40))
+    pack(source, dest, **OPTIONS)
+    shutil.rmtree(dest / "val")
+    pack(source / "val", dest / "val", size=16, workers=0)
+    old = list(Dataset(dest / "val"))
+    append(write_files(source, {"val/cat/v.jpg": jpeg(70)}), dest)
+    *kept, new = Dataset(dest / "val")
+    assert (kept, len(new.image())) == (old, 16)
+
+
 def test_a_dataset_that_the_release_wrote(tmp_path):
     old = list(Dataset(shutil.copytree(RELEASED, dest := tmp_path / "out")))
     files = {each.key: each.fields["jpg"] for each in old[:3]} | {"c/big.jpg": jpeg(1, 600, 400)}
@@ -324,10 +337,11 @@ def test_an_unfinished_append_does_not_hinder_a_repair(source, dest, tmp_path, m
     monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
     interrupt_after(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
-        append(write_files(tmp_path / "week", WEEK), dest)
+        append(week := write_files(tmp_path / "week", WEEK), dest)
     (dest / "shard-000000.tar").unlink()
     pack(source, dest, repair=True, **OPTIONS)
-    assert contents(dest) == before
+    assert contents(dest).items() > before.items()
+    assert append(week, dest).resumed == 8
 
 
 def test_a_bucket_is_whole_after_a_stop_while_publishing(source, grown, tmp_path, monkeypatch):
@@ -402,11 +416,9 @@ def test_the_commands(source, dest):
     assert shardkit_command("export", dest, "--for", "open_clip").code == 0
     before = contents(dest)
     write_files(source, WEEK)
-    rehearsal = " ".join(
-        shardkit_command("pack", source, dest, "--append", "--dry-run").out.split()
-    )
-    assert "New samples 9 There already 12 New classes 1: ant" in rehearsal
-    assert "3 ant" in rehearsal
+    dry_run = " ".join(shardkit_command("pack", source, dest, "--append", "--dry-run").out.split())
+    assert "New samples 9 There already 12 New classes 1: ant" in dry_run
+    assert "3 ant" in dry_run
     assert contents(dest) == before
     done = run_pack(source, dest, "--append", "--workers", "1")
     assert f"Added 9 images to {dest}, which now has 21 images of 4 classes" in done.stdout

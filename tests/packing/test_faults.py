@@ -12,13 +12,13 @@ from sources.formats import datum, record, write_lmdb
 from sources.helpers import STACK, images, tar_bytes, write_files, zip_bytes
 
 from shardkit import Dataset, ShardkitError, pack
-from shardkit.packing import resize, stages
+from shardkit.packing import build, resize
 from shardkit.sources.volumes import folder
 from shardkit.sources.volumes.folder import FolderVolume
 
 
 def after_listing(monkeypatch, act):
-    monkeypatch.setattr(stages, "resize", lambda *given: (act(), resize.resize(*given))[1])
+    monkeypatch.setattr(build, "resize", lambda *given: (act(), resize.resize(*given))[1])
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,13 @@ from shardkit.format.record import Codec
 from shardkit.imaging.convert import decode_rgb
 from shardkit.inspection.verify import verify
 from shardkit.packing import index_scan
-from shardkit.packing.index import IndexOptions, index_tars
+from shardkit.packing.index import index_tars
+from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
 from shardkit.reading.dataset import index_of
 from shardkit.storage import open_store, stream
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pass --label-column none|.*like ids")
 
 PIXELS = picture(40, 32)
 JPEG = encode(PIXELS)
@@ -34,8 +37,8 @@ def short_reads(monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_BYTES", 3000)
 
 
-def index(source, **options):
-    return index_tars(str(source), IndexOptions(**options), Progress(False))
+def index(source, output=None, storage_options=None, **options):
+    return index_tars(str(source), PackOptions(**options), Progress(False), output, storage_options)
 
 
 def archive(members, format=tarfile.PAX_FORMAT):
@@ -189,7 +192,6 @@ def test_bad_samples_are_listed_and_left_out(tmp_path):
         "cut": ([("cut.jpg", JPEG[:-200])], "truncated"),
         "html": ([("html.jpg", b"<html>")], "HTML"),
         "bare": ([("bare.cls", b"1")], "no image"),
-        "word": ([("word.jpg", JPEG), ("word.cls", b"cat")], "not a whole number"),
         "link": ([("link.jpg", "0.jpg"), ("link.cls", b"1")], "link"),
         "apart": ([("apart.jpg", JPEG)], "not adjacent"),
         "cat": ([(f"cat.{i}.jpg", JPEG) for i in range(101)], "share the key"),
@@ -197,10 +199,10 @@ def test_bad_samples_are_listed_and_left_out(tmp_path):
     members = [m for i, (each, _) in enumerate(bad.values()) for m in each + good(i)]
     (tmp_path / "a.tar").write_bytes(archive([*members, ("apart.cls", b"3")]))
     (tmp_path / "b.tar").write_bytes(archive([("only.txt", b"no picture")]))
-    with pytest.raises(ShardkitError, match=r"--max-errors allows 2(.|\n)*a.tar/cut"):
+    with pytest.raises(ShardkitError, match=r"--max-errors allows 2(.|\n)*a.tar/apart"):
         index(tmp_path, max_errors=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "b.tar"]
-    assert (index(tmp_path)["skipped"], labels(tmp_path)) == (8, list(range(7)))
+    assert (index(tmp_path)["skipped"], labels(tmp_path)) == (7, list(range(6)))
     listed = skipped(tmp_path)
     assert all(reason in listed[f"a.tar/{key}"] for key, (_, reason) in bad.items())
 
@@ -226,7 +228,7 @@ def test_whatever_is_indexed_of_a_damaged_tar_can_be_read(tmp_path_factory, chan
     (folder / "a.tar").write_bytes(archive(good(7)))
     (folder / "b.tar").write_bytes(data)
     with warnings.catch_warnings(action="ignore"):
-        samples = index(folder)["samples"]
+        samples = index(folder, label_column="none")["samples"]  # a garbled label is an error
     assert len(labels(folder)) == samples
 
 
@@ -239,7 +241,7 @@ def test_columns_and_classes(shards, tmp_path):
     index(shards, label_column="txt", classes=str(tmp_path / "classes.txt"), overwrite=True)
     assert (labels(shards), Dataset(shards).classes[0]) == (list(range(30))[::-1], "caption 29")
     for column in "label_column", "image_column":
-        with pytest.raises(ShardkitError, match=r"no good sample(.|\n)*misspelt"):
+        with pytest.raises(ShardkitError, match="misspelt"):
             index(shards, **{column: "misspelt"}, overwrite=True)
     assert len(Dataset(shards)) == 30
 

@@ -127,7 +127,7 @@ def test_every_option_is_a_typed_keyword_with_its_default():
 def test_an_argument_overrides_a_config_even_with_the_default_value(tmp_path):
     source, config = class_folder(tmp_path / "source", 3), tmp_path / "pack.toml"
     config.write_text("size = 20\nquality = 50\nseed = 7")
-    result = pack(source, tmp_path / "out", config=config, size=256, seed=None, no_shuffle=True)
+    result = pack(source, tmp_path / "out", config=config, size=256, seed=None, shuffle=False)
     options = json.loads((tmp_path / "out/manifest.json").read_text())["origin"]["options"]
     assert [options[name] for name in ("size", "quality", "seed", "shuffle")] == [256, 50, 7, False]
     assert isinstance(result, PackResult)

@@ -25,6 +25,7 @@ from packing.support import (
 from PIL import Image
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, pack
+from shardkit.format.classes import ClassTable
 from shardkit.packing import batches, gather
 from shardkit.packing.gather import cut_shards
 from shardkit.packing.resize import SortKeys
@@ -89,7 +90,7 @@ def test_the_order_follows_the_seed_or_the_source(source, tmp_path):
 
 
 def test_the_shuffle_never_changes():
-    """Repairing an old dataset depends on it."""
+    """Repairing an old dataset's index depends on it."""
     assert sorted(range(10), key=SortKeys.of(True, 0).key) == [3, 8, 2, 5, 1, 0, 4, 7, 9, 6]
 
 
@@ -167,7 +168,7 @@ def test_raw_pixels_are_kept_lossless_and_no_labels_means_no_cls(dest, monkeypat
 
 
 def test_a_label_beyond_the_class_list_is_refused(dest, monkeypatch):
-    use_source(monkeypatch, [ListPart("all", [Item(0, "a", jpeg(0), 2)])], classes=["x", "y"])
+    use_source(monkeypatch, [ListPart("all", [Item(0, "a", jpeg(0), 2)])], classes=ClassTable("xy"))
     with pytest.raises(ShardkitError, match=r"label 2.*only 2 names"):
         pack("list", dest)
 

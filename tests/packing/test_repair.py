@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 from packing.support import class_folder, contents, jpeg, run_pack
+from sources.helpers import tar_bytes, write_files
 
 from shardkit import ShardkitError, pack
 from shardkit.packing import resize
@@ -71,6 +74,37 @@ def test_a_source_that_gives_other_bytes_replaces_nothing(packed):
     with pytest.raises(ShardkitError, match="no longer gives the bytes"):
         pack(source, dest, **OPTIONS, repair=True)
     assert contents(dest) == before
+
+
+@pytest.mark.parametrize("lost", ["*.tar", "index.bin"])
+def test_samples_that_share_a_key_are_told_apart(tmp_path, lost):
+    """The last two differ only in bytes that resizing drops."""
+    images = [jpeg(0), jpeg(0), jpeg(0), jpeg(1), jpeg(2), jpeg(2) + b"\0"]
+    for i, image in enumerate(images):
+        members = {"0.jpg": image, "0.cls": b"%d" % (i == 2)}
+        write_files(tmp_path, {f"source/{i}.tar": tar_bytes(members)})
+    pack(tmp_path / "source", dest := tmp_path / "dest", size=24, shard_size="8KB")
+    expected = contents(dest)
+    for path in dest.glob(lost):
+        path.unlink()
+    pack(tmp_path / "source", dest, repair=True)
+    assert contents(dest) == expected
+
+
+def test_a_lost_split_is_packed_again_but_a_new_one_is_not(tmp_path):
+    source, dest = class_folder(tmp_path / "source/train", 6).parent, tmp_path / "dest"
+    class_folder(source / "val", 3, size=(50, 40))
+    pack(source, dest, **OPTIONS)
+    expected = contents(dest)
+    (dest / "val/manifest.json").unlink()
+    with pytest.raises(ShardkitError, match="without a manifest"):
+        pack(source, dest, repair=True)
+    shutil.rmtree(dest / "val")
+    pack(source, dest, repair=True)
+    assert contents(dest) == expected
+    class_folder(source / "train", 9)
+    class_folder(source / "test", 3, size=(52, 40))
+    assert [each.status for each in pack(source, dest, repair=True).datasets] == ["sound"] * 2
 
 
 def test_the_command_repairs_one_split(tmp_path):

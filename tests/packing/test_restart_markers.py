@@ -1,7 +1,6 @@
-"""Each dataset keeps the interval that it was begun with. tests/golden has the release's."""
+"""Each dataset keeps the interval that it was packed with. tests/golden has the release's."""
 
 import dataclasses
-from unittest import mock
 
 import pytest
 from packing.support import class_folder, contents, members
@@ -9,7 +8,7 @@ from packing.support import class_folder, contents, members
 from shardkit import DataError, pack
 from shardkit.format.manifest import MANIFEST_NAME, read_manifest
 from shardkit.imaging.encode import RESTART_MCUS
-from shardkit.packing import gather, options
+from shardkit.packing import options
 from shardkit.storage import LocalStore
 
 OPTIONS = {"size": 32, "workers": 0}
@@ -49,19 +48,6 @@ def test_each_split_grows_and_is_repaired_with_its_own(tmp_path):
         shard.unlink()
     pack(source, dest, repair=True, workers=0)
     assert contents(dest) == expected
-
-
-@pytest.mark.parametrize(
-    ("more", "interval"), [({}, OTHER), ({"overwrite": True, "seed": 1}, RESTART_MCUS)]
-)
-def test_only_the_same_pack_takes_that_of_unfinished_work(tmp_path, monkeypatch, more, interval):
-    source, dest = class_folder(tmp_path / "source", 3), tmp_path / "dest"
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(gather, "ShardWriter", mock.Mock(side_effect=KeyboardInterrupt))
-        pack_with_other_interval(source, dest)
-    pack(source, dest, **OPTIONS, **more)
-    assert intervals(dest) == {interval}
-    assert read_manifest(LocalStore(dest)).origin["restart_mcus"] == interval
 
 
 @pytest.mark.parametrize("noted", [0, 2**16, "4"])

@@ -11,7 +11,7 @@ import pytest
 from packing.support import ListPart, class_folder, contents, jpeg, run_pack, use_source
 
 from shardkit import Dataset, ShardkitError, pack
-from shardkit.packing import batches, gather, resize
+from shardkit.packing import batches, gather, resize, workspace
 from shardkit.sources.base import Item
 
 OPTIONS = {"size": 24, "shard_size": "25KB", "workers": 0}
@@ -132,13 +132,13 @@ def test_unfinished_work_is_not_mixed_with_other_options_or_edited_files(unfinis
     assert contents(dest) == expected
 
 
-def test_the_work_of_an_older_shardkit_is_cleared_away(unfinished):
-    source, dest, expected = unfinished
-    (split,) = dest.glob(".packing/work-*/split-")
-    split.rename(dest / ".packing/split-")
-    split.parent.rename(dest / ".packing/scratch-0123abcd")
-    assert pack(source, dest, **OPTIONS).datasets[0].resumed == 0
-    assert contents(dest) == expected
+@pytest.mark.parametrize("options", [{}, {"quality": 80}])
+def test_the_work_of_another_version_is_done_again(unfinished, tmp_path, monkeypatch, options):
+    source, dest, _ = unfinished
+    monkeypatch.setattr(workspace, "this_build", lambda: {"shardkit's code": "newer"})
+    assert pack(source, dest, **OPTIONS, **options).datasets[0].resumed == 0
+    pack(source, tmp_path / "fresh", **OPTIONS, **options)
+    assert contents(dest) == contents(tmp_path / "fresh")
 
 
 def test_a_late_run_of_a_replaced_job_is_not_used(unfinished, tmp_path, monkeypatch):

@@ -61,7 +61,7 @@ def test_bad_pictures_are_listed_by_position(tmp_path):
     assert len(pack(samples, tmp_path / "a")) == 2
     names = [line["name"] for line in skipped(tmp_path / "a")]
     assert names == ["sample 2 (x)", "sample 3 (gone.jpg)", "sample 4", "sample 5"]
-    with pytest.raises(ShardkitError, match=r"(?s)4 samples are bad.*sample 2 \(x\)"):
+    with pytest.raises(ShardkitError, match=r"(?s)4 files or samples are bad.*sample 2 \(x\)"):
         pack(samples, tmp_path / "b", max_errors=3)
     assert not (tmp_path / "b").exists()
 

@@ -6,7 +6,7 @@ from packing.support import ListPart, jpeg
 from shardkit import ShardkitError
 from shardkit.packing.batches import END, Span
 from shardkit.packing.options import PackOptions
-from shardkit.packing.resize import ResizeSettings, ResizeTask, SortKeys
+from shardkit.packing.resize import ResizeSettings, ResizeTask
 from shardkit.sources.base import Item
 from shardkit.storage import LocalStore
 from shardkit.workers.pool import InProcessPool, WorkerDied
@@ -23,10 +23,8 @@ class Mortal(InProcessPool):
 @pytest.fixture
 def task(tmp_path):
     part = ListPart("all", [Item(i, f"{i}.jpg", jpeg(0)) for i in range(100)])
-    settings = ResizeSettings(
-        PackOptions(size=0), "jpeg", SortKeys(None), LocalStore(tmp_path), tmp_path
-    )
-    return ResizeTask([Span(("all", 0, END), part, part.size, 100)], settings)
+    settings = ResizeSettings(PackOptions(size=0, format="jpeg"), tmp_path, None)
+    return ResizeTask([Span(("all", 0, END), part, part.size, 100)], settings, LocalStore(tmp_path))
 
 
 def holds(task, *numbers):

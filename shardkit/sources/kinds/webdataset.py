@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
-from shardkit.format.record import NO_LABEL
 from shardkit.sources import packed
 from shardkit.sources.annotations.members import field_named
 from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread, warn
@@ -173,10 +172,7 @@ class ShardPart(TarPart):
     def _labelled(self, item: Item) -> Item:
         fields, where = dict(item.fields), f"{item.name} in {self.tar.title}"
         options = self.options
-        try:
-            field, label = members.find_label(fields, options.label_column, options.encoding, where)
-        except KeyError:
-            field, label = "", NO_LABEL
+        field, label = members.find_label(fields, options.label_column, options.encoding, where)
         fields.pop(field, None)
         if "cls" in fields:  # the name now belongs to the label
             fields["source.cls"] = fields.pop("cls")

@@ -4,20 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from shardkit.sources.base import Detected, SourceOptions, warn
+from shardkit.sources.base import SourceOptions, warn
 from shardkit.sources.rules.columns import are_sentences
 
 _MANY = 20  # samples, below which a class for each is no surprise
-
-
-def doubt_listing(detected: Detected, options: SourceOptions, where: str) -> bool:
-    """False if the listing does not tell the labels."""
-    sources = detected.splits.values()
-    counts = [source.label_counts for source in sources if source.label_counts is not None]
-    if known := len(counts) == len(sources):
-        classes = next((source.classes for source in sources if source.classes), ())
-        doubt_labels(counts, classes, detected.kind, options, where)
-    return known
 
 
 def doubt_labels(

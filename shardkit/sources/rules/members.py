@@ -110,14 +110,14 @@ def find_label(
 ) -> tuple[str, int | str | None]:
     """The field that holds the label, or "", and the raw label for `ClassTable` to number.
 
-    `asked` names a field or a key of the `json` field. Raises KeyError if the sample has neither.
+    `asked` names a field or a key of the `json` field.
     """
     field = asked.lower() if asked else next((f for f in LABEL_FIELDS if f in fields), "")
     if field in fields:
         return field, _raw_label(_label_text(fields[field], encoding, where), where)
     if not asked or asked == "none":
         return "", None
-    value = json_object(fields.get("json", b""))[asked]
+    value = json_object(fields.get("json", b"")).get(asked)
     return "", None if value is None else _raw_label(value, where)
 
 
