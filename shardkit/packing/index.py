@@ -39,7 +39,7 @@ from shardkit.progress import Progress
 from shardkit.sources.base import Skip, SourceOptions, warn
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.names import TAR_SUFFIXES, is_clutter
-from shardkit.sources.rules.doubts import doubt_labels
+from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.sources.volumes.tar import is_compressed
 from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
 from shardkit.storage.machine import usable_cores
@@ -151,7 +151,7 @@ class _Indexing:
         with output.writing(MANIFEST_NAME) as file:
             file.write(manifest.encode())
         given = SourceOptions(classes=options.classes)
-        doubt_labels([self._labels], classes, "webdataset", given, tars.folder.location)
+        warn_of_odd_labels([self._labels], classes, "webdataset", given, tars.folder.location)
         return manifest
 
     def _keep(self, scanned: Scanned) -> None:

@@ -21,7 +21,7 @@ from shardkit.packing.result import PackedDataset, PackResult, report
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
 from shardkit.sources.base import Detected, Source
-from shardkit.sources.rules.doubts import doubt_labels
+from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.machine import usable_cores
 from shardkit.text import lines
@@ -257,7 +257,7 @@ class _PackJob:
         vouched = known and len(used - known) <= max(1, len(used & known))
         if not (vouched or self._options.repair):
             opened = self.context.opened
-            doubt_labels(counts, classes, opened.kind, opened.options, opened.title)
+            warn_of_odd_labels(counts, classes, opened.kind, opened.options, opened.title)
 
 
 def _check_labels(source: Source, base: Manifest, label_column: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES
@@ -92,16 +92,21 @@ class Relabelling:
         if self.keeps_numbers:
             return item
         label = None if item.label is None else self.labels.number(item.label)
-        if boxes := item.boxes:
-            boxes = dataclasses.replace(boxes, labels=list(map(self.boxes.number, boxes.labels)))
-        return dataclasses.replace(item, label=label, boxes=boxes)
+        return _relabelled(item, label, self.boxes.number)
 
     def as_stored(self, item: Item) -> Item:
         """A renumbered item, with numbers for the names that the dataset has."""
         label = NO_LABEL if item.label is None else self.labels.stored_as(item.label)
-        if boxes := item.boxes:
-            boxes = dataclasses.replace(boxes, labels=list(map(self.boxes.stored_as, boxes.labels)))
-        return dataclasses.replace(item, label=label, boxes=boxes)
+        return _relabelled(item, label, self.boxes.stored_as)
+
+
+def _relabelled(
+    item: Item, label: int | str | None, box_label: Callable[[int | str], int | str]
+) -> Item:
+    if boxes := item.boxes:
+        labels = list(map(box_label, boxes.labels))
+        item = item.annotated(BOXES, dataclasses.replace(boxes, labels=labels))
+    return item if label == item.label else dataclasses.replace(item, label=label)
 
 
 def shared_classes(manifest: Manifest, splits: Collection[Manifest]) -> tuple[list[str], list[str]]:

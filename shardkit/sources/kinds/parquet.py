@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.annotations import MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
@@ -41,7 +42,7 @@ from shardkit.sources.rules.columns import (
 )
 from shardkit.sources.tables import as_fields
 from shardkit.sources.volumes import Member, prefetch_range
-from shardkit.sources.volumes.folder import folder_around, path_of
+from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,8 @@ class RowGroupPart(Part):
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
         try:
             data = self._file(data, path and name, "image")
-            mask = self._mask(values.pop(self.columns.mask)) if self.columns.mask else None
+            mask = self.columns.mask
+            annotations = {MASK: self._mask(values.pop(mask))} if mask else {}
         except Unreadable as problem:
             return Skip(name, str(problem))
         label = self._label(values.pop(self.columns.label), row) if self.columns.label else None
@@ -143,7 +145,7 @@ class RowGroupPart(Part):
                 fields[field_name(column, kind)] = binary[0]
                 del values[column]
         fields |= as_fields(values, self.columns.caption)
-        return Item(self.base + row, name, data, label, fields, mask=mask)
+        return Item(self.base + row, name, data, label, fields, annotations=annotations)
 
     def _file(self, data: bytes | None, path: str, what: str) -> bytes:
         if data is None and not path:
@@ -151,7 +153,7 @@ class RowGroupPart(Part):
         if data is None and names.is_url(path):
             raise Unreadable("it is a URL: download it first")
         if data is None:
-            data = folder_around(self.path).member(path.replace("\0", "")).read()
+            data = _folder_around(self.path).member(path.replace("\0", "")).read()
         check_file_size(len(data))
         return data
 
@@ -180,6 +182,14 @@ def _open(path: str) -> Iterator[Any]:
             f"{path} is not a whole parquet file ({str(error).strip()}). Download it again; in a "
             "Git clone, run `git lfs pull`."
         ) from None
+
+
+def _folder_around(path: str) -> FolderVolume:
+    if not isinstance(path, RemotePath):
+        return FolderVolume(os.path.dirname(path))
+    from shardkit.sources.volumes.bucket import volume_around  # asyncio and ssl are slow to import
+
+    return volume_around(path)
 
 
 def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:

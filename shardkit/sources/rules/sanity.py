@@ -10,7 +10,7 @@ from shardkit.sources.rules.columns import are_sentences
 _MANY = 20  # samples, below which a class for each is no surprise
 
 
-def doubt_labels(
+def warn_of_odd_labels(
     splits: Iterable[Mapping[int, int]],
     classes: Sequence[str],
     kind: str,
@@ -83,7 +83,7 @@ def _tag_list(names: Collection[str]) -> str | None:
     return several[0] if len(words) > len(vocabulary) else None
 
 
-def doubt_overlap(name: str, first: str, second: str, where: str) -> None:
+def warn_of_overlap(name: str, first: str, second: str, where: str) -> None:
     warn(
         f"{name!r} of {where} is in both {first} and {second}, and others may be. Remove it from "
         "one, or give --labels a table of the images to keep."
