@@ -30,7 +30,7 @@ _ENTRY = np.dtype([("label", "<i8"), ("checksum", "<u4")])
 
 
 @dataclass(frozen=True)
-class StoredSample:
+class KnownSample:
     number: int
     label: int
     checksum: int
@@ -46,13 +46,13 @@ class StoredSample:
 class KnownItem(Item):
     """Its key is in the dataset. Unless packing it gives one of `candidates`, it has changed."""
 
-    candidates: tuple[StoredSample, ...] = ()
+    candidates: tuple[KnownSample, ...] = ()
     fingerprint: int = 0
     restores: bool = False  # whether to pack it in the place of each candidate that it gives
 
     @classmethod
     def of(
-        cls, item: Item, candidates: Iterable[StoredSample], mark: int, restores: bool = False
+        cls, item: Item, candidates: Iterable[KnownSample], mark: int, restores: bool = False
     ) -> "KnownItem":
         values = {each.name: getattr(item, each.name) for each in dataclasses.fields(Item)}
         values["label"] = None  # each candidate has its own
@@ -73,13 +73,13 @@ class KeyTable:
         self._ends = list(index.manifest.earlier_samples.values())
         self._schemas = schemas_of(index.manifest)
 
-    def with_key(self, key: str) -> list[StoredSample]:
+    def with_key(self, key: str) -> list[KnownSample]:
         """Several, where a source named a file twice."""
         wanted = np.frombuffer(_hash(key), "<u8")[0]
         first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
         numbers = self._numbers[first:end]
         rows = zip(numbers.tolist(), self._entries[numbers].tolist(), strict=True)
-        return [StoredSample(n, label, checksum, self.schema(n)) for n, (label, checksum) in rows]
+        return [KnownSample(n, label, checksum, self.schema(n)) for n, (label, checksum) in rows]
 
     def schema(self, sample: int) -> Schema:
         return self._schemas[bisect.bisect(self._ends, sample)]

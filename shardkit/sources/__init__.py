@@ -9,7 +9,7 @@
     rules/       every guess at what columns, folders and members mean
     volumes/     listing and reading folders, buckets, tars and zips
 
-The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`, `labels`,
+The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`,
 `label_files`, `class_lists`, `packed`, `names` and `text`. `finder` finds a list's files, and
 `tf_examples` parses TFRecord. `cells` and `spool` keep a large source's listing small.
 """

@@ -1,4 +1,7 @@
-"""Class lists as they are published: a name a line, with or without a number, JSON and YAML."""
+"""Class lists as they are published, and how a source's own labels are numbered by one.
+
+A list has a name a line, with or without a number, or is JSON or YAML.
+"""
 
 import ast
 import csv
@@ -6,12 +9,14 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import ShardkitError
 from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import MANIFEST_NAME, read_manifest
+from shardkit.format.record import NO_LABEL
 from shardkit.sources.names import WORDNET_ID
 from shardkit.sources.text import Text, is_remark, trim
 from shardkit.storage import LocalStore
@@ -29,6 +34,33 @@ _NUMBERED = (
 )
 _KEYS = ("id2label", "label2id", "names", "classes", "labels", "categories")
 _LONGEST_NAME = 2000
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """From a source's raw values to labels. Names are left for `ClassTable.complete`."""
+
+    classes: ClassTable
+    places: Mapping[int, int] | None = None  # in `classes`, of the source's own labels
+
+    @classmethod
+    def of(cls, own: Sequence[str] | None, classes: ClassTable, where: str) -> "Numbering":
+        """A list from the user that shares no name with the source's only renames the labels."""
+        if not own:
+            return cls(classes)
+        if not classes or classes == own or (classes.given and {*own}.isdisjoint(classes)):
+            # The source counts from 0, however the list does.
+            return cls(ClassTable(classes or own))
+        return cls(classes, classes.renumbering(own, where))
+
+    def label(self, value: object, where: str) -> int | str:
+        if isinstance(value, str):
+            return value or NO_LABEL
+        if self.places is None or value == NO_LABEL or not isinstance(value, int | float):
+            return self.classes.number(value, where)
+        if value not in self.places:
+            raise ShardkitError(f"{where} has the label {value}, which the source gives no name.")
+        return self.places[int(value)]
 
 
 def read_classes(

@@ -25,7 +25,7 @@ from shardkit.storage.urls import is_url, without_secrets
 _FOLDER_KINDS = ("classes", "flat")  # these apply to a folder or an archive
 _LARGEST_POINTER = 1024
 
-_Listed = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
+_Contents = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
 
 
 def open_source(
@@ -58,7 +58,7 @@ def open_source(
             gc.enable()
 
 
-def _list(location: str, exclude: str | None, storage: StorageOptions) -> _Listed:
+def _list(location: str, exclude: str | None, storage: StorageOptions) -> _Contents:
     if is_url(location):
         from shardkit.sources.volumes.bucket import list_url  # asyncio and ssl are slow to import
 
@@ -70,7 +70,7 @@ def _list(location: str, exclude: str | None, storage: StorageOptions) -> _Liste
 
 
 def _kind_and_files(
-    listed: _Listed, location: str, options: SourceOptions
+    listed: _Contents, location: str, options: SourceOptions
 ) -> tuple[str, Sequence[Member]]:
     kind = (
         None if options.kind in _FOLDER_KINDS else options.kind and options.kind.partition("-")[0]

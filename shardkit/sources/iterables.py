@@ -32,8 +32,7 @@ from shardkit.sources.base import (
     entry_size,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
-from shardkit.sources.labels import Numbering
+from shardkit.sources.class_lists import Numbering, read_classes
 from shardkit.sources.rules.columns import IMAGE_NAMES, LABEL_NAMES, caption_column, choose
 
 TITLE = "the iterable"

@@ -28,9 +28,9 @@ from shardkit.sources.base import (
     digest,
     warn,
 )
+from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, open_splits, require
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import Numbering
 from shardkit.sources.paths import RemotePath, open_file
 from shardkit.sources.rules.columns import (
     IMAGE_NAMES,

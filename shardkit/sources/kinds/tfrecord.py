@@ -24,9 +24,9 @@ from shardkit.sources.base import (
     digest,
     warn,
 )
+from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, image_extension, open_splits
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import Numbering
 from shardkit.sources.paths import beside, read_if_there
 from shardkit.sources.rules.columns import LABEL_NAMES, caption_column, choose
 from shardkit.sources.tables import as_fields
