@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources.base import (
     Detected,
@@ -23,10 +24,9 @@ from shardkit.sources.base import (
     digest,
     warn,
 )
-from shardkit.sources.class_lists import read_classes
+from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, image_extension, open_splits
 from shardkit.sources.kinds import Found
-from shardkit.sources.labels import Numbering
 from shardkit.sources.paths import beside, read_if_there
 from shardkit.sources.rules.columns import LABEL_NAMES, caption_column, choose
 from shardkit.sources.tables import as_fields
@@ -58,13 +58,12 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     by_folder = {os.path.dirname(path): path for path in map(path_of, found.files)}
     infos = {folder: _dataset_info(path) for folder, path in by_folder.items()}
     _check_shards(found.files, sorted(folder for folder in infos if infos[folder]))
-    given = read_classes(options.classes, options.encoding)
     labelled: list[Features] = []
 
     def open_split(files: list[Member]) -> Source:
         paths = [path_of(file) for file in files]
         probes = _probe(paths)
-        features = _features(probes, paths[0], options, given)
+        features = _features(probes, paths[0], options, found.classes)
         labelled.extend([features] if features.label else [])
         if features.label and features.label != labelled[0].label:
             raise ShardkitError(
@@ -79,7 +78,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             count = round(file.size / (mean + 100)) if listed is None else listed
             base = number << ROW_BITS
             parts.append(ExamplesPart(path, file.name, base, features, file.size, count, listed))
-        source = Source(parts, "", features.numbering.classes)
+        source = Source(parts, "", features.numbering.classes or None)
         source.labels_from = f"feature {features.label!r}" if features.label else ""
         source.captions_from = f"feature {features.caption!r}" if features.caption else ""
         return source
@@ -156,7 +155,7 @@ def _probe(paths: Sequence[str]) -> list[Example]:
 
 
 def _features(
-    probes: list[Example], path: str, options: SourceOptions, given: list[str] | None
+    probes: list[Example], path: str, options: SourceOptions, given: ClassTable
 ) -> Features:
     every = sorted({name for probe in probes for name in probe})
     singles = {
@@ -190,7 +189,7 @@ def _features(
             f"{path} has no feature with one value and a label's usual name, so the images get no "
             f"labels. It has: {', '.join(unused)}. --label-column can name one, or none."
         )
-    own = _class_names(path, label) if label and label not in binary else None
+    own = _class_names(path, label, options.encoding) if label and label not in binary else None
     stray = beside(path, "labels.txt")
     if label and label not in binary and not (own or given) and read_if_there(stray, 1):
         warn(f"{stray} is not used. If it names the classes, pass it as --classes.")
@@ -198,12 +197,12 @@ def _features(
     return Features(image or images[0], label, key, caption, frozenset(lists), numbering)
 
 
-def _class_names(path: str, feature: str) -> list[str] | None:
+def _class_names(path: str, feature: str, encoding: str | None) -> list[str] | None:
     """TFDS writes a name a line for each ClassLabel, and nothing else."""
     file = beside(path, f"{feature.replace('/', '-')}.labels.txt")
     if "\0" in file or not (data := read_if_there(file)):
         return None
-    return [line.strip() for line in Text(data, file, "utf-8").checked().lines() if line.strip()]
+    return [line.strip() for line in Text(data, file, encoding).checked().lines() if line.strip()]
 
 
 def _dataset_info(path: str) -> Any:
