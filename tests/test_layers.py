@@ -7,12 +7,13 @@ from pathlib import Path
 
 import shardkit
 
-BASE = {"errors", "text", "progress", "storage", "format", "imaging", "plan"}
+BASE = {"errors", "option", "text", "progress", "storage", "format", "imaging", "plan"}
 MAY_IMPORT = {
     "errors": {"text"},
     "storage": {"errors"},
     "imaging": {"errors", "format"},
     "text": set(),
+    "option": {"errors"},
     "progress": {"text"},
     "plan": {"errors"},
     "format": {"errors", "storage"},

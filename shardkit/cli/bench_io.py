@@ -10,7 +10,7 @@ import typer
 from shardkit.bench.recipes.standard import STANDARD
 from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, parse_storage_options
 from shardkit.errors import UsageError
-from shardkit.packing.options import parse_bytes
+from shardkit.option import parse_bytes
 
 
 def bench_io(

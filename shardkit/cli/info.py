@@ -11,7 +11,7 @@ import typer
 from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, parse_storage_options, show
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.inspection.summary import summarise
-from shardkit.packing.options import flag
+from shardkit.option import flag
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.text import byte_size, columns, counted
 

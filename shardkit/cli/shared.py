@@ -1,13 +1,16 @@
 """What several commands share: flags, their checks, and printing."""
 
+import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.option import Option, SwitchOption, flag
+from shardkit.packing.options import OPTIONS
 from shardkit.text import lines
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -17,10 +20,42 @@ StorageFlag = Annotated[
     typer.Option(
         "--storage-options",
         metavar="KEY=VALUE|JSON",
-        help="For a URL: fsspec's options, such as anon=true. May be repeated.",
+        help="Settings for a URL, such as anon=true. May be repeated.",
     ),
 ]
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "username", "profile", "project")
+
+
+def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Have a command take these options of `pack` in its `**options`, before its own flags."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        declared = [_flag(OPTIONS[name]) for name in names]
+        parameters = sorted([*declared, *own], key=lambda each: each.kind)
+        command.__signature__ = inspect.Signature(parameters)
+        return command
+
+    return decorate
+
+
+def _flag(option: Option[Any, Any]) -> inspect.Parameter:
+    """It defaults to None, so that a config file's value, or a dataset's own, can stand."""
+    names = flag(option.name)
+    if isinstance(option, SwitchOption) and option.has_negative:
+        names += f"/{flag('no_' + option.name)}"
+    declaration = typer.Option(
+        names,
+        metavar=option.metavar or None,
+        help=option.help,
+        show_default=option.shown not in ("none", "off") and option.shown,
+        rich_help_panel=option.group,
+    )
+    kind: Any = option.accepts if option.accepts in (int, bool) else str
+    annotation = Annotated[kind | None, declaration]
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
 def show(*report: str) -> None:
@@ -31,9 +66,9 @@ def show(*report: str) -> None:
 def parse_storage_options(flags: list[str] | None) -> dict[str, Any]:
     """No message quotes a value, which may be a secret."""
     options: dict[str, Any] = {}
-    for flag in flags or ():
-        key, equals, value = flag.partition("=")
-        if isinstance(whole := _value(flag), dict):
+    for text in flags or ():
+        key, equals, value = text.partition("=")
+        if isinstance(whole := _value(text), dict):
             options |= whole
         elif equals and key.isidentifier():
             options[key] = value if key in _ALWAYS_TEXT else _value(value)

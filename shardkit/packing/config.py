@@ -13,11 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.packing.options import PATH_OPTIONS, check_values
+from shardkit.option import PathOption, SwitchOption
+from shardkit.packing.options import OPTIONS, check_values
 from shardkit.sources.annotations.places import is_on_disk
 from shardkit.sources.text import Text
 
 Pairs = Iterable[tuple[Any, Any]]
+_NEGATIVES = {
+    f"no_{name}"
+    for name, each in OPTIONS.items()
+    if isinstance(each, SwitchOption) and each.has_negative
+}
 
 
 def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
@@ -34,8 +40,8 @@ def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
     except (ShardkitError, ValueError, RecursionError) as error:
         raise UsageError(f"In the config {path}: {error}") from None
-    for name in values.keys() & PATH_OPTIONS:
-        if isinstance(values[name], str):  # box_classes may be the names themselves
+    for name in values:
+        if isinstance(OPTIONS[name], PathOption) and isinstance(values[name], str):
             beside = str(path.parent / values[name].replace("\\", "/"))
             # These may also name a column, or a folder inside the source.
             if name not in ("masks", "boxes") or is_on_disk(beside):
@@ -48,7 +54,7 @@ def _by_option(pairs: Pairs) -> dict[str, Any]:
     values = {}
     for key, value in pairs:
         name = re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower())
-        if name in ("no_shuffle", "no_parallel_reads") and isinstance(value, bool):
+        if name in _NEGATIVES and isinstance(value, bool):
             name, value = name.removeprefix("no_"), not value
         if name in values:
             raise ValueError(f"{key!r} is given twice. Keep one.")

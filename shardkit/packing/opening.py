@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.imaging.native import warn_if_slow
+from shardkit.option import Location
 from shardkit.packing.destination import Destination
 from shardkit.packing.options import PackOptions
 from shardkit.packing.workspace import Workspace
@@ -16,8 +17,6 @@ from shardkit.sources.base import SourceOptions, warn
 from shardkit.sources.paths import size_and_time
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
-
-Location = str | os.PathLike[str]
 
 
 class MapStyle(Protocol):

@@ -1,9 +1,10 @@
-"""The options of a pack: checked once, noted in the manifest, and compared with the last pack's."""
+"""The options of a pack: declared, noted in the manifest, and compared with the last pack's."""
+
+# ruff: noqa: RUF009 (an Option is a descriptor, and no shared default)
 
 import dataclasses
 import difflib
-import os
-import re
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,43 +13,96 @@ from shardkit.errors import DataError, UsageError
 from shardkit.format.record import MAX_SIDE
 from shardkit.imaging.encode import RESTART_MCUS
 from shardkit.imaging.resize import INTERPOLATIONS
-from shardkit.sources.base import Source, digest
+from shardkit.option import (
+    BytesOption,
+    ChoiceOption,
+    IntOption,
+    Option,
+    SwitchOption,
+    TextOption,
+    flag,
+    show,
+)
+from shardkit.sources.base import AnnotationOptions, InputOptions, Source, digest
 
-FORMATS = ("jpeg", "png", "webp")
-PATH_OPTIONS = ("classes", "labels", "masks", "boxes", "box_classes")
+
+@dataclass(kw_only=True)
+class ImageOptions:
+    GROUP = "Images"
+
+    size: IntOption[int] = IntOption(
+        256,
+        0,
+        MAX_SIDE,
+        "The length of the short side. Images keep their aspect ratio and are never enlarged. 0 "
+        "keeps every size.",
+    )
+    format: ChoiceOption[str | None] = ChoiceOption(
+        None, ("jpeg", "png", "webp"), "How images are stored.", "jpeg; png for raw pixels"
+    )
+    quality: IntOption[int] = IntOption(90, 1, 100, "The quality of JPEG and WebP, from 1 to 100.")
+    interpolation: ChoiceOption[str] = ChoiceOption(
+        "bicubic", INTERPOLATIONS, "The filter, which is antialiased unless it is nearest."
+    )
 
 
-@dataclass(frozen=True)
-class PackOptions:
-    """Each is a flag of `shardkit pack`. docs/packing.md describes them."""
+@dataclass(kw_only=True)
+class ShardOptions:
+    GROUP = "Shards"
 
-    size: int = 256
-    quality: int = 90
-    format: str | None = None  # None leaves it to the source: JPEG, or PNG for raw pixels
-    interpolation: str = "bicubic"
-    shard_size: int = 256_000_000
-    seed: int = 0
-    shuffle: bool = True
+    shard_size: BytesOption = BytesOption(
+        256_000_000,
+        "SIZE",
+        "The largest size of a shard, give or take a sample. The pack makes as few as it can, of "
+        "even size. MB counts in powers of 1,000, and MiB of 1,024.",
+        "256MB",
+    )
+    shuffle: SwitchOption[bool] = SwitchOption(
+        True,
+        "Whether to shuffle across all shards, or keep the source's order, which for a folder is "
+        "ImageFolder's.",
+    )
+    seed: IntOption[int] = IntOption(0, 0, 2**64 - 1, "The seed of the shuffle.")
 
-    kind: str | None = None
-    classes: str | None = None
-    labels: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    encoding: str | None = None
-    masks: str | None = None
-    boxes: str | None = None
-    box_classes: str | tuple[str, ...] | None = None
-    drawn_on: str | None = None
 
-    max_errors: int | None = None
-    workers: int | None = None
-    ray_address: str | None = None
-    parallel_reads: bool | None = None
-    append: bool = False
-    overwrite: bool = False
-    repair: bool = False
-    dry_run: bool = False
+@dataclass(kw_only=True)
+class RunOptions:
+    GROUP = "Running"
+
+    append: SwitchOption[bool] = SwitchOption(
+        False, "Add the samples that DEST does not have yet, with its own options."
+    )
+    overwrite: SwitchOption[bool] = SwitchOption(
+        False, "Replace a dataset, or an unfinished pack, that was made differently."
+    )
+    repair: SwitchOption[bool] = SwitchOption(False, "Rebuild the damaged files of DEST.")
+    dry_run: SwitchOption[bool] = SwitchOption(
+        False, "Show what was understood, and write nothing. In Python it is the result's preview."
+    )
+    max_errors: IntOption[int | None] = IntOption(
+        None, 0, 2**63, "The most bad files that a split may have.", "100 or 1%, whichever is more"
+    )
+    workers: IntOption[int | None] = IntOption(
+        None,
+        0,
+        10**6,
+        "The number of Ray's workers. With 0 all runs in one process, and Ray is not imported.",
+        "one for each usable core; 0 for a small source",
+    )
+    ray_address: TextOption = TextOption("ADDRESS", "Run on this Ray cluster.")
+    parallel_reads: SwitchOption[bool | None] = SwitchOption(
+        None,
+        "Whether every worker reads the source itself. Turn it on for network storage, and leave "
+        "it off for a hard disk.",
+        "on for a cluster",
+    )
+
+    def __post_init__(self) -> None:
+        modes = [flag(name) for name in ("append", "overwrite", "repair") if getattr(self, name)]
+        if len(modes) > 1:
+            raise UsageError(f"{modes[0]} and {modes[1]} exclude each other. Choose one.")
+        if self.ray_address and self.workers == 0:
+            raise UsageError("--workers 0 runs without Ray, so it cannot go with --ray-address.")
 
     @property
     def workers_read(self) -> bool:
@@ -56,17 +110,16 @@ class PackOptions:
         return self.ray_address is not None if self.parallel_reads is None else self.parallel_reads
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(PackOptions))
+@dataclass(kw_only=True)
+class PackOptions(RunOptions, AnnotationOptions, InputOptions, ShardOptions, ImageOptions):
+    """All of them. A dataclass lists the fields of its last base first."""
 
-_RANGES = {
-    "size": (0, MAX_SIDE),
-    "quality": (1, 100),
-    "seed": (0, 2**64 - 1),
-    "max_errors": (0, 2**63),
-    "workers": (0, 1_000_000),
+
+OPTIONS: dict[str, Option[Any, Any]] = {
+    each.name: inspect.getattr_static(PackOptions, each.name)
+    for each in dataclasses.fields(PackOptions)
 }
-_CHOICES = {"format": FORMATS, "interpolation": INTERPOLATIONS, "drawn_on": ("raw", "upright")}
-_SWITCHES = ("shuffle", "parallel_reads", "append", "overwrite", "repair", "dry_run")
+
 # The options that decide the bytes. `--classes` and `--labels` count by their contents.
 _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
@@ -75,24 +128,14 @@ _NOTED_IF_GIVEN = ("drawn_on",)
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 
 
-def make_options(values: Mapping[str, Any]) -> PackOptions:
-    options = PackOptions(**check_values(values))
-    modes = [flag(name) for name in ("append", "overwrite", "repair") if getattr(options, name)]
-    if len(modes) > 1:
-        raise UsageError(f"{modes[0]} and {modes[1]} exclude each other. Choose one.")
-    if options.ray_address and options.workers == 0:
-        raise UsageError("--workers 0 runs without Ray, so it cannot go with --ray-address.")
-    return options
-
-
 def check_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values in their proper types. None stands for the default, and is left out."""
     checked = {}
     for name, value in values.items():
-        if name not in NAMES:
+        if name not in OPTIONS:
             raise UsageError(f"There is no option {name!r}. {_suggest(name)}")
         if value is not None:
-            checked[name] = _check(name, value)
+            checked[name] = OPTIONS[name].check(value)
     return checked
 
 
@@ -165,7 +208,7 @@ def with_own_options(
         )
     if (kind := origin["options"].get("kind")) in _KINDS_NEVER_DETECTED:
         own["kind"] = kind
-    return make_options(own | given)
+    return PackOptions(**own | given)
 
 
 def _noted_options(origin: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,71 +216,11 @@ def _noted_options(origin: Mapping[str, Any]) -> dict[str, Any]:
     return check_values({name: origin["options"].get(name) for name in names})
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def parse_bytes(text: str) -> int | None:
-    """Read "256MB" (powers of 1,000), "1.5 GiB" (powers of 1,024) or a plain number."""
-    # pydantic's ByteSize reads "1,5GB" as one byte, and takes 0.1 s to import.
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match:
-        return None
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
-
-
-def _check(name: str, value: Any) -> Any:
-    def wrong(expected: str) -> UsageError:
-        return UsageError(f"{flag(name)} must be {expected}, not {value!r}.")
-
-    if name == "box_classes" and isinstance(value, list | tuple):
-        if not value or not all(isinstance(each, str) for each in value):
-            raise wrong("a path or a list of names")
-        return tuple(value)
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    word = text.strip().lower()
-    if name in _RANGES:
-        (low, high), word = _RANGES[name], word.removesuffix(".0")
-        if not re.fullmatch(r"[0-9]{1,20}", word) or not low <= int(word) <= high:
-            span = f"from {low} to {high:,}" if high <= MAX_SIDE else f"from {low} up"
-            raise wrong(f"a whole number {span}")
-        return int(word)
-    if name in _CHOICES:
-        word = "jpeg" if word == "jpg" else word
-        if word not in _CHOICES[name]:
-            raise wrong("one of " + ", ".join(_CHOICES[name]))
-        return word
-    if name in _SWITCHES:
-        if word not in ("true", "false"):
-            raise wrong("true or false")
-        return word == "true"
-    if name == "shard_size":
-        size = parse_bytes(word)
-        if size is None or size < 1000:  # "256" is a slip, and would give a shard for each sample
-            raise wrong("a size of 1KB or more, with its unit, such as 256MB")
-        return size
-    if not isinstance(value, str | os.PathLike) or not word or "\0" in word:
-        raise wrong("a path" if name in PATH_OPTIONS else "a text")
-    if name == "encoding":
-        try:
-            "a".encode(text)
-        except (LookupError, UnicodeError):
-            raise wrong("the name of an encoding, such as utf-8, cp1252 or gbk") from None
-    return os.path.expanduser(text) if name in PATH_OPTIONS else text
-
-
 def _suggest(name: str) -> str:
-    if close := difflib.get_close_matches(str(name), NAMES, 1):
+    if close := difflib.get_close_matches(str(name), OPTIONS, 1):
         return f"Did you mean {close[0]!r}?"
-    return f"The options are {', '.join(NAMES)}."
+    return f"The options are {', '.join(OPTIONS)}."
 
 
 def _was(name: str, old: object, new: object) -> str:
-    return f"{flag(name)} was {_show(old)} and is now {_show(new)}"
-
-
-def _show(value: object) -> str:
-    words = {None: "not given", True: "on", False: "off"}
-    return words[value] if value is None or isinstance(value, bool) else str(value)
+    return f"{flag(name)} was {show(old)} and is now {show(new)}"

@@ -11,6 +11,8 @@ empty, ambiguous or needs an absent library raises ShardkitError; a wrong option
 `shardkit.sources.kinds` says how to add a kind.
 """
 
+# ruff: noqa: RUF009 (an Option is a descriptor, and no shared default)
+
 import hashlib
 import itertools
 import os
@@ -23,6 +25,7 @@ from typing import TypeVar, cast
 from shardkit.errors import ShardkitWarning
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
+from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
 from shardkit.sources.paths import RemotePath, open_file
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
@@ -36,20 +39,63 @@ MAX_FIELD_BYTES = 64 << 20
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
-class SourceOptions:
-    """The user's say in how a source is read. Each but `exclude` is a flag of `shardkit pack`."""
+@dataclass(kw_only=True)
+class InputOptions:
+    GROUP = "Source"
 
-    kind: str | None = None  # overrides detection
-    classes: str | None = None  # path of a text file with a name a line, or of a packed dataset
-    labels: str | None = None  # path of labels kept apart from the images: a devkit, a CSV, a .npy
-    image_column: str | None = None  # the column, array or member that holds the image or its path
-    label_column: str | None = None
+    kind: TextOption = TextOption("NAME", "The kind of source.", "detected")
+    classes: FileOption = FileOption(
+        None,
+        "FILE|DATASET",
+        "The class names in label order: a text file with one on each line, or a packed dataset.",
+        "from the source",
+    )
+    labels: FileOption = FileOption(
+        None, "FILE", "Labels kept apart from the images: a CSV, COCO's JSON, a devkit or an array."
+    )
+    image_column: TextOption = TextOption(
+        "NAME", "The column, array or member with the image.", "detected"
+    )
+    label_column: TextOption = TextOption(
+        "NAME", "The column, array, member or JSON key with the label, or none.", "detected"
+    )
+    encoding: EncodingOption = EncodingOption(
+        "NAME", "The encoding of lists, class lists and labels, such as cp1251.", "Unicode"
+    )
+
+
+@dataclass(kw_only=True)
+class AnnotationOptions:
+    GROUP = "Masks and boxes"
+
+    masks: FileOption = FileOption(
+        None,
+        "PATH|NAME",
+        "A folder, an archive or a pattern of masks that are named as their images are. Or the "
+        "column, member or key that holds them.",
+    )
+    boxes: FileOption = FileOption(
+        None, "PATH", "COCO's JSON, or the folder of Pascal VOC's or YOLO's files."
+    )
+    box_classes: NamesOption = NamesOption(
+        None,
+        "FILE|DATASET",
+        "The names of the boxes' labels in order. In Python it may be a list.",
+        "from the source",
+    )
+    drawn_on: ChoiceOption[str | None] = ChoiceOption(
+        None,
+        ("raw", "upright"),
+        "Whether masks and boxes were drawn before or after an EXIF orientation was applied, where "
+        "no size tells.",
+    )
+
+
+@dataclass(kw_only=True)
+class SourceOptions(AnnotationOptions, InputOptions):
+    """All that decides how a source is read."""
+
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
-    encoding: str | None = None  # of lists, class lists and labels in text
-    box_classes: str | tuple[str, ...] | None = None  # as `classes`, or the names themselves
-    masks: str | None = None  # a folder, an archive or a pattern; or a column or a member
-    boxes: str | None = None  # COCO's JSON, or where Pascal VOC's or YOLO's files are
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 import contextlib
 import inspect
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from packing.support import class_folder, run_pack
 
 from shardkit import Dataset, PackResult, UsageError, pack
 from shardkit.cli import app
+from shardkit.option import flag
 from shardkit.packing.config import read_config
-from shardkit.packing.options import NAMES, PackOptions, flag, make_options
+from shardkit.packing.options import OPTIONS, PackOptions
 
 ROOT = Path(__file__).parents[2]
 EXPECTED = {"size": 20, "shard_size": 2_000_000, "shuffle": False}
@@ -22,7 +24,7 @@ EXPECTED = {"size": 20, "shard_size": 2_000_000, "shuffle": False}
     ("text", "size"), [("256MB", 256e6), ("1.5 GiB", 1.5 * 2**30), ("64k", 64e3), (5000, 5000)]
 )
 def test_sizes(text, size):
-    assert make_options({"shard_size": text}).shard_size == size
+    assert PackOptions(shard_size=text).shard_size == size
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,9 @@ def test_wrong_options_are_named_before_anything_is_touched(tmp_path, options, w
 def test_every_option_is_a_documented_flag():
     parameters = typer.main.get_command(app).commands["pack"].params
     manual = (ROOT / "docs/packing.md").read_text()
-    for name in NAMES:
+    script = runpy.run_path(ROOT / "scripts/options_table.py")
+    assert script["with_table"](manual) == manual, "run scripts/options_table.py"
+    for name in OPTIONS:
         assert any(flag(name) in parameter.opts for parameter in parameters)
         assert flag(name) in manual
 
@@ -94,7 +98,7 @@ def test_a_wrong_config_is_named(tmp_path, name, text, words):
         read_config(tmp_path / name)
 
 
-PIECES = [*NAMES, *' :="[]{},\n-#&*!\\\0é', "20", "true", "null", "!!bool x", "1e999", "2MB"]
+PIECES = [*OPTIONS, *' :="[]{},\n-#&*!\\\0é', "20", "true", "null", "!!bool x", "1e999", "2MB"]
 
 
 @given(st.sampled_from(["toml", "yaml", "json"]), st.lists(st.sampled_from(PIECES), max_size=12))
@@ -102,7 +106,7 @@ def test_any_config_is_read_or_refused(tmp_path_factory, suffix, pieces):
     path = tmp_path_factory.getbasetemp() / f"fuzz.{suffix}"
     path.write_text("".join(pieces))
     with contextlib.suppress(UsageError):
-        assert set(read_config(path)) <= set(NAMES)
+        assert set(read_config(path)) <= set(OPTIONS)
 
 
 def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
@@ -118,7 +122,7 @@ def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
 
 def test_every_option_is_a_typed_keyword_with_its_default():
     parameters = inspect.signature(pack).parameters
-    for name in NAMES:
+    for name in OPTIONS:
         assert parameters[name].default == getattr(PackOptions, name)
         assert parameters[name].annotation is not inspect.Parameter.empty
         assert f"{name}: " in pack.__doc__
