@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "option": {"errors"},
     "progress": {"text"},
     "plan": {"errors"},
-    "format": {"errors", "storage"},
+    "format": {"errors", "text", "storage"},
     "reading": BASE,
     "sources": BASE,
     "workers": {"errors", "text", "imaging"},
