@@ -13,8 +13,7 @@ from shardkit.errors import DataError
 from shardkit.format.columns import COLUMNS_NAME, FIELD, ColumnFile, DamagedColumns
 from shardkit.format.index import INDEX_NAME, DamagedIndex, Index
 from shardkit.format.manifest import Manifest, Shard
-from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME
-from shardkit.format.record import RECORD, seals
+from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, seals
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
 from shardkit.storage.stream import Stream, Submit

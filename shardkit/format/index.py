@@ -14,9 +14,8 @@ import numpy as np
 from shardkit.errors import DataError, ShardkitWarning, UsageError
 from shardkit.format import tar
 from shardkit.format.manifest import Manifest, Shard, load_manifest
-from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME, decode_sizes
 from shardkit.format.pinning import OtherIndex, PinnedIndex
-from shardkit.format.record import RECORD, seals
+from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
 from shardkit.storage.store import ShortRead, Unavailable
 

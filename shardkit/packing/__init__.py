@@ -1,7 +1,7 @@
 """From a source to a dataset.
 
 pack          the public function; `options` and `config` check its arguments
-job           the workers, and what each split needs; `opening` lists the source
+job           the workers, what each split needs, and the result; `opening` lists the source
 build         one split: a first pack, an append or a dry run
   sifting       which samples a dataset has already; `labels` keeps its class numbers
   resize        the source to sorted `runs`, by `transcode` and `annotate`
@@ -9,6 +9,6 @@ build         one split: a first pack, an append or a dry run
   limits        too many bad files, and too little room
 repair        damaged files, by the steps of a build
 destination   all that touches DEST; `workspace` keeps unfinished work in it
-result        what is returned; `preview` is a dry run's
+preview       what a dry run returns
 index         `shardkit index`, for tars that stay as they are
 """

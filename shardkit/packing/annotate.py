@@ -7,10 +7,11 @@ Where the two differ in size, an annotation's own size tells which it was drawn 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from shardkit.format.annotations import BOXES, MASK, encode_boxes, encode_mask
+from shardkit.format.annotations import encode_boxes, encode_mask
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.imaging.headers import UPRIGHT
@@ -27,7 +28,7 @@ _GREY_OR_PALETTE = (b"\0", b"\3")  # as a PNG's header has them
 
 # What may be wrong and yet is packed. Each is a warning, of so many {samples}. A key may be
 # followed by a space and a {field}.
-DOUBTS = {
+WARNINGS = {
     "turned": "{samples} an EXIF orientation, and no size tells whether the annotations were drawn "
     "before or after it was applied. They are turned with the image. Look at `shardkit info "
     "--preview`, and pass --drawn-on raw if they fit, or else --drawn-on upright.",
@@ -50,29 +51,33 @@ DOUBTS = {
 
 
 def annotate(
-    item: Item, image: StoredImage, drawn_on: str | None, doubt: Callable[[str], None]
+    item: Item, image: StoredImage, drawn_on: str | None, note: Callable[[str], None]
 ) -> dict[str, bytes]:
-    """The members to store. `doubt` is told keys of `DOUBTS`. Raises BadImage."""
+    """The members to store. `note` is told keys of `WARNINGS`. Raises BadImage."""
     height, width = image.original or (image.height, image.width)
     if item.fields and (height, width) != (image.height, image.width):
         for key in _stale_fields(item.fields, height, width):
-            doubt(key)
-    if not (item.mask or item.boxes):
+            note(key)
+    if not item.annotations:
         return {}
     with strict_and_quiet_pillow():
         orientation = item.turned_by or orientation_of(item.image)
-        frames = _Frames((width, height), orientation, drawn_on, doubt)
-        members = {MASK: _mask(item.mask, frames, image)} if item.mask else {}
-    return members | ({BOXES: _boxes(item.boxes, frames, image)} if item.boxes else {})
+        frames = _Frames((width, height), orientation, drawn_on, note)
+        return {
+            name: move(value, frames, image)
+            for kind, move in _MOVES.items()
+            for name, value in item.annotations.items()
+            if isinstance(value, kind)
+        }
 
 
-def describe_doubts(doubts: Mapping[str, tuple[int, str]]) -> list[str]:
-    """`doubts` has the number of samples for each kind, and the name of one."""
+def describe_warnings(warnings: Mapping[str, tuple[int, str]]) -> list[str]:
+    """`warnings` has the number of samples for each kind, and the name of one."""
     messages = []
-    for key, (count, name) in sorted(doubts.items()):
+    for key, (count, name) in sorted(warnings.items()):
         kind, _, field = key.partition(" ")
         samples = f"{name} and {count - 1:,} more have" if count > 1 else f"{name} has"
-        messages.append(DOUBTS[kind].format(samples=samples, field=repr(field)))
+        messages.append(WARNINGS[kind].format(samples=samples, field=repr(field)))
     return messages
 
 
@@ -81,7 +86,7 @@ class _Frames:
     upright: Size
     orientation: int
     drawn_on: str | None  # "raw" or "upright", once the user or a size has told
-    doubt: Callable[[str], None]
+    note: Callable[[str], None]
 
     @property
     def raw(self) -> Size:
@@ -94,7 +99,7 @@ class _Frames:
         if size and self.raw != self.upright:
             self.drawn_on = "raw" if size == self.raw else "upright"
         if self.orientation != UPRIGHT and not self.drawn_on:
-            self.doubt("upright" if usually_upright else "turned")
+            self.note("upright" if usually_upright else "turned")
         upright = self.drawn_on == "upright" if self.drawn_on else usually_upright
         return UPRIGHT if upright else self.orientation
 
@@ -115,7 +120,7 @@ def _mask(mask: Mask, frames: _Frames, image: StoredImage) -> bytes:
     elif size != frames.upright:
         raise frames.other_size(size, f"{title} is")
     if lossy:
-        frames.doubt("lossy")
+        frames.note("lossy")
     return encode_mask(resize_mask(values, image.width, image.height))
 
 
@@ -130,7 +135,7 @@ def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
     orientation = frames.turn_for(boxes.size, "its boxes are for", boxes.relative)
     if not boxes.relative:
         if 0 < corners.max() <= 1 < min(frames.upright):
-            frames.doubt("tiny")
+            frames.note("tiny")
         corners /= frames.upright if orientation == UPRIGHT else frames.raw
     swap, *mirrored = TURNS[orientation]
     corners = corners[:, :, ::-1] if swap else corners
@@ -139,15 +144,19 @@ def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
     area, whole = (np.diff(each, axis=1).prod(axis=(1, 2)) for each in (clipped, corners))
     kept = area > 0
     if not kept.all():
-        frames.doubt("empty")
+        frames.note("empty")
     if (2 * area < whole)[kept].any():
-        frames.doubt("outside")
+        frames.note("outside")
     labels = [label for label, keep in zip(boxes.labels, kept, strict=True) if keep]
     return encode_boxes((clipped[kept] * (image.width, image.height)).reshape(-1, 4), labels)
 
 
+# Masks come first, as their size may tell which frame the boxes were drawn on.
+_MOVES: dict[type, Callable[[Any, _Frames, StoredImage], bytes]] = {Mask: _mask, Boxes: _boxes}
+
+
 def _stale_fields(fields: Mapping[str, bytes], height: int, width: int) -> Iterator[str]:
-    """Keys of `DOUBTS` for the fields that look like masks or boxes of a picture of this size."""
+    """Keys of `WARNINGS` for the fields that look like masks or boxes of a picture of this size."""
     for name, data in fields.items():
         if name == "txt" and _YOLO_LINE.match(data):
             yield f"yolo {name}"

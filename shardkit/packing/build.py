@@ -27,9 +27,9 @@ from shardkit.format.columns import (
 )
 from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, name_after
-from shardkit.format.original_sizes import SIZES_NAME, write_sizes
+from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
-from shardkit.packing.annotate import describe_doubts
+from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.destination import Destination
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
@@ -306,7 +306,7 @@ class Build:
             )
         if base and companions.dali_name(base.shards[0].name) in self.store.entries():
             warn(f"The new shards of {where} have no index for DALI yet: run `shardkit export`.")
-        for message in describe_doubts(self.resized.notes.doubts):
+        for message in describe_warnings(self.resized.notes.warnings):
             warn(message)
 
     def _old_ranges(self) -> Iterator[tuple[Index, int, int]]:

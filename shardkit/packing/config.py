@@ -16,7 +16,6 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.option import PathOption, SwitchOption
 from shardkit.packing.options import OPTIONS, check_values
 from shardkit.sources.annotations.places import is_on_disk
-from shardkit.sources.text import Text
 
 Pairs = Iterable[tuple[Any, Any]]
 _NEGATIVES = {
@@ -33,11 +32,13 @@ def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
     if parse is None:
         raise UsageError(f"The config {path} must be named .toml, .yaml, .yml or .json.")
     try:
-        text = Text(path.read_bytes(), "it").checked().lines().read()
-        text = text.replace("\N{NO-BREAK SPACE}", " ")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data)).replace("\N{NO-BREAK SPACE}", " ")
         values = check_values(_by_option(parse(text)))
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"The config {path} is not Unicode text. Save it as UTF-8.") from None
     except (ShardkitError, ValueError, RecursionError) as error:
         raise UsageError(f"In the config {path}: {error}") from None
     for name in values:

@@ -20,7 +20,7 @@ from shardkit.format.manifest import (
     name_after,
     read_manifest,
 )
-from shardkit.format.original_sizes import SIZES_NAME
+from shardkit.format.record import SIZES_NAME
 from shardkit.packing.gather import shard_name
 from shardkit.packing.options import PackOptions, changes, with_own_options
 from shardkit.packing.sifting import FINGERPRINTS_NAME

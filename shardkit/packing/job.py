@@ -5,11 +5,13 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
-from shardkit.format.original_sizes import ENTRY_BYTES, SIZES_NAME
+from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.labels import shared_classes, with_classes_of
@@ -17,7 +19,6 @@ from shardkit.packing.opening import AnySource, OpenSource
 from shardkit.packing.options import PackOptions, origin_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
-from shardkit.packing.result import PackedDataset, PackResult, report
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
 from shardkit.sources.base import Detected, Source
@@ -31,6 +32,57 @@ from shardkit.workers.ray_pool import RayPool
 # Work, in bytes of source, that one core does in about the time that Ray takes to start twice.
 _SMALL_JOB = 400 << 20
 _BYTES_PER_ENTRY = 16 << 10  # what a file costs however small it is
+
+
+@dataclass(frozen=True)
+class PackedDataset:
+    """What became of one split."""
+
+    path: str
+    split: str  # "" for a source without splits
+    status: str  # "packed", "already packed", "appended", "nothing new", "repaired" or "sound"
+    samples: int
+    classes: int
+    shards: int
+    bytes: int
+    skipped: int  # every line of skipped.jsonl
+    left_out: int  # those of them that were left out for their extension
+    resumed: int = 0  # samples that an earlier attempt had finished
+    repaired: tuple[str, ...] = ()  # the files that were rebuilt
+    added: int = 0  # by an append
+    changed: tuple[str, ...] = ()  # keys that an append found with other content, and left alone
+
+
+@dataclass(frozen=True)
+class PackResult:
+    """What `pack` made or found.
+
+    Example:
+        result = shardkit.pack("photos", "out")
+        print(result.samples, [dataset.path for dataset in result.datasets])
+    """
+
+    kind: str  # of the source
+    datasets: list[PackedDataset]  # one for each split
+    workers: int  # Ray's; 0 if it did not run
+    seconds: float
+    preview: PackPreview | None = None  # of a dry run, which has no `datasets`
+
+    @property
+    def samples(self) -> int:
+        return sum(dataset.samples for dataset in self.datasets)
+
+    @property
+    def skipped(self) -> int:
+        return sum(dataset.skipped for dataset in self.datasets)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        summed = ("samples", "shards", "bytes", "skipped", "left_out")
+        totals = {name: sum(getattr(each, name) for each in self.datasets) for name in summed}
+        whole = {**totals, **dataclasses.asdict(self)}
+        preview = whole.pop("preview")
+        return {"dry_run": True, **preview} if preview else whole
 
 
 def run_job(
@@ -91,9 +143,9 @@ class _PackJob:
         self._resumable = all(source.repeatable for source in self._sources.values())
 
     def dry_run(self) -> PackPreview:
-        if self._target and self._options.append:
+        if self._target and self._appending:
             self._find_datasets(self._target)
-        self._doubt_listing()
+        self._warn_of_listed_labels()
         builds = {split: self._build(split) for split in self._sources}
         sources, additions = dict(self._sources), []
         for split, build in builds.items() if self._datasets else ():
@@ -106,7 +158,7 @@ class _PackJob:
     def run(self) -> list[PackedDataset]:
         dest, options = self._dest, self._options
         self.context.progress.say(lines(*summary(self.context.opened.detected).split("\n")))
-        doubted = self._doubt_listing()
+        listed = self._warn_of_listed_labels()
         dest.occupied(self._sources)  # refuse someone else's folder before making a lock in it
         changing = self._target or options.overwrite or options.repair or dest.workspace.exists()
         if self._resumable and not changing:
@@ -128,8 +180,8 @@ class _PackJob:
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
             dest.workspace.end()
-        if not doubted:
-            self._doubt_packed(results)
+        if not listed:
+            self._warn_of_packed_labels(results)
         return [
             dataclasses.replace(r, classes=len(self._datasets[r.split].classes)) for r in results
         ]
@@ -178,7 +230,7 @@ class _PackJob:
         old = self._datasets.get(split)
         if old and self._options.repair:
             names = tuple(Repair(self.context, self._sources[split], old).run())
-            return report(self._dest, old, "repaired" if names else "sound", repaired=names)
+            return self._report(old, "repaired" if names else "sound", repaired=names)
         if old and not self._target:
             return self._as_it_is(old)
         build = self._build(split)
@@ -186,9 +238,9 @@ class _PackJob:
         resized, status = build.resized, "packed"
         if old:
             status = "appended" if resized.samples else "nothing new"
-        added, changed = resized.samples if self._target else 0, tuple(build.changed)
+        added, changed = resized.samples if self._appending else 0, tuple(build.changed)
         more = {"added": added, "changed": changed, "resumed": resized.resumed}
-        return report(self._dest, manifest, status, **more)
+        return self._report(manifest, status, **more)
 
     def _build(self, split: str) -> Build:
         source, datasets = self._sources[split], self._datasets
@@ -226,26 +278,35 @@ class _PackJob:
                 f"{store.location} was packed already, but files of it are missing or cut short. "
                 "Add --repair to rebuild them."
             )
-        return report(self._dest, manifest, "already packed")
+        return self._report(manifest, "already packed")
 
-    def _doubt_listing(self) -> bool:
+    def _report(self, manifest: Manifest, status: str, **more: Any) -> PackedDataset:
+        split = manifest.origin["split"]
+        path = self._dest.folder.child(split).location
+        counts = manifest.samples, len(manifest.classes), len(manifest.shards), manifest.size
+        skips = manifest.skipped, manifest.origin.get("left_out", 0)
+        return PackedDataset(path, split, status, *counts, *skips, **more)
+
+    def _warn_of_listed_labels(self) -> bool:
         """Warn of labels that are rarely meant. False if only reading tells them."""
         sources = self._sources.values()
         counts = [source.label_counts for source in sources if source.label_counts is not None]
         if listed := len(counts) == len(sources):
-            self._doubt(counts, next((each.classes for each in sources if each.classes), ()))
+            self._warn_of_labels(
+                counts, next((each.classes for each in sources if each.classes), ())
+            )
         return listed
 
-    def _doubt_packed(self, results: Iterable[PackedDataset]) -> None:
+    def _warn_of_packed_labels(self, results: Iterable[PackedDataset]) -> None:
         """The same warnings, from the samples that are new in DEST."""
         counts, classes = [], list[str]()
         for result in results:
             index = Index(self._dest.folder.child(result.split), self._datasets[result.split])
             counts.append(index.label_counts(result.samples - result.added if self._target else 0))
             classes = max(classes, index.manifest.classes, key=len)
-        self._doubt(counts, classes)
+        self._warn_of_labels(counts, classes)
 
-    def _doubt(self, counts: Sequence[Mapping[int, int]], classes: Sequence[str]) -> None:
+    def _warn_of_labels(self, counts: Sequence[Mapping[int, int]], classes: Sequence[str]) -> None:
         """A dataset vouches for a source that has mostly its classes, or only one more."""
         known: set[int | str] = set()
         for split, each in self._target.manifests.items() if self._target else ():

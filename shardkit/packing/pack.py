@@ -12,10 +12,9 @@ from shardkit.format.stored import StoredDataset
 from shardkit.option import Location
 from shardkit.packing.config import read_config
 from shardkit.packing.destination import Destination, Target
-from shardkit.packing.job import run_job
+from shardkit.packing.job import PackedDataset, PackResult, run_job
 from shardkit.packing.opening import AnySource, title_of
 from shardkit.packing.options import OPTIONS, PackOptions, check_values
-from shardkit.packing.result import PackedDataset, PackResult
 from shardkit.progress import Progress
 from shardkit.storage import StorageOptions
 

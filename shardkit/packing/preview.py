@@ -13,7 +13,7 @@ import numpy as np
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
-from shardkit.packing.annotate import describe_doubts
+from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.build import Build
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
@@ -126,7 +126,7 @@ def preview(
         (list(each.box_classes) for each in sources.values() if each.box_classes), []
     )
     splits = [_preview(name, sources[name], classes, settings[name], notes) for name in sources]
-    for message in describe_doubts(notes.doubts):
+    for message in describe_warnings(notes.warnings):
         warn(message)
     return PackPreview(
         detected.kind, detected.description, classes, splits, [], box_classes, additions
@@ -296,7 +296,7 @@ def _describe(split: SplitPreview) -> list[str]:
 def _describe_addition(addition: AdditionPreview) -> list[str]:
     names = addition.new_classes
     listed = ", ".join(names[:_SHOWN] + ["..."] * (len(names) > _SHOWN))
-    doubt = f", of which {addition.may_differ:,} may have changed" * bool(addition.may_differ)
-    rows = [("New samples", f"{addition.new:,}"), ("There already", f"{addition.known:,}{doubt}")]
+    changed = f", of which {addition.may_differ:,} may have changed" * bool(addition.may_differ)
+    rows = [("New samples", f"{addition.new:,}"), ("There already", f"{addition.known:,}{changed}")]
     rows.append(("New classes", f"{len(names):,}: {listed}" if names else "none"))
     return [f"Appending to {addition.path}", *(f"  {line}" for line in columns(rows))]

@@ -17,7 +17,7 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.columns import COLUMNS_NAME, scan_columns, write_columns
 from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import Manifest
-from shardkit.format.original_sizes import SIZES_NAME
+from shardkit.format.record import SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.gather import PlannedShard
 from shardkit.packing.labels import with_classes_of

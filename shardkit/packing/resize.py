@@ -1,10 +1,12 @@
 """The first stage: the source, read in storage order, becomes sorted runs of finished samples."""
 
+import collections
 import dataclasses
 import hashlib
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,6 @@ from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.annotate import annotate
-from shardkit.packing.batches import Span, batches, join_covers, single_entries
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
@@ -22,13 +23,33 @@ from shardkit.packing.transcode import as_stored, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
-from shardkit.sources.base import Item, Skip, Source, entry_size
+from shardkit.sources.base import Item, Part, Skip, Source, entry_size
 from shardkit.storage import Folder, LocalStore
 from shardkit.workers.pool import WorkerPool
 
+END = sys.maxsize  # as the stop of a span: to the part's end
+BATCH_BYTES = 64 << 20
+BATCH_ENTRIES = 4096
+_LARGEST_PART = 256 << 20  # a larger one would keep one worker busy and the others idle
 _GROUP_BYTES = 2 << 20
 _LONGEST_NAME = 65_535
 _LONGEST_FIELD_NAME = 80
+
+
+Cover = tuple[str, int, int]  # a part's identity, and a range of its entries
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A whole part that the worker is to read, or entries of one that the driver has read."""
+
+    cover: Cover
+    content: Part | tuple[Item | Skip, ...]
+    size: int
+    count: int
+
+    def entries(self) -> Iterable[Item | Skip]:
+        return self.content.read() if isinstance(self.content, Part) else self.content
 
 
 @dataclass(frozen=True)
@@ -71,7 +92,7 @@ def resize(
     if resized.resumed:
         progress.say(f"Carrying on: {resized.resumed:,} images are done already.")
     read_ahead = pool.is_parallel and not settings.options.workers_read
-    left = batches(source.parts, list(resized.notes.covers), pool, read_ahead=read_ahead)
+    left = _batches(source.parts, list(resized.notes.covers), pool, read_ahead=read_ahead)
     tasks = (ResizeTask(batch, settings, work.folder) for batch in left)
     total = expected_entries(source)
     with progress.bar(work.label("Resizing"), total, " files", resized.entries) as bar:
@@ -104,7 +125,7 @@ class ResizeTask:
                     f"A worker on {socket.gethostname()} cannot see {path}. SOURCE and DEST must "
                     "be mounted at the same paths on every node, unless DEST is a bucket."
                 )
-        notes = Notes(join_covers(span.cover for span in self.batch))
+        notes = Notes(_join_covers(span.cover for span in self.batch))
         notes.source_bytes = sum(span.size for span in self.batch)
         rows: list[Row] = []
         keys = SortKeys.of(options.shuffle, options.seed)
@@ -121,7 +142,7 @@ class ResizeTask:
 
     def divide(self) -> Iterator["ResizeTask"]:
         """Close in on the file that kills workers, and at last pack a note in its place."""
-        spans = single_entries(self.batch)
+        spans = _single_entries(self.batch)
         if sum(span.count for span in spans) > 1:
             step = -(-len(spans) // 8)
             for start in range(0, len(spans), step):
@@ -201,11 +222,11 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
     """Raises BadImage for a bad mask or box."""
     moved: dict[str, bytes] = {}
-    if item.fields or item.mask or item.boxes:
-        doubts: set[str] = set()
-        moved = annotate(item, image, settings.options.drawn_on, doubts.add)
-        for kind in doubts:
-            notes.doubt(kind, item.title or item.name)
+    if item.fields or item.annotations:
+        kinds: set[str] = set()
+        moved = annotate(item, image, settings.options.drawn_on, kinds.add)
+        for kind in kinds:
+            notes.note_warning(kind, item.title or item.name)
     for member in moved:
         notes.count_annotation(member)
     for label in item.boxes.labels if item.boxes else ():
@@ -263,3 +284,84 @@ def _as_crashed(span: Span) -> Span:
         for entry in span.entries()
     )
     return dataclasses.replace(span, content=content)
+
+
+def _batches(
+    parts: Sequence[Part], done: Iterable[Cover], pool: WorkerPool, *, read_ahead: bool
+) -> Iterator[list[Span]]:
+    """The entries outside `done`, in storage order.
+
+    With `read_ahead`, this process is the disk's only reader: it pulls each part into the page
+    cache, where a worker finds it. That is cheaper than passing the bytes through Ray.
+    """
+    gaps = _gaps(parts, done)
+    left = sum(part.size for part in parts if gaps[part.identity])
+    batch: list[Span] = []
+    size = count = 0
+    for part in parts:
+        for span in _spans(part, gaps[part.identity], read_ahead):
+            batch.append(span)
+            size, count = size + span.size, count + span.count
+            # Batches shrink toward the end, so that the workers finish together. Past the expected
+            # size, they grow again.
+            limit = min(BATCH_BYTES, max(abs(left) // (4 * pool.workers), 1 << 20))
+            if size >= limit or count >= BATCH_ENTRIES:
+                yield batch
+                left -= size
+                batch, size, count = [], 0, 0
+    if batch:
+        yield batch
+
+
+def _single_entries(batch: Iterable[Span]) -> list[Span]:
+    """The same work with at most one entry in a span, so that it can be divided anywhere."""
+    spans: list[Span] = []
+    for span in batch:
+        spans += _read(span.content, [(0, END)]) if isinstance(span.content, Part) else [span]
+    return spans
+
+
+def _join_covers(covers: Iterable[Cover]) -> list[Cover]:
+    joined: list[Cover] = []
+    for identity, start, stop in covers:
+        if joined and joined[-1][::2] == (identity, start):
+            start = joined.pop()[1]
+        joined.append((identity, start, stop))
+    return joined
+
+
+def _spans(part: Part, gaps: list[tuple[int, int]], read_ahead: bool) -> Iterator[Span]:
+    if (
+        gaps == [(0, END)]
+        and part.portable
+        and part.size <= _LARGEST_PART
+        and part.count is not None
+    ):
+        if read_ahead:
+            part.prefetch()
+        yield Span((part.identity, 0, END), part, part.size, part.count)
+    elif gaps:
+        yield from _read(part, gaps)
+
+
+def _read(part: Part, gaps: list[tuple[int, int]]) -> Iterator[Span]:
+    place = gaps[0][0]
+    for entry in part.read(place):
+        if any(start <= place < stop for start, stop in gaps):
+            yield Span((part.identity, place, place + 1), (entry,), entry_size(entry), 1)
+        place += 1
+        if place == gaps[-1][1]:
+            return
+    yield Span((part.identity, place, END), (), 0, 0)
+
+
+def _gaps(parts: Iterable[Part], done: Iterable[Cover]) -> dict[str, list[tuple[int, int]]]:
+    covered: dict[str, list[int]] = collections.defaultdict(list)
+    for identity, start, stop in sorted(done):
+        covered[identity] += start, stop
+    gaps = {}
+    for part in parts:
+        edges = [0, *covered.get(part.identity, ()), END]
+        pairs = zip(edges[::2], edges[1::2], strict=True)
+        gaps[part.identity] = [(start, stop) for start, stop in pairs if start < stop]
+    return gaps

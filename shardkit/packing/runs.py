@@ -60,11 +60,11 @@ class Notes:
     top_box_label: int = -1
     fingerprints: list[str] = field(default_factory=list)  # of the samples, joined in any way
     # For each kind: how many samples, and the first one's name.
-    doubts: dict[str, tuple[int, str]] = field(default_factory=dict)
+    warnings: dict[str, tuple[int, str]] = field(default_factory=dict)
 
-    def doubt(self, kind: str, name: str, count: int = 1) -> None:
-        before, first = self.doubts.get(kind, (0, name))
-        self.doubts[kind] = before + count, min(first, name)
+    def note_warning(self, kind: str, name: str, count: int = 1) -> None:
+        before, first = self.warnings.get(kind, (0, name))
+        self.warnings[kind] = before + count, min(first, name)
 
     def count_annotation(self, member: str, count: int = 1) -> None:
         self.annotations[member] = self.annotations.get(member, 0) + count
@@ -83,8 +83,8 @@ class Notes:
         self.top_box_label = max(self.top_box_label, other.top_box_label)
         for member, count in other.annotations.items():
             self.count_annotation(member, count)
-        for kind, (count, name) in other.doubts.items():
-            self.doubt(kind, name, count)
+        for kind, (count, name) in other.warnings.items():
+            self.note_warning(kind, name, count)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from shardkit import DataError
-from shardkit.format import shard_table
-from shardkit.format.manifest import IndexSummary, Manifest, Shard, decode_manifest
+from shardkit.format.manifest import IndexSummary, Manifest, Shard, decode_manifest, lift_table
 
 NAMES = ["plain.tar", 'a "%d" quote.tar', "é😀\n.tar", "\udc80.tar", "last.tar"]
 MANIFEST = Manifest(
@@ -40,10 +39,10 @@ def test_the_checksum_is_that_of_the_canonical_json(unknown):
 
 @pytest.mark.parametrize("piece", [1, 150, 10**6])
 def test_the_stored_layout_reads_as_any_other_does(monkeypatch, piece):
-    monkeypatch.setattr(shard_table, "_BYTES_PER_PIECE", piece)
+    monkeypatch.setattr("shardkit.format.manifest._BYTES_PER_PIECE", piece)
     shards = [Shard(f"%s {n}'.tar", n + 1, 4096 << n, n) for n in range(7)]
     stored = dataclasses.replace(MANIFEST, shards=shards).encode()
-    assert shard_table.lift_table(stored)[1] == shards
+    assert lift_table(stored)[1] == shards
     compact = json.dumps(json.loads(stored)).encode()
     assert decode_manifest(stored, "here") == decode_manifest(compact, "here")
     for place in range(stored.index(b"["), stored.index(b"],")):

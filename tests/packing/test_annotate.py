@@ -12,7 +12,7 @@ from support.pictures import encode, picture
 
 from shardkit import DataError, Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
-from shardkit.format.original_sizes import SIZES_NAME
+from shardkit.format.record import SIZES_NAME
 from shardkit.inspection.verify import verify
 from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore

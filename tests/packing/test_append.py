@@ -19,7 +19,7 @@ from shardkit import Dataset, Reader, ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.checking import check_dataset
 from shardkit.format.index import open_index
 from shardkit.format.manifest import read_manifest
-from shardkit.packing import batches, resize
+from shardkit.packing import resize
 from shardkit.storage import LocalStore, open_store
 from shardkit.storage.remote import RemoteStore
 
@@ -324,7 +324,7 @@ def test_killed_at_every_step(source, dest, tmp_path):
 
 
 def test_an_append_carries_on_from_its_finished_work(source, dest, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 4)
     calls = interrupt_after(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         append(write_files(source, WEEK), dest)
@@ -334,7 +334,7 @@ def test_an_append_carries_on_from_its_finished_work(source, dest, monkeypatch):
 
 def test_an_unfinished_append_does_not_hinder_a_repair(source, dest, tmp_path, monkeypatch):
     before = contents(dest)
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 4)
     interrupt_after(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         append(week := write_files(tmp_path / "week", WEEK), dest)

@@ -12,7 +12,7 @@ from shardkit import Dataset, ShardkitWarning, pack
 
 pytestmark = pytest.mark.filterwarnings("always::shardkit.ShardkitWarning")
 
-DOUBTS = ["like ids", "have one class", "have a label", "lists of tags", "sorted as text"]
+WARNINGS = ["like ids", "have one class", "have a label", "lists of tags", "sorted as text"]
 ERRORS = ["not one whole number", "some are names", "has 2 names", "not in the class list"]
 ERRORS += ["are bad, and --max-errors", "start at 0", "not text"]
 NAMES = ["--classes", "names.txt"]  # owl and fox
@@ -56,12 +56,12 @@ def verdict(command, folder):
     dataset = Dataset(folder)
     samples = sorted((each for each in dataset if each.key != "seed"), key=lambda each: each.key)
     labels = [dataset.classes[s.label] if dataset.classes else s.label for s in samples]
-    return labels, next((doubt for doubt in DOUBTS if doubt in outcome.err), None)
+    return labels, next((warning for warning in WARNINGS if warning in outcome.err), None)
 
 
 @pytest.mark.parametrize("case", AWKWARD)
 def test_all_three_agree(tmp_path, case):
-    cells, flags, result, doubt = AWKWARD[case]
+    cells, flags, result, warning = AWKWARD[case]
     members = {}
     for i, cell in enumerate(cells):
         members[f"{i:03d}.jpg"] = b"no image" if cell == "bad" else jpeg(0)
@@ -75,7 +75,7 @@ def test_all_three_agree(tmp_path, case):
         "append": verdict(["pack", "tars/0.tar", "grown", "--append", *flags], "grown"),
         "index": verdict(["index", "tars", *flags], "tars"),
     }
-    assert verdicts == dict.fromkeys(verdicts, (result, doubt))
+    assert verdicts == dict.fromkeys(verdicts, (result, warning))
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

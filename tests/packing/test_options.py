@@ -64,7 +64,7 @@ def test_every_option_is_a_documented_flag():
     [
         ("a.toml", b'size = 20\nshard-size = "2MB"\nshuffle = false'),
         ("a.TOML", b'\xef\xbb\xbfSize = 20\r\nshard_size = "2 mb"\r\nno-shuffle = true\r\n'),
-        ("a.yaml", b"# caf\xe9\nsize: 020\nshard size: 2MB\nshuffle: no\nformat:"),
+        ("a.yaml", b"# caf\xc3\xa9\nsize: 020\nshard size: 2MB\nshuffle: no\nformat:"),
         ("a.yml", "size: 20\nshard-size: 2MB\nshuffle: False".encode("utf-16")),
         ("a.json", b'{"size": "20", "--shard-size": 2000000, "shuffle": false}'),
     ],
@@ -72,6 +72,12 @@ def test_every_option_is_a_documented_flag():
 def test_configs_as_people_save_them(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert read_config(tmp_path / name) == EXPECTED
+
+
+def test_a_config_in_a_code_page_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(b"label-column: cat\xe9gorie")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read_config(tmp_path / "a.yaml")
 
 
 def test_a_config_takes_the_negative_flags(tmp_path):

@@ -26,7 +26,7 @@ from PIL import Image
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, pack
 from shardkit.format.classes import ClassTable
-from shardkit.packing import batches, gather
+from shardkit.packing import gather, resize
 from shardkit.packing.gather import cut_shards
 from shardkit.packing.resize import SortKeys
 from shardkit.sources.base import Item, Skip
@@ -113,7 +113,7 @@ def test_cuts_leave_no_empty_or_overfull_shard(sizes, shard_size):
 
 def test_a_copy_of_the_source_with_other_inodes_gives_the_same_files(source, tmp_path, monkeypatch):
     pack(source, tmp_path / "a", shard_size="40KB")
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 1)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 1)
     pack(class_folder(tmp_path / "copy", 60, backwards=True), tmp_path / "b", shard_size="40KB")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert str(tmp_path) not in (tmp_path / "a/manifest.json").read_text()
@@ -122,7 +122,7 @@ def test_a_copy_of_the_source_with_other_inodes_gives_the_same_files(source, tmp
 def test_merging_keeps_the_reads_from_growing_with_shards_times_runs(tmp_path, monkeypatch):
     items = [Item(i, f"{i}.jpg", jpeg(i % 50), i % 7) for i in range(1500)]
     use_source(monkeypatch, [ListPart("all", items, streamed=True)])
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 30)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 30)
     reads, stream_into = [], LocalStore.stream_into
     monkeypatch.setattr(
         LocalStore, "stream_into", lambda *a, **k: (reads.append(a[1]), stream_into(*a, **k))

@@ -11,7 +11,7 @@ import pytest
 from packing.support import ListPart, class_folder, contents, jpeg, run_pack, use_source
 
 from shardkit import Dataset, ShardkitError, pack
-from shardkit.packing import batches, gather, resize, workspace
+from shardkit.packing import gather, resize, workspace
 from shardkit.sources.base import Item
 
 OPTIONS = {"size": 24, "shard_size": "25KB", "workers": 0}
@@ -20,7 +20,7 @@ ITEMS = [Item(i, f"{i}.jpg", jpeg(i), f"class{i % 3}") for i in range(20)]
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 4)
     monkeypatch.setattr(gather, "FAN_IN", 3)
     monkeypatch.setattr(gather, "FEW_READS", 1)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # it is slow, and no power is cut here

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.cli import app
-from shardkit.packing import gather
+from shardkit.packing import gather, resize
 from shardkit.storage import open_store
 from shardkit.storage.remote import lease, retries
 
@@ -75,14 +75,14 @@ def test_google_cloud_storage(source, wanted):
 
 
 def test_many_runs_are_merged_in_the_bucket(bucket, source, wanted, monkeypatch):
-    from shardkit.packing import batches, resize
+    batches = resize._batches
 
     def one_by_one(*arguments, **options):
-        for batch in batches.batches(*arguments, **options):
-            spans = batches.single_entries(batch)
+        for batch in batches(*arguments, **options):
+            spans = resize._single_entries(batch)
             yield from (spans[at : at + 8] for at in range(0, len(spans), 8))
 
-    monkeypatch.setattr(resize, "batches", one_by_one)
+    monkeypatch.setattr(resize, "_batches", one_by_one)
     monkeypatch.setattr(gather, "FAN_IN", 3)
     monkeypatch.setattr(gather, "FEW_READS", 1)
     pack_into(bucket, source)

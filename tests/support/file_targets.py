@@ -18,8 +18,7 @@ from sources.test_fuzz import EXAMPLE, FILES, SEEDS
 from shardkit.errors import ShardkitError
 from shardkit.format import annotations
 from shardkit.format.columns import ColumnFile, write_columns
-from shardkit.format.manifest import IndexSummary, Manifest, Shard
-from shardkit.format.shard_table import lift_table
+from shardkit.format.manifest import IndexSummary, Manifest, Shard, lift_table
 from shardkit.packing.config import read_config
 from shardkit.sources.class_lists import read_classes
 from shardkit.storage import LocalStore

@@ -4,9 +4,8 @@ import pytest
 from packing.support import ListPart, jpeg
 
 from shardkit import ShardkitError
-from shardkit.packing.batches import END, Span
 from shardkit.packing.options import PackOptions
-from shardkit.packing.resize import ResizeSettings, ResizeTask
+from shardkit.packing.resize import END, ResizeSettings, ResizeTask, Span
 from shardkit.sources.base import Item
 from shardkit.storage import LocalStore
 from shardkit.workers.pool import InProcessPool, WorkerDied
