@@ -21,7 +21,7 @@ from shardkit.packing.preview import PackPreview, preview, preview_addition, sum
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
-from shardkit.sources.base import Detected, Source
+from shardkit.sources.base import Detected, Source, warn
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.machine import usable_cores
@@ -182,9 +182,9 @@ class _PackJob:
             dest.workspace.end()
         if not listed:
             self._warn_of_packed_labels(results)
-        return [
-            dataclasses.replace(r, classes=len(self._datasets[r.split].classes)) for r in results
-        ]
+        # A split may have gained classes from a later one.
+        classes = {split: len(manifest.classes) for split, manifest in self._datasets.items()}
+        return [dataclasses.replace(each, classes=classes[each.split]) for each in results]
 
     def _description(self) -> dict[str, dict]:
         """All that unfinished work depends on."""
@@ -223,8 +223,13 @@ class _PackJob:
         if options.append:
             for split, source in there.items():
                 _check_labels(source, found[split], options.label_column)
+        elif not there:
+            raise UsageError(f"{dest.location} has none of the source's splits. Check SOURCE.")
         elif any(found[s].origin.get("source") != each.fingerprint for s, each in there.items()):
-            self._sources = there  # the others are new, and not lost
+            # The source has changed, so its other splits may be new rather than lost.
+            for split in sorted(self._sources.keys() - there):
+                warn(f"{dest.location} has no split {split!r} to repair. --append packs it.")
+            self._sources = there
 
     def _finish(self, split: str, replacing: Sequence[str] = ()) -> PackedDataset:
         old = self._datasets.get(split)

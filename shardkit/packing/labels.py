@@ -45,8 +45,9 @@ class Renumbering:
         """What the dataset has for a renumbered label. A name that it lacks stays a name."""
         if isinstance(label, int):
             return label
-        if self._own:
-            return self._places.get(self._own.complete([label])[1][label], NO_LABEL)
+        if self._own and label not in self._by_name:
+            place = self._own.complete([label])[1][label]
+            self._by_name[label] = self._places.get(place, NO_LABEL)
         return self._by_name.get(label, self._by_name.get(fold(label), label))
 
     def finish(self, names: Collection[str], highest: int) -> tuple[ClassTable, dict[str, int]]:
@@ -66,7 +67,8 @@ class Renumbering:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, int]:
-        exact = {name: label for label, name in enumerate(self.known)}
+        """A source with classes of its own says what a name means, as each is met."""
+        exact = {} if self._own else {name: label for label, name in enumerate(self.known)}
         return {fold(name): label for name, label in exact.items()} | exact
 
 

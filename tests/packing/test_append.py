@@ -151,6 +151,19 @@ def test_labels_that_cannot_be_matched_are_refused(dest, tmp_path):
     assert Dataset(numbered).targets == [7, 9]
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_known_sample_is_compared_by_its_class_name(dest, tmp_path, listed):
+    names = write_files(tmp_path, {"names.txt": "eel\ndog\ncat\n"}) / "names.txt"
+    samples = [
+        {"image": jpeg(0), "key": "cat/00000.jpg", "label": "CAT"},
+        {"image": jpeg(1), "key": "dog/00001.jpg", "label": "eel"},
+    ]
+    with pytest.warns(ShardkitWarning, match="1 key with other content"):
+        assert append(samples, dest, classes=names if listed else None).changed == (
+            "dog/00001.jpg",
+        )
+
+
 def test_samples_without_keys_are_known_by_position(tmp_path):
     samples = [{"image": jpeg(i)} for i in range(5)]
     append(samples[:2], tmp_path)

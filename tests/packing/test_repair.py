@@ -4,7 +4,7 @@ import pytest
 from packing.support import class_folder, contents, jpeg, run_pack
 from sources.helpers import tar_bytes, write_files
 
-from shardkit import ShardkitError, pack
+from shardkit import ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.packing import resize
 from shardkit.storage import LocalStore
 from shardkit.storage.store import Unavailable
@@ -104,7 +104,11 @@ def test_a_lost_split_is_packed_again_but_a_new_one_is_not(tmp_path):
     assert contents(dest) == expected
     class_folder(source / "train", 9)
     class_folder(source / "test", 3, size=(52, 40))
-    assert [each.status for each in pack(source, dest, repair=True).datasets] == ["sound"] * 2
+    with pytest.warns(ShardkitWarning, match="no split 'test' to repair"):
+        assert [each.status for each in pack(source, dest, repair=True).datasets] == ["sound"] * 2
+    class_folder(tmp_path / "other/test")
+    with pytest.raises(UsageError, match="none of the source's splits"):
+        pack(tmp_path / "other", dest, repair=True)
 
 
 def test_the_command_repairs_one_split(tmp_path):
