@@ -80,7 +80,9 @@ def microseconds(
     """For an image, by each of `decodings`. All must give the same pixels."""
     heights, widths = np.array([each.shape[:2] for each in pictures]).T
     random = np.random.default_rng(0)
-    views = CROPS[crop].views(widths, heights, lambda rows, _: random.random(len(rows)))
+    views = CROPS[crop].views(
+        widths, heights, lambda rows, n: random.random((*np.shape(n), len(rows)))
+    )
     programs, starts = plain_programs(views, "bilinear"), range(0, len(pictures), TURN)
     seconds = np.zeros((rounds, len(starts), len(decodings)))
     for each_round in seconds:

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import math
 import pickle
 import random
+import re
 import threading
 import time
 from datetime import datetime
@@ -152,8 +154,11 @@ _HEADER_WORDS = ["Fri,", "31", "Feb", "0", "9" * 30, "23:61:00", "-", "+9999", "
         st.text() | st.lists(st.sampled_from(_HEADER_WORDS)).map(" ".join),
     )
 )
-def test_any_headers_give_a_wait(headers):
-    assert asked_wait(429, headers) >= 0
+def test_no_other_header_shortens_or_spoils_a_wait(headers):
+    assert 7 <= asked_wait(429, headers | {"Retry-After": "7"}) < math.inf
+    assert 1.5 <= asked_wait(429, headers | {"x-amz-retry-after": "1500"}) < math.inf
+    without_digits = {name: re.sub(r"\d", "", value) for name, value in headers.items()}
+    assert asked_wait(429, without_digits) == 0
 
 
 @only_s3
