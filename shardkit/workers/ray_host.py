@@ -31,10 +31,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-_PREFIX = "shardkit-ray-"
-_LONGEST_FOLDER = 38  # Ray's sockets lie in it, and a socket's path has a limit
+_PREFIX = "shardkit-"
+_LONGEST_FOLDER = 34  # Ray's sockets lie in it, and a socket's path has a limit
 _PR_SET_CHILD_SUBREAPER = 36
-_AGENT_SERVICES = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
 
 
 def keep(descriptor: int, workers: int, address: str) -> None:
@@ -62,14 +61,14 @@ def _make_folder() -> Path:
     parent = Path(tempfile.gettempdir())
     if len(os.fsencode(parent / f"{_PREFIX}12345678")) > _LONGEST_FOLDER:
         parent = Path("/tmp")
-    for old in parent.glob(f"{_PREFIX}*/locked"):
+    for old in parent.glob(f"{_PREFIX}*/ray.lock"):
         with contextlib.suppress(OSError), open(old) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(old.parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(folder / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
-        os.rename(folder / "lock", folder / "locked")
+        os.rename(folder / "lock", folder / "ray.lock")
     return folder
 
 
@@ -165,6 +164,8 @@ def _start_private(workers: int, folder: Path) -> Any:
         RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_TMPDIR=str(folder),
+        RAY_worker_niceness="0",
+        RAY_enable_metrics_collection="0",
         # A part of Ray that finds another not yet listening would sleep for a second.
         RAY_raylet_client_connect_timeout_milliseconds="10",
         RAY_raylet_client_num_connect_attempts="3000",
@@ -178,9 +179,9 @@ def _start_private(workers: int, folder: Path) -> Any:
     os.chdir(folder)
     # Without this file, Ray's API server asks cloud metadata addresses where it is running.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    _hide_dashboard_libraries(folder / "modules")
     import ray
 
-    _start_less()
     ray.init(
         "local",
         num_cpus=workers,
@@ -190,60 +191,22 @@ def _start_private(workers: int, folder: Path) -> Any:
         include_dashboard=False,
         log_to_driver=False,
         logging_level=logging.ERROR,
-        _temp_dir=str(folder),
-        _system_config={
-            "worker_niceness": 0,
-            "enable_metrics_collection": False,
-            "enable_pipe_based_agent_to_parent_health_check": True,
-            "preload_python_modules": ["shardkit.workers.ray_worker"],
-        },
     )
     services = [p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")]
     threading.Thread(target=_end_with, args=[services], daemon=True).start()
     return ray
 
 
-def _start_less() -> None:
-    """Ray has no settings for these, which are most of the time that it takes to start."""
-    from ray._private import node, services, utils
-    from ray.util import serialization_addons
+def _hide_dashboard_libraries(folder: Path) -> None:
+    """Have Ray run as it does without its `default` extra, of which this library is a part.
 
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(node.Node, service, lambda *_, **__: None)
-    vars(utils)["get_dashboard_dependency_error"] = ImportError  # or it imports them to see
-    vars(serialization_addons)["apply"] = lambda _: None  # as in ray_worker.py
-    start_process, start_raylet = services.start_ray_process, node.Node.start_raylet
-
-    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
-        return start_process(
-            _without_agents(command) if kind == "raylet" else command, kind, **options
-        )
-
-    def start_and_wait(self: Any, *arguments: Any, **options: Any) -> None:
-        """Ray's own wait for the raylet sleeps a second at a time."""
-        start_raylet(self, *arguments, **options)
-        for _ in range(500):
-            if self.get_gcs_client().get_all_node_info(timeout=10):
-                break
-            time.sleep(0.01)
-
-    vars(services)["start_ray_process"] = start_without_agents
-    node.Node.start_raylet = start_and_wait  # type: ignore[method-assign]
-
-
-def _without_agents(raylet: list[str]) -> list[str]:
-    """The agents for metrics and for runtime environments are never asked for anything.
-
-    The raylet insists on two processes and their ports. It gets `cat`, which ends with its pipe
-    from the raylet, and -1, which is Ray's port for a service that is not in use.
+    With the extra, Ray serves HTTP on fixed ports even when the dashboard is off, and in 2.53 one
+    of those servers accepts jobs without the token.
     """
-    core: Any = sys.modules["ray._raylet"]
-    flags = dict(word.split("=", 1) for word in raylet if "=" in word)
-    for service in _AGENT_SERVICES:
-        name = getattr(core, f"{service}_PORT_NAME")
-        core.persist_port(flags["--session_dir"], flags["--node_id"], name, -1)
-    # The last of a flag counts. The shell drops the arguments that the raylet adds.
-    return raylet + [f"--{each}_agent_command=sh -c cat" for each in ("dashboard", "runtime_env")]
+    folder.mkdir()
+    (folder / "prometheus_client.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    sys.path.insert(0, str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
 
 
 def _end_with(services: list[psutil.Process]) -> None:

@@ -398,6 +398,7 @@ def test_a_file_in_the_way_is_not_replaced(source, dest):
     assert mine.read_bytes() == (dest / "shard-000000.tar").read_bytes()
 
 
+@pytest.mark.ray
 def test_the_commands(source, dest):
     assert shardkit_command("export", dest, "--for", "open_clip").code == 0
     before = contents(dest)

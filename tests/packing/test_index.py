@@ -108,6 +108,7 @@ def test_reader_sees_what_webdataset_sees_and_the_tars_are_untouched(shards):
     assert tars(shards) == before
 
 
+@pytest.mark.ray
 def test_ray_workers_give_the_same_files(shards, tmp_path):
     from packing.offline import offline
 

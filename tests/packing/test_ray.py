@@ -14,10 +14,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from packing.offline import offline
+from packing.offline import confined, offline
 from packing.support import PACK, class_folder, contents, skipped, wait_for
 
 from shardkit import pack
+
+pytestmark = pytest.mark.ray
 
 FLAGS = ["--size=32", "--shard-size=1MB", "--workers=2", "--json"]
 COUNT = 1200
@@ -42,11 +44,8 @@ if sys.argv[0].endswith("default_worker.py"):
 """
 
 CALLER = """
-import os, signal, sys, shardkit
+import os, signal, sys, ray, shardkit
 
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-import ray, ray._private.node
-ray._private.node.Node.start_api_server = lambda *_, **__: None  # it asks metadata addresses
 ray.init("local", num_cpus=0, include_dashboard=False, object_store_memory=100 << 20)
 kept = ray.put("the caller's")
 os.environ["RAY_ADDRESS"] = "127.0.0.1:9"
@@ -146,11 +145,11 @@ def test_killed_workers_are_replaced_and_nothing_is_left(packed, env, tmp_path):
     with paused_pack(source, tmp_path / "dest", env) as (process, family):
         workers = [each for each in family if re.match("ray::(IDLE|shardkit)", each.name())]
         assert workers and leftovers(env)
-        assert not [each for each in family if re.match("ray::(Dashboard|Runtime)", each.name())]
+        assert any("--minimal" in each.cmdline() for each in family), "Ray serves HTTP"
         for worker in workers:
             worker.kill()
         os.unlink(env["PAUSE"])
-        assert process.wait(200) == 0
+        assert process.wait(200) == 0, process.stderr.read()
         assert not alive(family) and not leftovers(env)
     assert contents(tmp_path / "dest") == expected
 
@@ -190,7 +189,10 @@ def test_a_file_that_crashes_workers_is_isolated(env, tmp_path):
 def test_a_script_with_no_main_guard_and_a_ray_of_its_own(packed, env, tmp_path):
     source, expected = packed
     (tmp_path / "caller.py").write_text(CALLER)
-    run([sys.executable, tmp_path / "caller.py", source, tmp_path / "dest"], env)
+    run(
+        [sys.executable, tmp_path / "caller.py", source, tmp_path / "dest"],
+        env | confined(tmp_path),
+    )
     assert contents(tmp_path / "dest") == expected
 
 
@@ -217,6 +219,6 @@ def test_a_cluster_that_loses_a_node_gives_the_same_bytes(env, tmp_path):
         path.write_text("PAUSE")
     pack(source, tmp_path / "local", size=32, shard_size="1MB", workers=0)
     script = [sys.executable, Path(__file__).with_name("two_nodes.py"), source, tmp_path / "dest"]
-    result = json.loads(run(script, env).splitlines()[-1])
+    result = json.loads(run(script, env | confined(tmp_path)).splitlines()[-1])
     assert (result["tasks_lost"], result["opened"]) == (1, 0)
     assert contents(tmp_path / "dest") == contents(tmp_path / "local")

@@ -1,6 +1,7 @@
 """two_nodes.py SOURCE DEST: pack on a cluster on loopback, and remove a node while it works.
 
-Prints the pack's result, with what the cluster and the driver did.
+Prints the pack's result, with what the cluster and the driver did. Run it only with the
+variables of `offline.confined`.
 """
 
 import json
@@ -10,15 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-os.environ.update(
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
-    RAY_worker_niceness="0",
-)
-
 import psutil
-from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 PAUSE = Path(os.environ["PAUSE"])  # see TRAPS in test_ray.py
@@ -33,22 +26,27 @@ print(json.dumps({**result.as_dict(), "opened": sum(name.endswith(".jpg") for na
 """
 
 
-def busy_workers(node):
-    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+def raylets():
+    return {each for each in psutil.Process().children() if each.name() == "raylet"}
+
+
+def busy_workers(raylet):
     return [each for each in raylet.children() if os.path.exists(f"{PAUSE}-{each.pid}")]
 
 
 def main(source, dest):
-    Node.start_api_server = lambda *_, **__: None  # it asks cloud metadata addresses
+    assert Path("~/ray_bootstrap_config.yaml").expanduser().exists(), "Ray is not confined"
     small = {"num_cpus": 1, "object_store_memory": 100 << 20}
     cluster = Cluster()
     try:
         cluster.add_node(include_dashboard=False, **small)
+        of_the_head = raylets()
         second = cluster.add_node(**small)
+        (raylet,) = raylets() - of_the_head
         PAUSE.touch()
         command = [sys.executable, "-c", DRIVER, source, dest, cluster.address]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
-            while driver.poll() is None and not (busy := busy_workers(second)):
+            while driver.poll() is None and not (busy := busy_workers(raylet)):
                 time.sleep(0.05)
             cluster.remove_node(second, allow_graceful=False)
             for worker in busy:

@@ -183,6 +183,7 @@ def test_memory_does_not_follow_the_source(tmp_path):
         assert len(pack(samples, tmp_path)) == 600
 
 
+@pytest.mark.ray
 def test_ray_gives_the_same_bytes(tmp_path):
     write_files(tmp_path, {"a.png": PNG})
     code = """

@@ -157,6 +157,7 @@ def test_source_and_dest_in_one_bucket(buckets, web):
     assert pack(f"{web.url}/a.tar", f"{bucket.url}/from-web", **options).samples == 4
 
 
+@pytest.mark.ray
 def test_ray_workers_read_the_bucket(root, buckets, tmp_path):
     bucket = buckets["s3"]
     code = f"""

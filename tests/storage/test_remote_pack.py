@@ -252,6 +252,7 @@ print(json.dumps([result.workers, files, uploaded]))
 """
 
 
+@pytest.mark.ray
 def test_ray_workers_upload_for_themselves(source, wanted):
     environment = {**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
     command = offline([sys.executable, "-c", ON_RAY, source])

@@ -2,6 +2,7 @@
 
 The first driver only stands in FOLDER/checkout, and the second imports shardkit from there.
 Prints the first line that the first wrote to standard error, and all that the second did.
+Run it only with the variables of `offline.confined`.
 """
 
 import json
@@ -10,15 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
-os.environ.update(
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
-    RAY_worker_niceness="0",
-)
-
-from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 
@@ -28,7 +22,7 @@ def main(folder):
         command += ["--size=32", "--quiet", f"--ray-address={cluster.address}"]
         return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
 
-    Node.start_api_server = lambda *_, **__: None  # it asks cloud metadata addresses
+    assert Path("~/ray_bootstrap_config.yaml").expanduser().exists(), "Ray is not confined"
     cluster, checkout = Cluster(), f"{folder}/checkout"
     try:
         cluster.add_node(include_dashboard=False, num_cpus=0, object_store_memory=100 << 20)

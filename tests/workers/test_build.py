@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from packing.offline import offline
+from packing.offline import confined, offline
 from packing.support import class_folder, contents
 
 from shardkit import ShardkitError, pack
@@ -23,6 +23,7 @@ def test_a_task_runs_on_the_same_build_only(name):
         run_on_build(this_build() | {name: "other"}, lambda: 7)
 
 
+@pytest.mark.ray
 def test_a_cluster_with_no_cpus_yet_a_checkout_and_another_build(tmp_path):
     source, checkout = class_folder(tmp_path / "source", 6), tmp_path / "checkout"
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
@@ -30,7 +31,7 @@ def test_a_cluster_with_no_cpus_yet_a_checkout_and_another_build(tmp_path):
     with open(checkout / "shardkit/text.py", "a") as file:
         file.write("# edited\n")
     script = [sys.executable, Path(__file__).with_name("late_node.py"), tmp_path]
-    env = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": str(PACKAGE.parent)}
+    env = os.environ | confined(tmp_path) | {"PYTHONPATH": str(PACKAGE.parent)}
     done = subprocess.run(offline(script), env=env, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr
     first, refusal = json.loads(done.stdout.splitlines()[-1])
