@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.lengthy
+
 SCRIPT = Path(__file__).parents[1] / "scripts/fuzz/soak.py"
 
 

@@ -21,11 +21,15 @@ static double thread_seconds(void) {
 
 int pthread_cond_signal(pthread_cond_t *condition) {
     static int (*real)(pthread_cond_t *);
-    if (!real) real = dlvsym(RTLD_NEXT, "pthread_cond_signal", "GLIBC_2.3.2");
-    if (!real) real = dlsym(RTLD_NEXT, "pthread_cond_signal");
-    if (condition == dropped && since) total += thread_seconds() - since;
+    if (!real)
+        real = dlvsym(RTLD_NEXT, "pthread_cond_signal", "GLIBC_2.3.2");
+    if (!real)
+        real = dlsym(RTLD_NEXT, "pthread_cond_signal");
+    if (condition == dropped && since)
+        total += thread_seconds() - since;
     int status = real(last = condition);
-    if (condition == taken) since = thread_seconds();
+    if (condition == taken)
+        since = thread_seconds();
     return status;
 }
 

@@ -13,6 +13,8 @@ from support.servers import s3_server
 
 from shardkit.bench.probe import eviction
 
+pytestmark = pytest.mark.lengthy
+
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from shardkit.cli import main; main()"
 
 

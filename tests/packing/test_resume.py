@@ -62,6 +62,7 @@ def interrupt_after(monkeypatch, images):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("case", ["stream", "overwriting with splits"])
+@pytest.mark.lengthy
 def test_killed_at_every_step(tmp_path, monkeypatch, case):
     source, start, dest = tmp_path / "source", tmp_path / "start", tmp_path / "dest"
     options = {**OPTIONS, "overwrite": case != "stream"}

@@ -16,6 +16,8 @@ from torchvision import transforms
 
 from shardkit import IMAGENET, DataError, Dataset, Reader, ShardkitError
 
+pytestmark = pytest.mark.lengthy
+
 
 def on_sample(dataset, index, action):
     """A transform that acts on one sample, which it knows by its pixels."""

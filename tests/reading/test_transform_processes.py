@@ -16,6 +16,8 @@ from reading.transforming import children, read
 
 from shardkit import UsageError
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_the_callers_modes_and_threads_stay_out_of_the_worker(uneven):
     def multiply(image):

@@ -13,6 +13,8 @@ from support import servers
 from shardkit import Dataset, ShardkitError, pack
 from shardkit.storage.remote import retries
 
+pytestmark = pytest.mark.lengthy
+
 PHOTOS = images("cat/1.jpg", "cat/é #2.jpg", "dog/1.jpg", "dog/deep/2.jpg")
 PHOTOS |= {"cat/1.txt": b"a cat", "dog/empty.jpg": b"", "dog/.hidden.jpg": b"x"}
 
