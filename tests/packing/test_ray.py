@@ -125,19 +125,29 @@ def leftovers(env):
     return os.listdir(env["HOME"]) + os.listdir(env["TMPDIR"])
 
 
+def without_port_probes(trace):
+    """To find a free port, Ray 2.53 binds a TCP socket to every interface, and then closes it."""
+    tcp = re.findall(r"SOCK_STREAM.* = \d+<(socket:\[\d+\])>", trace)
+    used = re.findall(r"(?:listen|connect|send\w+)\(\d+<(socket:\[\d+\])>", trace)
+    probes = set(tcp) - set(used)
+    bind = r"bind\(\d+<(socket:\[\d+\])>.*"
+    return re.sub(bind, lambda call: "" if call[1] in probes else call[0], trace)
+
+
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_ray_binds_and_contacts_loopback_only(packed, env, tmp_path):
     source, expected = packed
     calls = ["strace", "-f", "--seccomp-bpf", "-o", tmp_path / "calls"]
-    calls += ["-e", "trace=bind,connect,sendto,sendmmsg"]
+    calls += ["-e", "trace=socket,bind,listen,connect,sendto,sendmmsg"]
+    calls += ["-y", "-e", "status=!detached"]  # name each socket, and keep each call on one line
     if subprocess.run([*calls, "true"], capture_output=True).returncode:
         pytest.skip("strace may not trace here")
     output = run([*calls, *PACK, source, tmp_path / "dest", *FLAGS], env)
     assert json.loads(output)["workers"] == 2 and contents(tmp_path / "dest") == expected
-    trace = (tmp_path / "calls").read_text()
+    trace = without_port_probes((tmp_path / "calls").read_text())
     found = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', trace)
     assert len(found) > 10 and "htons(53)" not in trace
-    assert all(ipaddress.ip_address(address).is_loopback for address in found)
+    assert not [address for address in found if not ipaddress.ip_address(address).is_loopback]
 
 
 def test_killed_workers_are_replaced_and_nothing_is_left(packed, env, tmp_path):

@@ -34,6 +34,7 @@ def run(dataset, body):
 
 
 @pytest.mark.parametrize("source", ["reader", "make()"])
+@pytest.mark.lengthy
 def test_a_thousand_abandoned_iterators_leave_nothing(uneven, source):
     run(
         uneven,
