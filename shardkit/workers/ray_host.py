@@ -198,7 +198,7 @@ def _start_private(workers: int, folder: Path) -> Any:
 
 
 def _hide_dashboard_libraries(folder: Path) -> None:
-    """Have Ray run as it does without its `default` extra, of which this library is a part.
+    """Have Ray run as it does without its `default` extra, by hiding one library of that extra.
 
     With the extra, Ray serves HTTP on fixed ports even when the dashboard is off, and in 2.53 one
     of those servers accepts jobs without the token.

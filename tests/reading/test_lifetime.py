@@ -13,6 +13,8 @@ from shardkit import CenterCrop, Reader
 from shardkit.reading.decode.pool import DecodeJob
 from shardkit.storage import LocalStore
 
+pytestmark = pytest.mark.lengthy
+
 
 def script(dataset, body):
     """A fresh interpreter, where no other test's threads or memory count."""
@@ -34,7 +36,6 @@ def run(dataset, body):
 
 
 @pytest.mark.parametrize("source", ["reader", "make()"])
-@pytest.mark.lengthy
 def test_a_thousand_abandoned_iterators_leave_nothing(uneven, source):
     run(
         uneven,

@@ -33,6 +33,7 @@ print(json.dumps([epochs, reader.state_dict()]))
 """
 
 
+@pytest.mark.lengthy
 def test_three_gloo_ranks_stay_in_step(uneven, tmp_path):
     """103 samples give the ranks 35, 34 and 34: two of them are a sample short of a third step."""
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
