@@ -38,12 +38,12 @@ class Arena:
     """Working memory that threads share. Rounds run side by side, or in turn if they are large."""
 
     def __init__(self, memory: Tensor) -> None:
-        self._memory = memory
+        self._memory, self._size = memory, len(memory)
         self._lent: set[tuple[int, int]] = set()
-        self._queue, self._returned = threading.Lock(), threading.Condition()
+        self._queue, self._returned = threading.Lock(), threading.Condition(threading.Lock())
 
     def __len__(self) -> int:
-        return len(self._memory)
+        return self._size
 
     @contextlib.contextmanager
     def borrow(self, size: int) -> Iterator[Tensor]:
@@ -73,6 +73,7 @@ class RoundRunner:
 
     def __init__(self, gpu: Gpu, arena: Arena, pinned: Tensor) -> None:
         self._gpu, self._arena, self._pinned = gpu, arena, pinned
+        self._upload = pinned.numpy()
 
     def decode(
         self, encoded: np.ndarray, tasks: np.ndarray, outputs: Sequence[Output], out: Tensor
@@ -81,24 +82,23 @@ class RoundRunner:
 
         Returns which tasks are left for the CPU: those that are damaged, unusual or too large.
         """
-        left, first = np.empty(len(tasks), bool), 0
-        while first < len(tasks):
-            statuses = self._round(encoded, tasks[first:], [each[first:] for each in outputs], out)
-            left[first : first + len(statuses)] = statuses != 0
-            first += len(statuses)
+        left = self._round(encoded, tasks, outputs, out) if len(tasks) else np.empty(0, bool)
+        while (first := len(left)) < len(tasks):
+            rest = tasks[first:], [each[first:] for each in outputs]
+            left = np.append(left, self._round(encoded, *rest, out))
         return left
 
     def _round(
         self, encoded: np.ndarray, tasks: np.ndarray, outputs: Sequence[Output], out: Tensor
     ) -> np.ndarray:
-        gpu, pinned, upload = self._gpu, self._pinned, self._pinned.numpy()
+        gpu, pinned, upload = self._gpu, self._pinned, self._upload
         parts = tuple(output.for_kernel() for output in outputs)
         count, size, at, launches = native.kernel.stage(
             encoded, tasks.tobytes(), parts, upload, len(self._arena)
         )
         statuses = slice(at, at + 4 * count)
         if launches:
-            with self._arena.borrow(int(upload[:4].view(np.uint32)[0])) as arena:
+            with self._arena.borrow(int.from_bytes(upload.data[:4], "little")) as arena:
                 try:
                     gpu.copy(arena[:size], pinned[:size])
                     for launch in launches:
@@ -106,4 +106,4 @@ class RoundRunner:
                     gpu.copy(pinned[statuses], arena[statuses])
                 finally:
                     gpu.block_until(gpu.mark())
-        return upload[statuses].view(np.uint32)
+        return upload[statuses].view(np.uint32).astype(bool)
