@@ -2,7 +2,7 @@
 
     python scripts/bench/gpu_work.py PACKED [--batch 256] [--deit]
 
-It reads one batch of samples three times, each to other random 224 px crops, and prints the largest
+It reads one batch of samples four times, each to other random 224 px crops, and prints the largest
 of each count. They do not depend on the machine. A kernel that reads Huffman symbols lasts as long
 as its slowest thread; the others' time follows their items.
 """
@@ -23,7 +23,7 @@ from shardkit import IMAGENET, Dataset, RandomResizedCrop, Reader
 from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.imaging.native import kernel
-from shardkit.reading.decode.interface import BATCHES_AHEAD
+from shardkit.reading.decode.cuda.direct import GPU_BATCHES_AHEAD
 
 Counts = Counter[str]  # such as "rounds", "idct items" and "entropy slowest"
 OF_A_BATCH = "pictures", "rounds", "fallbacks"
@@ -58,7 +58,7 @@ def count_work(dataset: Dataset, **options: Any) -> Counts:
             mock.patch.object(RoundRunner, "_round", counted_round),
             mock.patch.object(kernel, "emulate", counted_launch),
         ):
-            for _ in range(BATCHES_AHEAD):
+            for _ in range(GPU_BATCHES_AHEAD):
                 list(reader)
     return functools.reduce(operator.or_, batches.values())
 

@@ -23,7 +23,7 @@ from shardkit.plan.schedule import Position, Schedule
 from shardkit.reading import interrupts, threads
 from shardkit.reading.carry import CarryingFetcher
 from shardkit.reading.composition import Composition
-from shardkit.reading.decode.interface import BATCHES_AHEAD, Decoder, Encoded, Wait
+from shardkit.reading.decode.interface import Decoder, Encoded, Wait
 from shardkit.reading.deliver import Batch, PendingBatch
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.options import BatchSpec, FetchOptions
@@ -139,7 +139,7 @@ class Prefetcher:
         self._begun: set[PendingBatch] = set()
         for slot in self._slots:
             self._free_slots.put((slot, []))
-        for _ in range(BATCHES_AHEAD):
+        for _ in range(min(each.batches_ahead for each in self._decoders)):
             self._permits.put(True)
         self._threads: list[threading.Thread] = []
         self._started = False

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-BATCHES_AHEAD = 3  # batches that have begun and are not yet delivered or cancelled
+BATCHES_AHEAD = 3  # unless a decoder says otherwise
 
 # Waits for up to so many seconds, and says whether something has finished, well or badly.
 Wait = Callable[[float], bool]
@@ -91,6 +91,7 @@ class Decoder(ABC):
 
     name = "cpu"  # for `reader.decoder`
     threads: int
+    batches_ahead = BATCHES_AHEAD  # the most that have begun, and are not delivered or cancelled
 
     @abstractmethod
     def begin(self, count: int) -> BatchBuilder:

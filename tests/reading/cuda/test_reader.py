@@ -115,14 +115,14 @@ def test_large_pictures_cost_rounds_or_the_cpu_but_no_memory(cuda, tmp_path):
     data = write_dataset(tmp_path, [60], size=lambda i: (900, 700) if i == 41 else (80, 72))
     stats = compare(cuda, data, 30, gpu_bytes=1 << 20, crop=CenterCrop(16, resize=16))
     assert stats["cpu_images"] in (1, 2)  # once an epoch, and the reader works ahead
-    assert stats["device_bytes"] < (1 << 20) + 3 * 30 * 16 * 16 * 3 + 1000
+    assert stats["device_bytes"] < (1 << 20) + 4 * 30 * 16 * 16 * 3 + 1000
 
 
 def test_a_recipe_takes_more_rounds_of_a_small_budget_but_no_more_memory(cuda, data):
     views = [recipes.contrastive(transforms, 64)] * 2
     stats = compare(cuda, data, 16, gpu_bytes=1 << 20, views=views)
     assert stats["cpu_images"] == 0
-    assert stats["device_bytes"] < (1 << 20) + 3 * (16 * 2 * 64 * 64 * 3 * 4 + 256) + 1000
+    assert stats["device_bytes"] < (1 << 20) + 4 * (16 * 2 * 64 * 64 * 3 * 4 + 256) + 1000
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_memory_from_another_stream_is_tied_to_the_loops(cuda, data):
         reader.stats()
         with cuda.stream(own := cuda.Stream()):
             batches = list(reader)
-    assert cuda.recorded == [(batch.images.data_ptr(), own) for batch in batches[:3]]
+    assert cuda.recorded == [(batch.images.data_ptr(), own) for batch in batches[:4]]
 
 
 def test_views_are_as_free_as_separate_tensors(cuda, data):
@@ -191,6 +191,7 @@ def test_views_are_as_free_as_separate_tensors(cuda, data):
             with torch.inference_mode():
                 next(iter(reader))
             for batch in reader:
+                cuda.synchronize()  # a simulated copy counts as a change only when it runs
                 first, second = batch.images
                 loss = (first * torch.ones(1, requires_grad=True)).sum()
                 second.add_(1)
@@ -220,7 +221,7 @@ def test_streams_are_the_readers_own_and_are_used_again(cuda, data):
     for _ in range(2):
         with Reader(data, 8, device="cuda") as one, Reader(data, 8, device="cuda") as other:
             one.stats(), other.stats()
-    assert cuda.side_streams == set(cuda.made_streams) and len(cuda.side_streams) == 6
+    assert cuda.side_streams == set(cuda.made_streams) and len(cuda.side_streams) == 8
 
 
 def test_a_runtime_that_is_hidden_leaves_pytorchs_streams(cuda, data, monkeypatch):

@@ -13,7 +13,6 @@ from support.simulated_gpu import SimulatedGpu
 
 import shardkit
 from shardkit import RandomResizedCrop, Reader, ShardkitError
-from shardkit.reading import pipeline
 from shardkit.reading.decode.cuda import direct
 
 OPTIONS = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "threads": 1}
@@ -45,7 +44,7 @@ def data(tmp_path_factory):
 
 def faults(cuda, data, monkeypatch, ahead=3, pinned=1 << 16, **options):
     """What goes wrong in an epoch. The loop's own work is put off to the end."""
-    monkeypatch.setattr(pipeline, "BATCHES_AHEAD", ahead)
+    monkeypatch.setattr(direct, "BATCHES_AHEAD", ahead)
     monkeypatch.setattr(direct, "PINNED_BYTES", pinned)
     with Reader(data, 20, device="cpu", transform=options.get("transform"), **OPTIONS) as reader:
         expected = list(reader)
@@ -100,6 +99,6 @@ def test_decoding_overlaps_the_training_step(cuda, data):
         batches = iter(reader)
         next(batches)
         cuda.current_stream(0).put(lambda: steps.append("first"))
-        while reader.stats()["gpu_images"] < 4 * 20:  # the fourth reuses the first one's slot
+        while reader.stats()["gpu_images"] < 5 * 20:  # the fifth reuses the first one's slot
             time.sleep(0.01)
         assert not steps

@@ -32,6 +32,8 @@ from shardkit.reading.decode.interface import (
 from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.options import BatchSpec
 
+GPU_BATCHES_AHEAD = 4  # each has a thread that stages it, which is most of the host's work
+
 _VALUE_ALIGNMENT = 4  # suits values of any type
 
 
@@ -46,7 +48,8 @@ class DirectDecoder(Decoder):
     ) -> None:
         self.name = "gpu" if on_gpu else "cpu"
         self._spec, self.threads = spec, threads
-        count, budget = spec.largest_batch, gpu_bytes // BATCHES_AHEAD
+        ahead = self.batches_ahead = GPU_BATCHES_AHEAD if on_gpu else BATCHES_AHEAD
+        count, budget = spec.largest_batch, gpu_bytes // ahead
         images, views = spec.stored, list(zip(spec.shapes, spec.augmentations, strict=True))
         self._regions: list[_Region] = []
         batch = sample = 0  # in bytes, for all views
@@ -60,9 +63,9 @@ class DirectDecoder(Decoder):
             sample += min(largest, room) + _VALUE_ALIGNMENT
         stored = images.max_height, images.max_width
         sides = [(*(shape or stored), augmentation.operates) for shape, augmentation in views]
-        arena = arena_size(gpu_bytes, BATCHES_AHEAD * count, images, sides) if on_gpu else 0
-        pinned = max(min(max(batch, arena // BATCHES_AHEAD), PINNED_BYTES), sample)
-        self.slots, self._pool = DeviceSlots(open_gpu, pinned), DecodePool(self.threads)
+        arena = arena_size(gpu_bytes, ahead * count, images, sides) if on_gpu else 0
+        pinned = max(min(max(batch, arena // ahead), PINNED_BYTES), sample)
+        self.slots, self._pool = DeviceSlots(open_gpu, ahead, pinned), DecodePool(self.threads)
         try:
             if on_gpu:
                 self._prepare_rounds(arena)
@@ -77,7 +80,7 @@ class DirectDecoder(Decoder):
         return _Pictures(self.slots.take(), self._pool, self._regions, self._spec.has_views, count)
 
     def busy_seconds(self) -> float:
-        in_slots = sum(slot.busy_seconds for slot in self.slots) / BATCHES_AHEAD
+        in_slots = sum(slot.busy_seconds for slot in self.slots) / self.batches_ahead
         return max(in_slots, self._pool.busy_seconds())
 
     def stats(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from shardkit.errors import ShardkitError, ShardkitWarning
 from shardkit.imaging.cuda.gpu import Event, Gpu, Stream
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.reading import threads
-from shardkit.reading.decode.interface import BATCHES_AHEAD, BatchBuilder, Outputs, Wait
+from shardkit.reading.decode.interface import BatchBuilder, Outputs, Wait
 
 PINNED_BYTES = 32 << 20  # for each slot
 
@@ -120,8 +120,8 @@ class DeviceSlot:
 
 
 class DeviceSlots:
-    def __init__(self, open_gpu: Callable[[], Gpu], pinned_size: int) -> None:
-        self._slots = [DeviceSlot() for _ in range(BATCHES_AHEAD)]
+    def __init__(self, open_gpu: Callable[[], Gpu], count: int, pinned_size: int) -> None:
+        self._slots = [DeviceSlot() for _ in range(count)]
         self._turns = itertools.cycle(self._slots)
         try:
             self.on_each(lambda slot: slot.open(open_gpu, pinned_size))

@@ -27,8 +27,8 @@ class Uploader(Decoder):
 
     def __init__(self, host: Decoder, open_gpu: Callable[[], Gpu], widen: bool = False) -> None:
         self._host, self.threads, self._widen = host, host.threads, widen
-        try:
-            self.slots = DeviceSlots(open_gpu, PINNED_BYTES)  # a slot's first batch sizes it
+        try:  # a slot's first batch sizes it
+            self.slots = DeviceSlots(open_gpu, self.batches_ahead, PINNED_BYTES)
         except BaseException:
             host.close()
             raise
