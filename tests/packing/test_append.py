@@ -19,7 +19,7 @@ from shardkit import Dataset, Reader, ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.checking import check_dataset
 from shardkit.format.index import open_index
 from shardkit.format.manifest import read_manifest
-from shardkit.packing import batches, resize
+from shardkit.packing import resize
 from shardkit.storage import LocalStore, open_store
 from shardkit.storage.remote import RemoteStore
 
@@ -149,6 +149,19 @@ def test_labels_that_cannot_be_matched_are_refused(dest, tmp_path):
         append([sample | {"key": "z", "label": "cat"}], numbered)
     append([sample | {"key": "z", "label": 9}], numbered)
     assert Dataset(numbered).targets == [7, 9]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_known_sample_is_compared_by_its_class_name(dest, tmp_path, listed):
+    names = write_files(tmp_path, {"names.txt": "eel\ndog\ncat\n"}) / "names.txt"
+    samples = [
+        {"image": jpeg(0), "key": "cat/00000.jpg", "label": "CAT"},
+        {"image": jpeg(1), "key": "dog/00001.jpg", "label": "eel"},
+    ]
+    with pytest.warns(ShardkitWarning, match="1 key with other content"):
+        assert append(samples, dest, classes=names if listed else None).changed == (
+            "dog/00001.jpg",
+        )
 
 
 def test_samples_without_keys_are_known_by_position(tmp_path):
@@ -325,7 +338,7 @@ def test_killed_at_every_step(source, dest, tmp_path):
 
 
 def test_an_append_carries_on_from_its_finished_work(source, dest, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 4)
     calls = interrupt_after(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         append(write_files(source, WEEK), dest)
@@ -335,7 +348,7 @@ def test_an_append_carries_on_from_its_finished_work(source, dest, monkeypatch):
 
 def test_an_unfinished_append_does_not_hinder_a_repair(source, dest, tmp_path, monkeypatch):
     before = contents(dest)
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 4)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 4)
     interrupt_after(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         append(week := write_files(tmp_path / "week", WEEK), dest)

@@ -1,6 +1,7 @@
 import contextlib
 import inspect
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from packing.support import class_folder, run_pack
 
 from shardkit import Dataset, PackResult, UsageError, pack
 from shardkit.cli import app
+from shardkit.option import flag
 from shardkit.packing.config import read_config
-from shardkit.packing.options import NAMES, PackOptions, flag, make_options
+from shardkit.packing.options import OPTIONS, PackOptions
 
 ROOT = Path(__file__).parents[2]
 EXPECTED = {"size": 20, "shard_size": 2_000_000, "shuffle": False}
@@ -22,7 +24,7 @@ EXPECTED = {"size": 20, "shard_size": 2_000_000, "shuffle": False}
     ("text", "size"), [("256MB", 256e6), ("1.5 GiB", 1.5 * 2**30), ("64k", 64e3), (5000, 5000)]
 )
 def test_sizes(text, size):
-    assert make_options({"shard_size": text}).shard_size == size
+    assert PackOptions(shard_size=text).shard_size == size
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,9 @@ def test_wrong_options_are_named_before_anything_is_touched(tmp_path, options, w
 def test_every_option_is_a_documented_flag():
     parameters = typer.main.get_command(app).commands["pack"].params
     manual = (ROOT / "docs/packing.md").read_text()
-    for name in NAMES:
+    script = runpy.run_path(ROOT / "scripts/options_table.py")
+    assert script["with_table"](manual) == manual, "run scripts/options_table.py"
+    for name in OPTIONS:
         assert any(flag(name) in parameter.opts for parameter in parameters)
         assert flag(name) in manual
 
@@ -60,7 +64,7 @@ def test_every_option_is_a_documented_flag():
     [
         ("a.toml", b'size = 20\nshard-size = "2MB"\nshuffle = false'),
         ("a.TOML", b'\xef\xbb\xbfSize = 20\r\nshard_size = "2 mb"\r\nno-shuffle = true\r\n'),
-        ("a.yaml", b"# caf\xe9\nsize: 020\nshard size: 2MB\nshuffle: no\nformat:"),
+        ("a.yaml", b"# caf\xc3\xa9\nsize: 020\nshard size: 2MB\nshuffle: no\nformat:"),
         ("a.yml", "size: 20\nshard-size: 2MB\nshuffle: False".encode("utf-16")),
         ("a.json", b'{"size": "20", "--shard-size": 2000000, "shuffle": false}'),
     ],
@@ -68,6 +72,12 @@ def test_every_option_is_a_documented_flag():
 def test_configs_as_people_save_them(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert read_config(tmp_path / name) == EXPECTED
+
+
+def test_a_config_in_a_code_page_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(b"label-column: cat\xe9gorie")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read_config(tmp_path / "a.yaml")
 
 
 def test_a_config_takes_the_negative_flags(tmp_path):
@@ -94,7 +104,7 @@ def test_a_wrong_config_is_named(tmp_path, name, text, words):
         read_config(tmp_path / name)
 
 
-PIECES = [*NAMES, *' :="[]{},\n-#&*!\\\0é', "20", "true", "null", "!!bool x", "1e999", "2MB"]
+PIECES = [*OPTIONS, *' :="[]{},\n-#&*!\\\0é', "20", "true", "null", "!!bool x", "1e999", "2MB"]
 
 
 @given(st.sampled_from(["toml", "yaml", "json"]), st.lists(st.sampled_from(PIECES), max_size=12))
@@ -102,7 +112,7 @@ def test_any_config_is_read_or_refused(tmp_path_factory, suffix, pieces):
     path = tmp_path_factory.getbasetemp() / f"fuzz.{suffix}"
     path.write_text("".join(pieces))
     with contextlib.suppress(UsageError):
-        assert set(read_config(path)) <= set(NAMES)
+        assert set(read_config(path)) <= set(OPTIONS)
 
 
 def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
@@ -118,7 +128,7 @@ def test_flags_override_a_config_whose_paths_are_its_own(tmp_path):
 
 def test_every_option_is_a_typed_keyword_with_its_default():
     parameters = inspect.signature(pack).parameters
-    for name in NAMES:
+    for name in OPTIONS:
         assert parameters[name].default == getattr(PackOptions, name)
         assert parameters[name].annotation is not inspect.Parameter.empty
         assert f"{name}: " in pack.__doc__

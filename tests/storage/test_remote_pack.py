@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.cli import app
-from shardkit.packing import gather
+from shardkit.packing import gather, resize
 from shardkit.storage import open_store
 from shardkit.storage.remote import lease, retries
 
@@ -75,14 +75,14 @@ def test_google_cloud_storage(source, wanted):
 
 
 def test_many_runs_are_merged_in_the_bucket(bucket, source, wanted, monkeypatch):
-    from shardkit.packing import batches, resize
+    batches = resize._batches
 
     def one_by_one(*arguments, **options):
-        for batch in batches.batches(*arguments, **options):
-            spans = batches.single_entries(batch)
+        for batch in batches(*arguments, **options):
+            spans = resize._single_entries(batch)
             yield from (spans[at : at + 8] for at in range(0, len(spans), 8))
 
-    monkeypatch.setattr(resize, "batches", one_by_one)
+    monkeypatch.setattr(resize, "_batches", one_by_one)
     monkeypatch.setattr(gather, "FAN_IN", 3)
     monkeypatch.setattr(gather, "FEW_READS", 1)
     pack_into(bucket, source)
@@ -150,7 +150,7 @@ def test_of_many_who_ask_at_once_one_gets_the_lease(bucket, monkeypatch):
 
     with Front(atomically) as front:
         folder = open_store(f"{bucket.url}/x", bucket.through(front))
-        (holder,) = filter(None, folder.each(acquire, [lease.Lease(folder) for _ in range(6)]))
+        (holder,) = filter(None, folder.each(acquire, [folder.lock() for _ in range(6)]))
         holder.release()
     assert not bucket.contents("x")
 
@@ -162,7 +162,7 @@ def test_a_server_without_conditional_writes_still_gives_the_lease(bucket):
         return (501, {}, b"") if "If-None-Match" in headers else ask(method, target, headers, body)
 
     with Front(plain) as front:
-        held = lease.Lease(open_store(f"{bucket.url}/x", bucket.through(front)))
+        held = open_store(f"{bucket.url}/x", bucket.through(front)).lock()
         held.acquire()
         assert list(bucket.contents("x")) == ["lock-0"]
         assert any("If-None-Match" in request[2] for request in front.requests)
@@ -171,7 +171,7 @@ def test_a_server_without_conditional_writes_still_gives_the_lease(bucket):
 
 def test_a_second_pack_is_refused_while_the_first_lives(bucket, source, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
-    first = lease.Lease(open_store(f"{bucket.url}/out/.packing", bucket.options))
+    first = open_store(f"{bucket.url}/out/.packing", bucket.options).lock()
     first.acquire()
     with pytest.raises(ShardkitError, match="Another pack is writing"):
         pack_into(bucket, source, overwrite=True)

@@ -1,6 +1,7 @@
 """A batch's fields: their bytes, or what the caller's functions make of those on another thread."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,32 +9,47 @@ import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
-from shardkit.reading.decode.interface import BadSample, Encoded
-from shardkit.reading.options import ReaderOptions
+from shardkit.reading.decode.interface import BadSample, BatchBuilder, Decoder, Encoded, Outputs
+from shardkit.reading.options import FieldOptions
 from shardkit.reading.threads import Call, ThreadPool
 
 _MOST_NAMED = 8
 
 
-class _Failure(Exception):
+class _FailedFunction(Exception):
     def __init__(self, name: str, rows: list[int]) -> None:
         self.name, self.rows = name, rows
 
 
-class BatchFields:
-    """`pool` has one thread, as tokenizers are seldom safe on several."""
+class FieldDecoder(Decoder):
+    threads = 1  # tokenizers are seldom safe on several
 
-    def __init__(self, options: ReaderOptions, pool: ThreadPool, count: int) -> None:
+    def __init__(self, options: FieldOptions) -> None:
+        self._options = weakref.proxy(options)  # the caller's functions may refer to the reader
+        self._pool = ThreadPool("fields", self.threads)
+
+    def begin(self, count: int) -> BatchBuilder:
+        return _FieldBuilder(self._options, self._pool, count)
+
+    def busy_seconds(self) -> float:
+        return 0.0  # the caller's functions are no part of decoding
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class _FieldBuilder(BatchBuilder):
+    def __init__(self, options: FieldOptions, pool: ThreadPool, count: int) -> None:
         self._options, self._pool, self._count = options, pool, count
-        self._values: dict[str, Any] = {name: [] for name in options.fields}
+        self._values: dict[str, Any] = {name: [] for name in options.names}
         self._numbers: list[int] = []
         self._call: Call[None] | None = None
         self._waited = 0.0
         self._start_if_complete()
 
     def add(self, part: Encoded) -> None:
-        """The decoder checks these bytes before the batch is delivered."""
-        for row, number in enumerate(part.indices.tolist() if self._values else ()):
+        """The images' decoder checks these bytes before the batch is delivered."""
+        for row, number in enumerate(part.indices.tolist()):
             try:
                 found = tar.read_fields(part.span(row), self._values)
             except ValueError:
@@ -54,35 +70,35 @@ class BatchFields:
             )
         return False
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Outputs:
         try:
             if self._call:
                 self._call.result()
-        except _Failure as failure:
+        except _FailedFunction as failure:
             cause, numbers = failure.__cause__, np.take(self._numbers, failure.rows).tolist()
             raise ShardkitError(
                 f"The function for the field {failure.name!r} failed on {self._named(numbers)}: "
                 f"{type(cause).__name__}: {cause}"
             ) from cause
-        return self._values
+        return {"fields": self._values}
 
     def cancel(self) -> None:
         if self._call:
             self._call.cancel()
 
     def _start_if_complete(self) -> None:
-        if self._options.field_functions and len(self._numbers) == self._count:
+        if self._options.functions and len(self._numbers) == self._count:
             self._call = self._pool.submit(self._apply)
 
     def _apply(self) -> None:
-        for name, function in self._options.field_functions.items():
+        for name, function in self._options.functions.items():
             values = self._values[name]
             try:
                 self._values[name] = function(list(values))
             except BaseException as error:
                 fails = functools.partial(_fails, function)
                 alone = [row for row, value in enumerate(values) if fails([value])]
-                raise _Failure(name, alone or list(range(len(values)))) from error
+                raise _FailedFunction(name, alone or list(range(len(values)))) from error
 
     def _named(self, numbers: list[int]) -> str:
         names = [self._options.source.describe(number) for number in numbers[:_MOST_NAMED]]
