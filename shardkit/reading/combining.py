@@ -1,14 +1,16 @@
 """The operations that make one `Composition` from others, each with the check of its arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import UsageError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.annotations import BOXES
+from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.plan import randomness
@@ -92,7 +94,7 @@ def mix(sources: Sequence[Composition], values: Any, samples: int | None) -> Com
 
 
 def concatenate(sources: Sequence[Composition]) -> Composition:
-    classes = list(sources[0].classes) + _new_names(sources)
+    classes = functools.reduce(ClassTable.merge, [each.classes for each in sources], ClassTable())
     for source in sources:
         if classes and not source.classes and _has_labels(source):
             raise UsageError(
@@ -100,8 +102,7 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
                 "dataset have. Name them: dataset.with_labels(dataset.targets, classes=[...])."
             )
     _check_box_classes([index for source in sources for index in source.indexes])
-    numbers = {name: label for label, name in reversed(list(enumerate(classes)))}
-    sources = [_renumbered(each, classes, numbers) for each in sources]
+    sources = [_renumbered(each, classes) for each in sources]
     components = without_empty([each for source in sources for each in source.components])
     given = any(each.given_labels is not None for each in sources)
     labels = _joined([each.read_labels() for each in sources]) if given else None
@@ -111,10 +112,11 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
 def _check_box_classes(indexes: Sequence[Index]) -> None:
     """Stored box labels are delivered as they are, so they must mean the same everywhere."""
     longest = max(indexes, key=lambda index: len(index.manifest.box_classes))
-    names = longest.manifest.box_classes
+    names = ClassTable(longest.manifest.box_classes)
     for index in indexes:
         own = index.manifest.box_classes
-        if own != names[: len(own)] or (names and not own and BOXES in index.manifest.annotations):
+        unnamed = not own and BOXES in index.manifest.annotations
+        if not names.starts_with(own) or (names and unnamed):
             raise UsageError(
                 f"The boxes of {index.store.location} and {longest.store.location} have different "
                 "classes. Pack both with the same --box-classes, or both into one dataset, which "
@@ -122,22 +124,19 @@ def _check_box_classes(indexes: Sequence[Index]) -> None:
             )
 
 
-def _new_names(sources: Sequence[Composition]) -> list[str]:
-    known = set(sources[0].classes)
-    later = dict.fromkeys(name for source in sources[1:] for name in source.classes)
-    return [name for name in later if name not in known]
-
-
-def _renumbered(source: Composition, classes: list[str], numbers: dict[str, int]) -> Composition:
+def _renumbered(source: Composition, classes: ClassTable) -> Composition:
     """With the labels that its classes have in `classes`."""
-    own, labels = list(source.classes), source.given_labels
-    is_prefix = own == classes[: len(own)]
-    new = np.arange(len(own)) if is_prefix else np.array([numbers[name] for name in own])
+    own, labels = source.classes, source.given_labels
+    try:
+        numbers = classes.renumbering(own, f"Cannot join {source.location}")
+    except ShardkitError as error:
+        raise UsageError(f"{error} with_labels(labels, classes=[...]) sets the names.") from None
+    new = np.array(list(numbers.values()))
     if labels is not None and labels.ndim == 2 and own:
         wider = np.zeros((len(labels), len(classes)), labels.dtype)
         wider[:, new] = labels
         return Composition(source.components, classes, wider)
-    if is_prefix:
+    if classes.starts_with(own):
         return source
     if labels is not None:
         return Composition(source.components, classes, np.append(new, NO_LABEL)[labels])

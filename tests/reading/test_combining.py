@@ -17,6 +17,7 @@ from shardkit import (
     UsageError,
     augment,
     mix,
+    pack,
 )
 from shardkit.imaging.cuda import EMULATE
 
@@ -185,6 +186,17 @@ def test_classes_are_matched_by_name(whole, other):
         assert names == [key.split("/")[0] for key in whole.keys]
     hot = [other.select([0]).with_labels([[1, 2]], classes=list(names)) for names in ("ab", "ca")]
     assert (hot[0] + hot[1]).targets == [[1, 2, 0], [2, 0, 1]]
+
+
+def test_a_name_that_stands_twice_is_kept_but_never_matched(whole, tmp_path):
+    samples = [(np.zeros((8, 8, 3), np.uint8), label) for label in range(3)]
+    (names := tmp_path / "classes.txt").write_text("crane\ncat\ncrane\n")
+    pack(samples, tmp_path / "out", classes=names, workers=0, shuffle=False)
+    twice = Dataset(tmp_path / "out")
+    assert (twice + twice).targets == [0, 1, 2] * 2
+    assert (twice + whole).classes[:4] == ["crane", "cat", "crane", "class0"]
+    with pytest.raises(UsageError, match=r"'crane' is in the class list twice.*with_labels"):
+        whole + twice
 
 
 def test_a_batch_keeps_its_keys_when_it_is_copied(whole):
