@@ -13,6 +13,8 @@ from support import servers
 from shardkit import Dataset, ShardkitError, pack
 from shardkit.storage.remote import retries
 
+pytestmark = pytest.mark.lengthy
+
 PHOTOS = images("cat/1.jpg", "cat/é #2.jpg", "dog/1.jpg", "dog/deep/2.jpg")
 PHOTOS |= {"cat/1.txt": b"a cat", "dog/empty.jpg": b"", "dog/.hidden.jpg": b"x"}
 
@@ -157,6 +159,7 @@ def test_source_and_dest_in_one_bucket(buckets, web):
     assert pack(f"{web.url}/a.tar", f"{bucket.url}/from-web", **options).samples == 4
 
 
+@pytest.mark.ray
 def test_ray_workers_read_the_bucket(root, buckets, tmp_path):
     bucket = buckets["s3"]
     code = f"""
