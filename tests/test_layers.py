@@ -1,8 +1,10 @@
-"""Imports run one way, and heavy libraries load on first use."""
+"""Imports run one way, a class name has one meaning, and heavy libraries load on first use."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import shardkit
@@ -30,26 +32,57 @@ MAY_IMPORT = {
 }
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def parsed_modules():
+    """By the parts of their paths: ("reading", "decode", "__init__")."""
+    root = Path(shardkit.__file__).parent
+    paths = {path.relative_to(root).with_suffix("").parts: path for path in root.rglob("*.py")}
+    return {name: ast.parse(path.read_text()) for name, path in paths.items()}
+
+
+MODULES = parsed_modules()
+
+
+def imported_names(tree):
+    """Those inside functions and those for type checkers too."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, *rest in (name.split(".") for name in names):
+            assert not node.level, f"a relative import of {node.module}"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def module_of(parts):
+    found = [name for name in (parts, (*parts, "__init__")) if name in MODULES]
+    return found[0] if found else module_of(parts[:-1])
+
+
+def imports():
+    for importer, tree in MODULES.items():
+        for package, *parts in (name.split(".") for name in imported_names(tree)):
             if package == "shardkit":
-                yield rest[0] if rest else "__init__"
+                yield importer, module_of(tuple(parts))
 
 
 def test_imports_run_one_way():
-    root = Path(shardkit.__file__).parent
-    wrong = []
-    for path in root.rglob("*.py"):
-        layer = path.relative_to(root).with_suffix("").parts[0]
-        allowed = MAY_IMPORT[layer] | {layer}
-        wrong += [(str(path), other) for other in imported_layers(path) if other not in allowed]
-    assert not wrong
+    assert not [(a, b) for a, b in imports() if b[0] not in MAY_IMPORT[a[0]] | {a[0]}]
+
+
+def test_there_is_no_import_circle():
+    graph = defaultdict(set)
+    for importer, imported in imports():
+        if importer != imported:
+            graph[importer].add(imported)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_class_name_has_one_meaning():
+    homes = defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert not {name: found for name, found in homes.items() if len(found) > 1}
 
 
 def test_the_command_line_starts_without_heavy_libraries():

@@ -29,7 +29,7 @@ def match(
     rows: Collection[RowKey], splits: Mapping[str, Images], title: str, location: str
 ) -> dict[str, list[RowKey | None]]:
     """The row of each image of each split."""
-    index = _Index(rows, names.archive_stem(os.path.abspath(location)))
+    index = _RowFinder(rows, names.archive_stem(os.path.abspath(location)))
     own = names.split_in(names.base_name(title))
     found = {}
     for split, (prefix, images) in splits.items():
@@ -64,7 +64,7 @@ def match(
     return found
 
 
-class _Index:
+class _RowFinder:
     def __init__(self, rows: Collection[RowKey], root: str) -> None:
         self._rows, self.root = rows, root
         self._splits = sorted({split for split, _ in rows})

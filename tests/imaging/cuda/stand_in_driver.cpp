@@ -17,7 +17,7 @@ enum {
     INVALID_VALUE = 1,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
-    NOT_FOUND = 500,
+    NO_SUCH_NAME = 500,
     LAUNCH_FAILED = 719
 };
 
@@ -37,7 +37,7 @@ int cuInit(unsigned) {
 }
 
 int cuGetExportTable(void **, void *) {
-    return NOT_FOUND;
+    return NO_SUCH_NAME;
 } // NVRTC asks, for its own cache
 
 int cuDeviceGet(int *device, int index) {
@@ -74,7 +74,7 @@ int cuModuleGetFunction(void **function, const char *module, const char *name) {
     dladdr(contexts, &self);
     size_t headers = *(const size_t *)(module + 0x28); // an ELF file's names lie before these
     *function = dlsym(dlopen(self.dli_fname, RTLD_NOW), name);
-    return *function && memmem(module, headers, name, strlen(name) + 1) ? 0 : NOT_FOUND;
+    return *function && memmem(module, headers, name, strlen(name) + 1) ? 0 : NO_SUCH_NAME;
 }
 
 int cuLaunchKernel(void (*function)(uint8_t *, uint8_t *, int), unsigned across, unsigned down,
