@@ -24,11 +24,11 @@ class Renumbering:
     def __init__(self, own: ClassTable, known: list[str] | None, where: str) -> None:
         self._own, self._where, self._bare = own, where, known is None
         self.known = ClassTable(known or (), of_boxes=own.of_boxes)
-        self.classes = self._merged(own)
-        self._places = self.classes.renumbering(own, _SOURCE)
-        self.keeps_numbers = self.classes.starts_with(own) and bool(own or not known)
+        self._match()
 
     def number(self, label: int | str) -> int | str:
+        if len(self._own) > len(self._places):  # an iterable has reached another packed dataset
+            self._match()
         if self.keeps_numbers or isinstance(label, str) or label == NO_LABEL:
             return label
         if not self._own:
@@ -56,6 +56,13 @@ class Renumbering:
         classes = self._merged(own)
         places = classes.renumbering(own, _SOURCE)
         return classes, {name: places.get(label, label) for name, label in labels.items()}
+
+    def _match(self) -> None:
+        self.classes = self._merged(self._own)
+        self._places = self.classes.renumbering(self._own, _SOURCE)
+        self.keeps_numbers = self.classes.starts_with(self._own) and bool(
+            self._own or not self.known
+        )
 
     def _merged(self, own: ClassTable) -> ClassTable:
         if self._bare and own:
@@ -88,7 +95,9 @@ class Relabelling:
         self.labels = Renumbering(source.classes or ClassTable(), classes, where)
         own_boxes = source.box_classes or ClassTable(of_boxes=True)
         self.boxes = Renumbering(own_boxes, box_classes, where)
-        self.keeps_numbers = self.labels.keeps_numbers and self.boxes.keeps_numbers
+        may_clash_later = bool(box_classes) and not source.repeatable  # its own may grow
+        kept = self.labels.keeps_numbers and self.boxes.keeps_numbers
+        self.keeps_numbers = kept and not may_clash_later
 
     def item(self, item: Item) -> Item:
         if self.keeps_numbers:

@@ -1,6 +1,7 @@
 """Masks and boxes from Python, as they are stored."""
 
 import io
+import itertools
 import pickle
 import warnings
 
@@ -15,6 +16,7 @@ from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.record import SIZES_NAME
 from shardkit.inspection.verify import verify
 from shardkit.reading.dataset import index_of
+from shardkit.sources import iterables
 from shardkit.storage import LocalStore
 
 PHOTO = picture(60, 40)
@@ -227,3 +229,19 @@ def test_damaged_original_sizes_are_an_error_and_are_repaired(tmp_path, damage):
         (out / "index.bin").unlink()
     assert SIZES_NAME in pack(source, out, repair=True, **options).datasets[0].repaired
     assert contents(out) == before
+
+
+@pytest.mark.parametrize("later", [["c"], ["a", "c"], ["a", "b", "c"]])
+def test_box_classes_that_an_iterable_gains_late_keep_their_names(tmp_path, monkeypatch, later):
+    def dataset(name, classes):
+        shared = {"image": PHOTO, "boxes": [BOX]}
+        samples = [shared | {"key": f"{name}-{each}", "box_labels": [each]} for each in classes]
+        return packed(tmp_path / name, *samples)
+
+    dataset("base", ["a", "b"])
+    monkeypatch.setattr(iterables, "PART_ENTRIES", 1)  # so the first sample is all that is foreseen
+    chained = itertools.chain(dataset("first", ["a"]), dataset("later", later))
+    pack(chained, tmp_path / "base", append=True, workers=0)
+    grown = Dataset(tmp_path / "base")
+    names = [grown.box_classes[decode_boxes(each.fields[BOXES])[1][0]] for each in grown]
+    assert names == [each.key[-1] for each in grown] and len(names) == 3 + len(later)
