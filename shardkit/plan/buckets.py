@@ -18,8 +18,7 @@ from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import Window
 from shardkit.plan.partition import Partition, Setup
-from shardkit.plan.ranges import expand
-from shardkit.plan.sample_set import SampleSet
+from shardkit.plan.sample_set import SampleSet, expand
 from shardkit.plan.schedule import History, Order, Position, Schedule
 from shardkit.plan.selection import Selection
 

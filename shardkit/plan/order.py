@@ -15,8 +15,7 @@ import numpy as np
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Partition
-from shardkit.plan.ranges import cover
-from shardkit.plan.sample_set import SampleSet
+from shardkit.plan.sample_set import SampleSet, cover
 
 _WIDEST_GAP = 1024  # samples within one read of the index
 

@@ -1,10 +1,8 @@
-"""A set of sample numbers, at two bits for each number that it could hold."""
+"""Sets of sample numbers: at two bits for each number that one could hold, or as ranges."""
 
 from collections.abc import Iterable
 
 import numpy as np
-
-from shardkit.plan.ranges import expand
 
 _BELOW = np.array([(1 << bits) - 1 for bits in range(65)], "<u8")  # masks of the lowest bits
 _AT_ONCE = 1 << 14  # bounds the temporary arrays
@@ -122,3 +120,17 @@ def _nth_bit(words: np.ndarray, nth: np.ndarray) -> np.ndarray:
     value = words.view(np.uint8)[at]
     bit: np.ndarray = byte * 8 + _NTH_IN_BYTE[value, nth - (running[at] - _COUNT_IN_BYTE[value])]
     return bit
+
+
+def expand(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Every number of every range, in the ranges' order."""
+    counts = stops - starts
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def cover(numbers: np.ndarray, widest_gap: int) -> list[tuple[int, int]]:
+    """The fewest ascending ranges that hold all the numbers, and span no wider gap between two."""
+    numbers = np.sort(numbers)
+    apart = np.diff(numbers) > widest_gap + 1
+    starts, lasts = numbers[np.append(True, apart)], numbers[np.append(apart, True)]
+    return list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))

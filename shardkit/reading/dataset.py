@@ -22,8 +22,7 @@ from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.plan.extents import SEEK_BYTES
 from shardkit.reading import combining
-from shardkit.reading.arguments import whole_number
-from shardkit.reading.assignments import FixedDict, FixedList, check_dataset_assignment
+from shardkit.reading.arguments import FixedDict, FixedList, check_dataset_assignment, whole_number
 from shardkit.reading.columns import read_column
 from shardkit.reading.composition import Component, Composition
 from shardkit.reading.keys import Keys

@@ -20,7 +20,7 @@ from typing import Any
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.schedule import Position, Schedule
-from shardkit.reading import interrupts, threads
+from shardkit.reading import threads
 from shardkit.reading.carry import CarryingFetcher
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.interface import BATCHES_AHEAD, Decoder, Encoded, Wait
@@ -72,12 +72,12 @@ class Pipeline:
                 self._keep_cached = _keeps_cached(self.fetch.page_cache, schedule)
             fetcher = Fetcher(self.source.indexes, self._keep_cached, self.meter)
             prefetcher = self._prefetcher = Prefetcher(self, fetcher, schedule, position)
-            with interrupts.deferred():
+            with threads.deferring_interrupts():
                 prefetcher.start()
         return prefetcher
 
     def stop(self) -> None:
-        with interrupts.deferred():
+        with threads.deferring_interrupts():
             prefetcher, self._prefetcher = self._prefetcher, None
             if prefetcher and not self.inherited:
                 prefetcher.stop()
@@ -98,7 +98,7 @@ class Pipeline:
         }
 
     def close(self) -> None:
-        with interrupts.deferred():
+        with threads.deferring_interrupts():
             self.stop()
             if not (self.inherited or self._closed):
                 self._closed = True

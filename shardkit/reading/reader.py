@@ -17,9 +17,7 @@ from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
 from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.state import carry_over_append
-from shardkit.reading import interrupts
-from shardkit.reading.arguments import whole_number
-from shardkit.reading.assignments import check_reader_assignment, same
+from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.cursor import Cursor, Sampler
 from shardkit.reading.dataset import Dataset, composition_of
 from shardkit.reading.decode import open_decoders
@@ -28,6 +26,7 @@ from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchO
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import warn_if_undivided
+from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.waiting import Opening
 
@@ -320,7 +319,7 @@ class Reader:
         """Started on first use, so that a reader can be made before ranks and devices are set."""
         if self._pipeline is None or self._pipeline.inherited:
             self._check_open()
-            with interrupts.deferred():
+            with deferring_interrupts():
                 planner, spec = self._planner, self._spec
                 decoders = open_decoders(spec, self._decode, self._fields, planner.schedule())
                 self._pipeline = Pipeline(planner.source, self._fetch, spec, decoders)

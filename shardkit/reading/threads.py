@@ -1,10 +1,13 @@
 """Threads that cannot hold up the process's exit, as concurrent.futures' would on a stuck read."""
 
+import contextlib
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 _JOIN_SECONDS = 2.0
@@ -25,6 +28,33 @@ def join(threads: Iterable[threading.Thread]) -> None:
     for thread in threads:
         if thread is not threading.current_thread():  # a finalizer can run on any thread
             thread.join(max(deadline - time.monotonic(), 0))
+
+
+@contextlib.contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, as it would leave a thread or a lock astray.
+
+    A second one takes effect at once, in case the block never ends.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed = 0
+
+    def note(number: int, frame: FrameType | None) -> None:
+        nonlocal pressed
+        pressed += 1
+        if pressed > 1:
+            handler(number, frame)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed == 1:
+            handler(signal.SIGINT, None)
 
 
 class Latch:

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkit.plan.ranges import expand
-from shardkit.plan.sample_set import SampleSet
+from shardkit.plan.sample_set import SampleSet, expand
 
 
 def disjoint_ranges(limit):

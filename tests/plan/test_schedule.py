@@ -11,7 +11,7 @@ from shardkit import DataError, ShardkitError
 from shardkit.plan import randomness
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.partition import Setup
-from shardkit.plan.ranges import expand
+from shardkit.plan.sample_set import expand
 from shardkit.plan.schedule import Order, Position, Schedule
 from shardkit.plan.state import load_state, save_state
 

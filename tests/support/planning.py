@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.ranges import expand
-from shardkit.plan.sample_set import SampleSet
+from shardkit.plan.sample_set import SampleSet, expand
 from shardkit.plan.schedule import Order
 from shardkit.plan.selection import Choice, Selection
 from shardkit.plan.state import load_state, save_state
