@@ -34,6 +34,7 @@ _NUMBERED = (
 )
 _KEYS = ("id2label", "label2id", "names", "classes", "labels", "categories")
 _LONGEST_NAME = 2000
+_ROW_RULE = "Give each class a number and a name on one line, with no line break in the name."
 
 
 @dataclass(frozen=True)
@@ -115,14 +116,25 @@ def _parse(text: Text) -> ClassTable:
     above = max(headings, default=0 if set_apart else -1) + 1
     if above and (numbered := _numbered(rows[above:], text.title)):
         return numbered
-    if (set_apart or 0 in headings) and not _QUOTED.fullmatch(rows[0]):
-        raise ShardkitError(
-            f"{text.title}, line {filled[0] + 1}: {rows[0]!r} may be a heading or the first class. "
-            "Delete the line, or put it in double quotes if it is a class."
-        )
+    if not _QUOTED.fullmatch(rows[0]):
+        _check_first_row(rows, set_apart, f"{text.title}, line {filled[0] + 1}")
     if len(rows) > 2 and (numbered := _numbered(rows[1:], text.title)) and not numbered.first:
         return numbered
     return ClassTable(_by_wordnet_id([_unquote(row) for row in rows]))
+
+
+def _check_first_row(rows: Sequence[str], set_apart: bool, where: str) -> None:
+    """Of rows without numbers. Alone, "id" or "no" may be a class, unless ids follow."""
+    first, *rest = rows
+    cells, is_heading = _cells(first), _is_heading(first)
+    has_ids = any(map(_ID.fullmatch, cells))
+    if has_ids and (is_heading or (rest and all(map(_is_number, rest)))):
+        raise ShardkitError(f"{where}: {first!r} heads a table. {_ROW_RULE}")
+    if set_apart or is_heading or (has_ids and rest and all(map(WORDNET_ID.match, rest))):
+        raise ShardkitError(
+            f"{where}: {first!r} may be a heading or the first class. Delete the line, or put it "
+            "in double quotes if it is a class."
+        )
 
 
 def _from_columns(rows: Sequence[str], title: str) -> ClassTable | None:
@@ -132,8 +144,11 @@ def _from_columns(rows: Sequence[str], title: str) -> ClassTable | None:
         numbers = [place for place, cell in enumerate(header) if _ID.fullmatch(cell)]
         names = [place for place, cell in enumerate(header) if _NAME.fullmatch(cell)]
         if len(header) > 2 and len(numbers) == len(names) == 1:
-            table = csv.reader(rows[top + 1 :], delimiter=separator, skipinitialspace=True)
+            body = (f"{row}\n" for row in rows[top + 1 :])
+            table = csv.reader(body, delimiter=separator, skipinitialspace=True)
             cells = [[*map(trim, row), *[""] * len(header)] for row in table]
+            if broken := [row[names[0]] for row in cells if "\n" in row[names[0]]]:
+                raise ShardkitError(f"{title} has the class {broken[0][:60]!r}. {_ROW_RULE}")
             pairs = [{"id": row[numbers[0]], "name": row[names[0]] or None} for row in cells]
             return _from_structure(pairs, title)
     return None
@@ -233,9 +248,13 @@ def _by_wordnet_id(names: list[str]) -> list[str]:
 
 def _is_heading(line: str) -> bool:
     """Of one column, as `Class name`, or of several, as `id,name`."""
-    cells = [fold(_unquote(cell)) for cell in re.split("[,;\t|]", line)]
+    cells = _cells(line)
     several = len(cells) > 1 and all(_HEADING.fullmatch(c) or _ID.fullmatch(c) for c in cells[:2])
     return several or bool(_HEADING.fullmatch(fold(line)))
+
+
+def _cells(line: str) -> list[str]:
+    return [fold(_unquote(cell)) for cell in re.split("[,;\t|]", line)]
 
 
 def _unquote(line: str) -> str:

@@ -81,3 +81,27 @@ def test_the_source_counts_as_its_class_list_does(tmp_path):
         assert [*class_names(read(tmp_path / source, classes=classes)).values()] == expected
     with pytest.raises(ShardkitError, match=r"label 0, .* labels start at 1"):
         read(tmp_path / "b.csv", classes=classes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,name\n0,"hot\ndog"\n1,owl\n',
+        'id,name,remarks\n0,"hot\ndog",\n1,owl,\n',
+        "id,name\n0,\n1,\n",
+        "id,name\n",
+        "id\n0\n1\n",
+        "Class ID\n1\n2\n3\n",
+    ],
+)
+def test_a_table_needs_a_name_on_each_line(text):
+    with pytest.raises(ShardkitError, match="a number and a name on one line"):
+        parsed(text)
+
+
+def test_a_word_for_a_number_may_be_a_class():
+    assert parsed("no\nyes\n") == ["no", "yes"]
+    assert parsed('"id"\n0\n1\n') == ["id", "0", "1"]
+    assert parsed('id,name,remarks\n0,owl,"two\nlines"\n1,fox,\n') == ["owl", "fox"]
+    with pytest.raises(ShardkitError, match="may be a heading"):
+        parsed("id\nn01440764\nn01443537\n")
