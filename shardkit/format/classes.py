@@ -58,6 +58,11 @@ class ClassTable(list[str]):
         loose = set(map(fold, exact.difference(other) if ignore_case else ()))
         return self._with(self + [n for n in other if n not in exact and fold(n) not in loose])
 
+    def grow(self, other: Sequence[str]) -> None:
+        """`merge`, in place."""
+        self[:] = self.merge(other)
+        vars(self).pop("_labels", None)
+
     def renumbering(
         self, other: Sequence[str], where: str, used: Iterable[int] | None = None
     ) -> dict[int, int]:

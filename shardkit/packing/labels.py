@@ -27,8 +27,7 @@ class Renumbering:
         self._match()
 
     def number(self, label: int | str) -> int | str:
-        if len(self._own) > len(self._places):  # an iterable has reached another packed dataset
-            self._match()
+        self._follow()
         if self.keeps_numbers or isinstance(label, str) or label == NO_LABEL:
             return label
         if not self._own:
@@ -52,10 +51,17 @@ class Renumbering:
 
     def finish(self, names: Collection[str], highest: int) -> tuple[ClassTable, dict[str, int]]:
         """The dataset's classes, and the label of each of the names that were read."""
+        self._follow()
         own, labels = self._own.complete(names, highest if self.keeps_numbers else NO_LABEL)
         classes = self._merged(own)
         places = classes.renumbering(own, _SOURCE)
         return classes, {name: places.get(label, label) for name, label in labels.items()}
+
+    def _follow(self) -> None:
+        """An iterable gains classes with each packed dataset. The labels given so far stand."""
+        if len(self._own) > len(self._places):
+            self.known = self.classes
+            self._match()
 
     def _match(self) -> None:
         self.classes = self._merged(self._own)
@@ -93,7 +99,7 @@ class Relabelling:
             bare_boxes = BOXES in model.annotations and not model.box_classes
             box_classes = None if bare_boxes else box_classes
         self.labels = Renumbering(source.classes or ClassTable(), classes, where)
-        own_boxes = source.box_classes or ClassTable(of_boxes=True)
+        own_boxes = ClassTable(of_boxes=True) if source.box_classes is None else source.box_classes
         self.boxes = Renumbering(own_boxes, box_classes, where)
         may_clash_later = bool(box_classes) and not source.repeatable  # its own may grow
         kept = self.labels.keeps_numbers and self.boxes.keeps_numbers

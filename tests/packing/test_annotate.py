@@ -231,17 +231,31 @@ def test_damaged_original_sizes_are_an_error_and_are_repaired(tmp_path, damage):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("later", [["c"], ["a", "c"], ["a", "b", "c"]])
-def test_box_classes_that_an_iterable_gains_late_keep_their_names(tmp_path, monkeypatch, later):
+@pytest.mark.parametrize(
+    "chain",
+    [
+        # Each dataset's box classes. "known" is a copy of the base, which has "a" and "b".
+        ["a", "c"],
+        ["a", "ac"],
+        ["a", "abc"],
+        ["Ac", "a"],  # "A" is the base's "a", until the source has both
+        ["Ac", "a", "d"],
+        ["b", "known", "ec"],
+    ],
+    ids=str,
+)
+def test_box_classes_that_an_iterable_gains_late_keep_their_names(tmp_path, monkeypatch, chain):
     def dataset(name, classes):
         shared = {"image": PHOTO, "boxes": [BOX]}
         samples = [shared | {"key": f"{name}-{each}", "box_labels": [each]} for each in classes]
         return packed(tmp_path / name, *samples)
 
-    dataset("base", ["a", "b"])
+    dataset("base", "ab")
     monkeypatch.setattr(iterables, "PART_ENTRIES", 1)  # so the first sample is all that is foreseen
-    chained = itertools.chain(dataset("first", ["a"]), dataset("later", later))
-    pack(chained, tmp_path / "base", append=True, workers=0)
+    known = packed(tmp_path / "known", *Dataset(tmp_path / "base"))
+    parts = [known if each == "known" else dataset(str(n), each) for n, each in enumerate(chain)]
+    pack(itertools.chain(*parts), tmp_path / "base", append=True, workers=0)
     grown = Dataset(tmp_path / "base")
     names = [grown.box_classes[decode_boxes(each.fields[BOXES])[1][0]] for each in grown]
-    assert names == [each.key[-1] for each in grown] and len(names) == 3 + len(later)
+    assert [name.lower() for name in names] == [each.key[-1].lower() for each in grown]
+    assert len(names) == 2 + sum(len(each) for each in chain if each != "known")

@@ -73,7 +73,7 @@ class Annotator:
         if self._datasets.get(index.store.location) != geometry:
             self._datasets[index.store.location] = geometry
             if not self._given:
-                self._box_classes[:] = self._box_classes.merge(geometry.box_classes)
+                self._box_classes.grow(geometry.box_classes)
             named = bool(self._box_classes and not self._given)
             self._expected = set(packed.common_annotations(self._datasets, named))
         if index.manifest.original_sizes:
