@@ -16,6 +16,7 @@ import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format import companions
+from shardkit.format.annotations import BOXES
 from shardkit.format.columns import (
     COLUMNS_NAME,
     FIELD,
@@ -107,6 +108,7 @@ class Build:
         # Without a filter, the workers can read the source themselves.
         self.filter = ItemFilter(self._sift) if base or not self.labels.keeps_numbers else None
         self.resized = Resized(excused=frozenset(self._old_skips))
+        self._expected = expected_entries(source)
         self._room_checked = not context.dest.path  # a bucket does not fill
 
     def run(self, replacing: Sequence[str] = ()) -> Manifest:
@@ -139,8 +141,8 @@ class Build:
         if not self.filter:
             yield self._source
             return
-        label, total = f"Comparing {self._origin['split']}".rstrip(), expected_entries(self._source)
-        with self._context.progress.bar(label, total, " files") as bar:
+        label = f"Comparing {self._origin['split']}".rstrip()
+        with self._context.progress.bar(label, self._expected, " files") as bar:
             parts = [FilteredPart(part, self.filter, bar.update) for part in self._source.parts]
             yield dataclasses.replace(self._source, parts=parts)
 
@@ -189,7 +191,7 @@ class Build:
             origin=dict(self._origin),
             original_sizes=sizes_digest,
             annotations=sorted(notes.annotations),
-            box_classes=list(box_classes),
+            box_classes=list(box_classes) if BOXES in notes.annotations else [],
             earlier=earlier,
         )
         return manifest, new
@@ -229,7 +231,7 @@ class Build:
 
     def _watch(self, work: SplitWork) -> None:
         """After each run. The room is judged once, by the first results."""
-        resized, expected = self.resized, expected_entries(self._source)
+        resized, expected = self.resized, self._expected
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0)
         if resized.samples and not self._room_checked:

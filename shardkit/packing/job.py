@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions, origin_of
+from shardkit.packing.options import PackOptions, origin_of, with_markers_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
@@ -230,6 +231,9 @@ class _PackJob:
             for split in sorted(self._sources.keys() - there):
                 warn(f"{dest.location} has no split {split!r} to repair. --append packs it.")
             self._sources = there
+        else:  # a lost split is to have the bytes that it had
+            model = found[next(iter(there))].origin
+            self._origins = {s: with_markers_of(model, each) for s, each in self._origins.items()}
 
     def _finish(self, split: str, replacing: Sequence[str] = ()) -> PackedDataset:
         old = self._datasets.get(split)
@@ -249,14 +253,13 @@ class _PackJob:
 
     def _build(self, split: str) -> Build:
         source, datasets = self._sources[split], self._datasets
-        if self._target:
-            base = datasets.get(split)
-            origin = base.origin if base else self._origins[split]
-            return Build(self.context, source, origin, base, datasets.values())
-        earlier = [datasets[name] for name in self._sources if name in datasets]
+        before = itertools.takewhile(split.__ne__, () if self._appending else self._sources)
+        earlier = [datasets[name] for name in before if name in datasets]
         if first := next((each for each in earlier if each.classes), None):
             source = with_classes_of(first, source)
-        return Build(self.context, source, self._origins[split])
+        base, splits = datasets.get(split), datasets.values() if self._target else ()
+        origin = base.origin if base else self._origins[split]
+        return Build(self.context, source, origin, base, splits)
 
     def _share_classes(self) -> None:
         """A split that gained no sample gains the others' new classes all the same."""
@@ -319,7 +322,7 @@ class _PackJob:
             store = self._dest.folder.child(split)
             known.update(Index(store, each).label_counts() if numbered else each.classes)
         labels = {label for each in counts for label in each if label >= 0}
-        used = {classes[label] if classes else label for label in labels}
+        used = {classes[label] if label < len(classes) else label for label in labels}
         vouched = known and len(used - known) <= max(1, len(used & known))
         if not (vouched or self._options.repair):
             opened = self.context.opened

@@ -160,6 +160,12 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
+def with_markers_of(model: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
+    """`origin`, with the interval between restart markers that the origin `model` has."""
+    merged = {**origin, _RESTART: restart_mcus_of(model)}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 def with_options_of(origin: Mapping[str, Any], options: PackOptions) -> PackOptions:
     """`options`, with those that the dataset notes in their place."""
     return dataclasses.replace(options, **_noted_options(origin))

@@ -100,13 +100,13 @@ class Repair:
     def _rebuild_shards(self, work: SplitWork, shards: list[int]) -> None:
         """Those whose samples the source has. Raises for the others."""
         index, build = Index(self._store, self._manifest), self._build(None)
-        keys, starts, seen = KeyTable(index), index.shard_starts.tolist(), set[int]()
-        missing = np.zeros(index.samples, bool)
+        starts, missing = index.shard_starts.tolist(), np.zeros(index.samples, bool)
         for shard in shards:
             missing[starts[shard] : starts[shard + 1]] = True
+        keys, seen = KeyTable(index, missing), set[int]()
 
         def select(item: Item) -> Item | None:
-            if not (wanted := [each for each in keys.with_key(item.name) if missing[each.number]]):
+            if not (wanted := keys.with_key(item.name)):
                 return None
             if (mark := fingerprint(item)) in seen:
                 return None

@@ -6,6 +6,7 @@ sample without one is packed again, and compared by its checksum.
 
 import bisect
 import dataclasses
+import functools
 import hashlib
 import io
 import itertools
@@ -26,17 +27,20 @@ from shardkit.storage import Folder, Store
 FINGERPRINTS_NAME = "fingerprints.bin"
 
 _RECORDS_PER_READ = 1 << 16
-_ENTRY = np.dtype([("label", "<i8"), ("checksum", "<u4")])
+_ENTRY = np.dtype([("label", "<i8"), ("image_size", "<u4"), ("checksum", "<u4")])
 
 
 @dataclass(frozen=True)
 class KnownSample:
     number: int
     label: int
+    image_size: int
     checksum: int
     schema: Schema
 
     def equals(self, sample: PackedSample) -> bool:
+        if len(sample.image.data) != self.image_size:  # thousands may share a key
+            return False
         writer = ShardWriter(io.BytesIO(), "", self.number)
         self.schema.write(writer, sample._replace(label=self.label))
         return int(writer.finish()[1].records["checksum"][0]) == self.checksum
@@ -60,29 +64,37 @@ class KnownItem(Item):
 
 
 class KeyTable:
-    """A dataset's samples by key, in 28 bytes each."""
+    """A dataset's samples by key, in 32 bytes each. `wanted` says of each whether to find it."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, wanted: np.ndarray | None = None) -> None:
         hashes, entries = bytearray(), bytearray()
         for first, records in index.blocks(_RECORDS_PER_READ):
             hashes += b"".join(map(_hash, index.names(first, records)))
-            entries += records[["label", "checksum"]].astype(_ENTRY).tobytes()
+            entries += records[["label", "image_size", "checksum"]].astype(_ENTRY).tobytes()
         self._hashes, self._entries = np.frombuffer(hashes, "<u8"), np.frombuffer(entries, _ENTRY)
         self._numbers = self._hashes.argsort(kind="stable")
         self._hashes.sort()
+        if wanted is not None:
+            kept = wanted[self._numbers]
+            self._hashes, self._numbers = self._hashes[kept], self._numbers[kept]
+        # Neighbours with one key then share its samples, in memory and on the way to a worker.
+        self.with_key = functools.lru_cache(1)(self._with_key)
         self._ends = list(index.manifest.earlier_samples.values())
         self._schemas = schemas_of(index.manifest)
 
-    def with_key(self, key: str) -> list[KnownSample]:
-        """Several, where a source named a file twice."""
+    def schema(self, sample: int) -> Schema:
+        return self._schemas[bisect.bisect(self._ends, sample)]
+
+    def _with_key(self, key: str) -> tuple[KnownSample, ...]:
+        """Several, where a source gave them one name."""
         wanted = np.frombuffer(_hash(key), "<u8")[0]
         first, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
         numbers = self._numbers[first:end]
         rows = zip(numbers.tolist(), self._entries[numbers].tolist(), strict=True)
-        return [KnownSample(n, label, checksum, self.schema(n)) for n, (label, checksum) in rows]
-
-    def schema(self, sample: int) -> Schema:
-        return self._schemas[bisect.bisect(self._ends, sample)]
+        return tuple(
+            KnownSample(number, label, size, checksum, self.schema(number))
+            for number, (label, size, checksum) in rows
+        )
 
 
 @dataclass

@@ -103,3 +103,10 @@ def test_an_append_judges_the_room_by_what_is_new(tmp_path, monkeypatch, recwarn
     assert not recwarn
     with pytest.warns(ShardkitWarning, match="Space looks short"):
         pack(class_folder(tmp_path / "source", 120), "grown", append=True, workers=0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_packed_labels_past_the_class_list_are_explained(tmp_path, flags):
+    pack([(jpeg(i), i) for i in range(3)], "first", workers=0)
+    write_files(tmp_path, {"names.txt": "owl\nfox\n"})
+    assert verdict(["pack", "first", "second", *NAMES, *flags], "second") == ("has 2 names", None)

@@ -5,7 +5,8 @@ from packing.support import class_folder, contents, jpeg, run_pack
 from sources.helpers import tar_bytes, write_files
 
 from shardkit import ShardkitError, ShardkitWarning, UsageError, pack
-from shardkit.packing import resize
+from shardkit.format.shard import ShardWriter
+from shardkit.packing import options, resize, sifting
 from shardkit.storage import LocalStore
 from shardkit.storage.store import Unavailable
 
@@ -88,6 +89,56 @@ def test_samples_that_share_a_key_are_told_apart(tmp_path, lost):
     for path in dest.glob(lost):
         path.unlink()
     pack(tmp_path / "source", dest, repair=True)
+    assert contents(dest) == expected
+
+
+def test_samples_that_share_a_key_are_not_each_compared_with_all(tmp_path, monkeypatch):
+    """As in a parquet file whose images all have the path "image.jpg"."""
+    for i in range(40):
+        members = {"0.jpg": jpeg(i), "0.cls": b"%d" % (i % 2)}
+        write_files(tmp_path, {f"source/{i:02d}.tar": tar_bytes(members)})
+    pack(tmp_path / "source", dest := tmp_path / "dest", **OPTIONS)
+    expected, written, known = contents(dest), [], []
+    (dest / SHARD).unlink()
+    sample = sifting.KnownSample
+    monkeypatch.setattr(sifting, "ShardWriter", lambda *a: written.append(a) or ShardWriter(*a))
+    monkeypatch.setattr(sifting, "KnownSample", lambda *a: known.append(a) or sample(*a))
+    pack(tmp_path / "source", dest, repair=True)
+    assert contents(dest) == expected
+    assert 0 < len(known) <= 40 and 0 < len(written) <= 80
+
+
+def labelled_tar(*labels):
+    members = {}
+    for i, label in enumerate(labels):
+        members |= {f"{i}.jpg": jpeg(i), f"{i}.cls": label.encode()}
+    return tar_bytes(members)
+
+
+BOXED = {
+    "source/train/0.jpg": jpeg(0),
+    "source/val/1.jpg": jpeg(1),
+    "boxes/0.txt": "0 .5 .5 .2 .2",
+    "boxes/classes.txt": "owl\nfox\n",
+}
+
+
+@pytest.mark.filterwarnings("ignore::shardkit.ShardkitWarning")
+@pytest.mark.parametrize("lost", ["train", "val"])
+@pytest.mark.parametrize("val", [("1", "0"), ("dog", "DOG"), "no boxes"], ids=str)
+def test_a_lost_split_comes_back_as_it_was(tmp_path, monkeypatch, val, lost):
+    source, dest, more = tmp_path / "source", tmp_path / "dest", {}
+    if val == "no boxes":
+        more = {"boxes": write_files(tmp_path, BOXED) / "boxes"}
+    else:
+        tars = {"train/0.tar": labelled_tar("dog", "cat"), "val/0.tar": labelled_tar(*val)}
+        write_files(source, tars)
+    with monkeypatch.context() as patch:
+        patch.setattr(options, "RESTART_MCUS", 1)
+        pack(source, dest, **OPTIONS, **more)
+    expected = contents(dest)
+    shutil.rmtree(dest / lost)
+    pack(source, dest, repair=True, **more)
     assert contents(dest) == expected
 
 
