@@ -25,7 +25,7 @@ from shardkit import CenterCrop, RandomResizedCrop
 from shardkit.format.record import Codec
 from shardkit.imaging import native
 from shardkit.imaging.augment.programs import Output, plain_programs
-from shardkit.imaging.encode import encode
+from shardkit.imaging.convert import encode
 from shardkit.imaging.levels import Levels
 from shardkit.imaging.tasks import TASK
 

@@ -1,15 +1,28 @@
-"""Any picture to upright 8-bit RGB, through Pillow. Thread-safe; no Pillow setting is changed."""
+"""Image files to upright 8-bit RGB and back, through Pillow and `turbojpeg`.
+
+It is thread-safe, and changes no Pillow setting.
+"""
 
 import contextlib
+import functools
 import io
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, features
 
+from shardkit.errors import ShardkitError
 from shardkit.format.record import MAX_PIXELS, MAX_SIDE
 from shardkit.imaging.headers import UPRIGHT, exif_orientation, jpeg_header, without_png_metadata
+
+LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
+
+# MCUs between restart markers. Decoders skip to a crop by them, and a GPU has a thread for each.
+# With more, a GPU must search the detailed parts for places to start; fewer cost bytes.
+RESTART_MCUS = 3
+_MCU_SIDE = 16  # pixels, in 4:2:0
 
 # Pillow's other plug-ins read things that are not photographs, and some run programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI")
@@ -24,11 +37,15 @@ _TURNS = {
 }
 _TIFF_BITS_PER_SAMPLE = 258
 # Within MAX_PIXELS, a longer picture is still over MAX_SIDE when it is one pixel thin.
-_LONGEST_SIDE = math.isqrt(MAX_PIXELS * (MAX_SIDE + 1))
+_LONGEST_SOURCE_SIDE = math.isqrt(MAX_PIXELS * (MAX_SIDE + 1))
 
 
 class BadImage(Exception):
     """The bytes are not a whole picture. The text is the reason."""
+
+
+class IrregularJpeg(Exception):
+    """libjpeg-turbo refused the file or warned about it. The text is its first complaint."""
 
 
 def decode_rgb(data: bytes | memoryview) -> np.ndarray:
@@ -57,10 +74,31 @@ def decode_reduced(data: bytes | memoryview, side: int) -> tuple[np.ndarray, tup
         return np.asarray(image), (size[::-1] if orientation >= 5 else size)
 
 
+@functools.cache
+def turbo_library() -> Any:
+    """The `turbojpeg` package, or None. It holds the GIL, so only packing uses it."""
+    try:
+        import turbojpeg
+    except (ImportError, OSError):
+        return None
+    # PyTurboJPEG has the same import name and another interface.
+    return turbojpeg if hasattr(turbojpeg, "decompress_header") else None
+
+
+def decode_flawless(data: bytes, *, grey: bool = False) -> np.ndarray:
+    """A flawless JPEG's pixels. `grey` reads every byte too, and skips the colour work."""
+    turbojpeg = turbo_library()
+    layout = turbojpeg.PF.GRAY if grey else turbojpeg.PF.RGB
+    try:
+        return np.asarray(turbojpeg.decompress(data, layout, raise_on_warnings=True))
+    except (RuntimeError, ValueError) as error:
+        raise IrregularJpeg(str(error)) from None
+
+
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise BadImage(f"{width} x {height} pixels is over the limit of {MAX_PIXELS:,}")
-    if max(width, height) > _LONGEST_SIDE:
+    if max(width, height) > _LONGEST_SOURCE_SIDE:
         raise BadImage(f"{width} x {height} pixels is too long to store at any size")
     if width <= 0 or height <= 0:
         raise BadImage("the image has no pixels")
@@ -143,3 +181,40 @@ def _stretch(values: np.ndarray) -> np.ndarray:
     if low >= 0 and high <= 255:
         low, high = 0, (1 if high <= 1 else 255)
     return np.rint((values - low) * (255 / ((high - low) or 1))).astype(np.uint8)
+
+
+def encode(pixels: np.ndarray, format: str, quality: int, restart_mcus: int | None) -> bytes:
+    """`pixels` is H,W,3 uint8, and `format` a key of `LONGEST_SIDE`.
+
+    A JPEG has a restart marker every `restart_mcus` MCUs, or with None, after each row of them.
+    """
+    if format == "jpeg":
+        return _encode_jpeg(pixels, quality, restart_mcus or -(-pixels.shape[1] // _MCU_SIDE))
+    if format == "webp":
+        if not features.check("webp"):
+            raise ShardkitError(
+                "This Pillow was built without WebP. Build it with libwebp, or use --format jpeg."
+            )
+        return _save(pixels, "WEBP", quality=quality)
+    return _save(pixels, "PNG")
+
+
+def _encode_jpeg(pixels: np.ndarray, quality: int, restart_mcus: int) -> bytes:
+    """Baseline, 4:2:0, standard Huffman tables. Both encoders give the same bytes."""
+    if turbojpeg := turbo_library():
+        return turbojpeg.compress(
+            np.ascontiguousarray(pixels),
+            quality,
+            turbojpeg.SAMP.Y420,
+            restartblocks=restart_mcus,
+            pixelformat=turbojpeg.PF.RGB,
+        )
+    return _save(
+        pixels, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=restart_mcus
+    )
+
+
+def _save(pixels: np.ndarray, format: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, format, **options)
+    return file.getvalue()

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardkit.errors import DataError, UsageError
 from shardkit.format.record import MAX_SIDE
-from shardkit.imaging.encode import RESTART_MCUS
+from shardkit.imaging.convert import RESTART_MCUS
 from shardkit.imaging.resize import INTERPOLATIONS
 from shardkit.option import (
     BytesOption,

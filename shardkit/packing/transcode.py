@@ -9,9 +9,17 @@ from PIL import ImageFile
 
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
-from shardkit.imaging import turbo
-from shardkit.imaging.convert import BadImage, check_size, decode_reduced
-from shardkit.imaging.encode import LONGEST_SIDE, RESTART_MCUS, encode
+from shardkit.imaging.convert import (
+    LONGEST_SIDE,
+    RESTART_MCUS,
+    BadImage,
+    IrregularJpeg,
+    check_size,
+    decode_flawless,
+    decode_reduced,
+    encode,
+    turbo_library,
+)
 from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header
 from shardkit.imaging.resize import resize, resize_jpeg
 
@@ -41,10 +49,10 @@ def transcode(
         scalable = size and min(full) >= 2 * _SCALING_MARGIN * size
         if not scalable and not keep:
             pixels = resize_jpeg(data, full, *target_size(*full, size), interpolation)
-        if turbo.library() and not scalable and pixels is None:
+        if turbo_library() and not scalable and pixels is None:
             try:
-                pixels = turbo.decode(data, grey=keep)
-            except turbo.Irregular as complaint:
+                pixels = decode_flawless(data, grey=keep)
+            except IrregularJpeg as complaint:
                 # Pillow forgives what is harmless, and encoding anew spares the readers.
                 keep, flaw = False, str(complaint)
     if pixels is None:
@@ -69,12 +77,12 @@ def as_stored(data: bytes, extension: str) -> StoredImage:
     """An image that stays as it is, once it is seen to decode. Raises BadImage."""
     header, flaw = jpeg_header(data), ""
     plain = header is not None and _is_plain(header) and (header.baseline or _is_progressive(data))
-    if header and plain and turbo.library():
+    if header and plain and turbo_library():
         check_size(header.width, header.height)
         try:
-            turbo.decode(data, grey=True)
+            decode_flawless(data, grey=True)
             return StoredImage(data, extension, header.width, header.height, Codec.JPEG)
-        except turbo.Irregular as complaint:
+        except IrregularJpeg as complaint:
             flaw = str(complaint)
     with strict_and_quiet_pillow():
         pixels, (width, height) = decode_reduced(data, 1)

@@ -11,7 +11,8 @@ from typing import Any
 from PIL import features
 
 from shardkit.errors import ShardkitError
-from shardkit.imaging import native, turbo
+from shardkit.imaging import native
+from shardkit.imaging.convert import turbo_library
 
 PACKAGE = Path(__file__).parents[1]
 _PILLOW_PARTS = ("pil", "libjpeg_turbo", "zlib", "webp", "libtiff", "jpg_2000", "avif")
@@ -27,7 +28,7 @@ def this_build() -> dict[str, str | None]:
     return {
         "shardkit's code": code.hexdigest()[:12],
         "the C kernel": "built" if native.kernel else None,
-        "turbojpeg": importlib.metadata.version("turbojpeg") if turbo.library() else None,
+        "turbojpeg": importlib.metadata.version("turbojpeg") if turbo_library() else None,
         **{
             "Pillow" if name == "pil" else f"Pillow's {name}": (
                 features.version(name) if name in supported else None

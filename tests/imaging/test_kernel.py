@@ -16,8 +16,8 @@ from support.pictures import encode, picture
 
 from shardkit.format.record import Codec
 from shardkit.imaging import _kernel as kernel
-from shardkit.imaging import turbo
 from shardkit.imaging.augment.programs import Output, plain_programs
+from shardkit.imaging.convert import decode_flawless
 from shardkit.imaging.geometry import INTERPOLATIONS, VIEW, make_views
 from shardkit.imaging.levels import IMAGENET, Levels
 from shardkit.imaging.resize import pillow_view, render, resize, resize_jpeg
@@ -180,7 +180,7 @@ def test_the_own_decoder_takes_a_damaged_file_only_as_libjpeg_does(queue, jpeg, 
     mutated[data.draw(st.integers(0, len(mutated) - 1))] ^= data.draw(st.integers(1, 255))
     ours = by_own_decoder(bytes(mutated), *size)
     if ours is not None:
-        np.testing.assert_array_equal(ours, turbo.decode(bytes(mutated)))
+        np.testing.assert_array_equal(ours, decode_flawless(bytes(mutated)))
 
 
 def test_a_crop_that_ends_at_damage_has_libjpegs_pixels(queue):

@@ -7,7 +7,7 @@ from packing.support import class_folder, contents, members
 
 from shardkit import DataError, pack
 from shardkit.format.manifest import MANIFEST_NAME, read_manifest
-from shardkit.imaging.encode import RESTART_MCUS
+from shardkit.imaging.convert import RESTART_MCUS
 from shardkit.packing import options
 from shardkit.storage import LocalStore
 

@@ -9,8 +9,11 @@ from support.pictures import encode, picture
 
 from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
-from shardkit.imaging import turbo
-from shardkit.imaging.convert import BadImage, decode_rgb
+from shardkit.imaging.convert import (
+    BadImage,
+    decode_rgb,
+    turbo_library,
+)
 from shardkit.packing.transcode import target_size, transcode
 
 PIXELS = picture(96, 64)
@@ -22,9 +25,9 @@ def decoder(request, monkeypatch):
     """Every test runs with `turbojpeg`, and with a module of that name that is not it."""
     if request.param == "namesake":
         monkeypatch.setitem(sys.modules, "turbojpeg", types.SimpleNamespace(TurboJPEG=object))
-    turbo.library.cache_clear()
+    turbo_library.cache_clear()
     yield
-    turbo.library.cache_clear()
+    turbo_library.cache_clear()
 
 
 def run(data, size=0, format="jpeg", quality=90):
@@ -69,7 +72,7 @@ def test_jpeg_output_is_baseline_420():
 def test_both_encoders_give_the_same_bytes(monkeypatch):
     first = run(JPEG, 48).data
     monkeypatch.setitem(sys.modules, "turbojpeg", None)
-    turbo.library.cache_clear()
+    turbo_library.cache_clear()
     assert run(JPEG, 48).data == first
 
 
@@ -102,7 +105,7 @@ def test_truncated_files_are_refused_whatever_pillow_was_told(size, monkeypatch)
 
 
 def test_a_cut_file_with_an_end_marker_is_refused():
-    if not turbo.library():
+    if not turbo_library():
         pytest.skip("Pillow does not pass on libjpeg's warnings")
     with pytest.raises(BadImage, match="truncated"):
         run(JPEG[: len(JPEG) // 2] + b"\xff\xd9")
