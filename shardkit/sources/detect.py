@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import glob
+import importlib
 import itertools
 import os
 import re
@@ -45,7 +46,7 @@ def open_source(
         tree = listed if isinstance(listed, Tree) else Tree(Members(files))
         found = Found(location, files, tree, classes, box_classes)
         if kind == "folder":
-            return KINDS[kind].open(found, options)
+            return _open(kind, found, options)
         return _open_files(kind, found, options)
     except Unreadable as problem:
         raise ShardkitError(f"A file of {location} cannot be used: {problem}.") from None
@@ -96,6 +97,11 @@ def _kind_and_files(
     return kind or _kind_by_content(listed[0], location), listed
 
 
+def _open(kind: str, found: Found, options: SourceOptions) -> Detected:
+    module = importlib.import_module(f"shardkit.sources.kinds.{KINDS[kind].module}")
+    return module.open_files(found, options)
+
+
 def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
     location = found.location
     for file in found.files:
@@ -107,7 +113,7 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
     if kind == "list" and len(found.files) > 1:
         raise UsageError(f"A source of the kind list is a single file, and {location} is not.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
-    detected = KINDS[kind].open(found, options)
+    detected = _open(kind, found, options)
     by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")

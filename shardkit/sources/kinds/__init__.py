@@ -9,7 +9,6 @@ these types, and `containers.open_splits` sorts files into splits and fingerprin
 `recordio` is an example of files cut into ranges, and `tfrecord` of whole files with columns.
 """
 
-import importlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from operator import attrgetter
 
 from shardkit.format.classes import ClassTable
 from shardkit.sources import names
-from shardkit.sources.base import Detected, SourceOptions
 from shardkit.sources.volumes import Member, Tree
 
 
@@ -39,9 +37,6 @@ class Kind:
     magic: bytes | None = None  # a regular expression for its files' first bytes
     takes_labels: bool = False  # whether `--labels` applies
     remote: bool = False  # whether it opens its files with `paths`, so that they may be on a server
-
-    def open(self, found: Found, options: SourceOptions) -> Detected:
-        return importlib.import_module(f"{__name__}.{self.module}").open_files(found, options)
 
 
 # By the name that `--kind` takes.

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from shardkit.sources import names, packed
 from shardkit.sources.base import Detected, SourceOptions, spread
-from shardkit.sources.kinds import KINDS, Found
+from shardkit.sources.kinds import Found, webdataset
 from shardkit.sources.kinds.folder import open_tree
-from shardkit.sources.kinds.webdataset import glances
 from shardkit.sources.paths import open_file
 from shardkit.sources.rules.members import have_labels, look_like_samples
 from shardkit.sources.volumes import Member
@@ -22,7 +21,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     by_name = options.labels or options.boxes or re.search("[/*]", options.masks or "")
     may_be_shards = not options.kind and not by_name and all(map(_is_tar, spread(files, 8)))
     if may_be_shards and _are_shards(files, options):
-        return KINDS["webdataset"].open(found, options)
+        return webdataset.open_files(found, options)
     if len(files) > 1:
         tree, holder = join_archives(found.tree, files), "archives"
     else:
@@ -31,7 +30,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     # The whole listing shows labels that the first files did not.
     outermost = (not getattr(member.volume, "offset", 0) for member in tree.members)
     if may_be_shards and have_labels(tree.members.where(outermost)):
-        return KINDS["webdataset"].open(found, options)
+        return webdataset.open_files(found, options)
     return open_tree(replace(found, tree=tree), options, holder)
 
 
@@ -48,5 +47,5 @@ def _are_shards(files: Sequence[Member], options: SourceOptions) -> bool:
     if options.image_column or options.label_column or packed.is_packed(path_of(files[0])):
         return True
     numbered = len(files) > 1 and all(re.search(r"\d{3}", stem) for stem in stems)
-    seen = [members for members in glances(files) if members]
+    seen = [members for members in webdataset.glances(files) if members]
     return bool(seen) and (look_like_samples(seen[0], numbered) or any(map(have_labels, seen)))

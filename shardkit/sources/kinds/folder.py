@@ -32,7 +32,7 @@ from shardkit.sources.base import (
 )
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
-from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
+from shardkit.sources.kinds import NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
 from shardkit.sources.rules.folders import FolderLayout, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
@@ -55,7 +55,9 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
     tree, location = found.tree, found.location
     if not any(map(names.is_sample, tree.members.names())):
         if batches := files_of_kind(tree.members, "cifar"):
-            return KINDS["cifar"].open(replace(found, files=batches), options)
+            from shardkit.sources.kinds import cifar  # a kind is imported when it is opened
+
+            return cifar.open_files(replace(found, files=batches), options)
         raise _no_images(tree, location, holder)
     annotations, archives = None, {}
     if options.masks or options.boxes or options.labels:  # the last may hold boxes
