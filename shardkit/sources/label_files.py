@@ -14,7 +14,6 @@ from shardkit.sources.base import Skip, SourceOptions, warn
 from shardkit.sources.containers import require
 from shardkit.sources.rules import rows
 from shardkit.sources.rules.columns import Exists
-from shardkit.sources.rules.folders import is_metadata
 from shardkit.sources.rules.rows import Images, RowKey
 from shardkit.sources.spool import Spool, SpooledFields
 from shardkit.sources.tables import read_table
@@ -79,15 +78,12 @@ class _Devkit(LabelFile):
         return [key if key in self.labels else None for key in keys]
 
 
-def find_metadata(
-    tree: Tree, others: Members, prefix: str, root: str, location: str, options: SourceOptions
+def read_metadata(
+    tree: Tree, tables: Members, prefix: str, root: str, location: str, options: SourceOptions
 ) -> LabelFile | None:
-    """The tables in or above a split's folder that have a `file_name` for images beside them.
-
-    `others` are the tree's files that are no images.
-    """
+    """Those in or above a split's folder that have a `file_name` for images beside them."""
     joined = None
-    for member in others.named(is_metadata).in_name_order():
+    for member in tables:
         folder = member.name[: member.name.rfind("/") + 1]
         if not (folder.startswith(root) or prefix.startswith(folder)):
             continue

@@ -33,8 +33,8 @@ from shardkit.sources.base import (
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
 from shardkit.sources.kinds import NO_PICKLES, Found, files_of_kind, kind_by_name
-from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
-from shardkit.sources.rules.folders import FolderLayout, may_hold_labels
+from shardkit.sources.label_files import LabelFile, find_label_file, read_label_file, read_metadata
+from shardkit.sources.rules.folders import FolderLayout, is_metadata, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.rules.sanity import warn_of_overlap
 from shardkit.sources.volumes import Member, Members, Tree
@@ -107,6 +107,7 @@ class _Folders:
         is_sample = bytes(map(names.is_sample, tree.members.names()))
         self._images = tree.members.where(is_sample)
         self._others = tree.members.where(map(operator.not_, is_sample))
+        self._metadata = self._others.named(is_metadata).in_name_order()
         files = self._images.folders(), self._others.names()
         known = {*given, *given.as_written} if given else None
         self.layout = FolderLayout(*files, tree.folders, location, options.kind, known, in_archive)
@@ -195,12 +196,13 @@ class _Folders:
     def _find_table(self, split: _SplitFolder) -> None:
         """Take the source's own table for a split, unless it would overrule class folders."""
         flat = self.layout.is_flat(split.prefix)
-        table = find_metadata(
-            self.tree, self._others, split.prefix, split.folder, self.location, self.options
-        )
-        if table and (flat or (table.captions_from and not table.labels_from)):
-            missing = self._match(table, [split])
-            split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
+        if self._metadata:
+            table = read_metadata(
+                self.tree, self._metadata, split.prefix, split.folder, self.location, self.options
+            )
+            if table and (flat or (table.captions_from and not table.labels_from)):
+                missing = self._match(table, [split])
+                split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
         if split.table or not flat:
             return
         if table := find_label_file(self.tree, split.images, self.location, self.options.encoding):
