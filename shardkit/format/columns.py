@@ -15,7 +15,6 @@ from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
-from shardkit.storage.stream import FileStream
 
 COLUMNS_NAME = "columns.bin"
 FIELD = "json"
@@ -66,23 +65,12 @@ def write_columns(file: BinaryIO, index_sha256: str, shards: Iterable[ShardColum
 
 def scan_columns(index: Index, progress: Callable[[int], object]) -> Iterator[ShardColumns]:
     """From the shards, in one pass. `progress` is told the bytes as they are read."""
-    for shard, start, stop in index.by_shard(0, index.samples):
-        index.check_shard(shard)
-        stream = FileStream(index.store, shard.name, shard.size, progress=progress)
-        builder, places = (
-            ColumnsBuilder(),
-            index.records(start, stop)[["offset", "size", "checksum"]],
-        )
-        for sample, (offset, size, checksum) in enumerate(places.tolist(), start):
-            try:
-                span = stream.span(offset, size)
-                if zlib.crc32(span) != checksum:
-                    raise index.sample_error(sample, "its checksum does not match")
-                builder.add(tar.read_fields(span, [FIELD]).get(FIELD, b""))
-            except OSError as error:
-                raise index.read_error(shard, offset, error) from error
-            except ValueError:
-                raise index.sample_error(sample, "its tar headers are damaged") from None
+    for _, start, stop in index.by_shard(0, index.samples):
+        builder = ColumnsBuilder()
+        for fields in index.scan(
+            start, stop, lambda span: tar.read_fields(span, [FIELD]), progress
+        ):
+            builder.add(fields.get(FIELD, b""))
         yield builder.finish()
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from numbers import Real
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from shardkit.format.pinning import OtherIndex, PinnedIndex
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
 from shardkit.storage.store import ShortRead, Unavailable
+from shardkit.storage.stream import FileStream
+
+T = TypeVar("T")
 
 INDEX_NAME = "index.bin"
 
@@ -172,6 +176,29 @@ class Index:
             return self.store.read(shard.name, offset, size)
         except OSError as error:
             raise self.read_error(shard, offset, error) from error
+
+    def scan(
+        self,
+        start: int,
+        stop: int,
+        parse: Callable[[memoryview], T],
+        progress: Callable[[int], object] = lambda _: None,
+    ) -> Iterator[T]:
+        """What `parse` makes of each sample's tar members, in one pass through their shard."""
+        self.check_shard(shard := self.shard_of(start))
+        stream = FileStream(self.store, shard.name, shard.size, progress=progress)
+        places = self.records(start, stop)[["offset", "size", "checksum"]]
+        for sample, (offset, size, checksum) in enumerate(places.tolist(), start):
+            try:
+                span = stream.span(offset, size)
+            except OSError as error:
+                raise self.read_error(shard, offset, error) from error
+            if zlib.crc32(span) != checksum:
+                raise self.sample_error(sample, "its checksum does not match")
+            try:
+                yield parse(span)
+            except ValueError:
+                raise self.sample_error(sample, "its tar headers are damaged") from None
 
     def prefetch(self) -> None:
         """Read a modest index in one sweep, which saves a hard disk a seek for every chunk."""

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import warnings
-import zlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,7 +15,6 @@ from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
 from shardkit.progress import Progress
 from shardkit.sources.names import split_order
 from shardkit.storage import Folder
-from shardkit.storage.stream import FileStream
 
 DEFAULT_READERS = ("dali", "wids", "open_clip")
 READERS = (*DEFAULT_READERS, "timm", "huggingface")
@@ -111,21 +109,11 @@ def _as_packed(manifest: Manifest, first: int, records: np.ndarray) -> Iterator[
 
 
 def _as_read(index: Index, first: int, records: np.ndarray) -> Iterator[list[Member]]:
-    shard, fields = index.shard_of(first), set(index.manifest.fields)
-    stream = FileStream(index.store, shard.name, shard.size)
-    rows = records[["offset", "size", "checksum"]].tolist()
-    for number, (offset, size, checksum) in enumerate(rows, first):
-        try:
-            span = stream.span(offset, size)
-        except OSError as error:
-            raise index.read_error(shard, offset, error) from error
-        if zlib.crc32(span) != checksum:
-            raise index.sample_error(number, "its checksum does not match")
-        try:
-            members = [(name, offset + at, length) for name, at, length in tar.members(span)]
-        except ValueError:
-            raise index.sample_error(number, "its tar headers are damaged") from None
-        yield [member for member in members if tar.split_name(member[0])[1] in fields]
+    fields = set(index.manifest.fields)
+    samples = index.scan(first, first + len(records), lambda span: list(tar.members(span)))
+    for offset, members in zip(records["offset"].tolist(), samples, strict=True):
+        kept = (member for member in members if tar.split_name(member[0])[1] in fields)
+        yield [(name, offset + at, size) for name, at, size in kept]
 
 
 def _write(folder: Folder, name: str, data: bytes, overwrite: bool) -> None:
