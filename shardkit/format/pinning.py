@@ -37,7 +37,7 @@ class PinnedIndex(Store):
 
     def pin(self, name: str) -> None:
         """A manifest is removed first and written last, so it vouches for the index beside it."""
-        self._accepted = self._store.read_versioned(name, 0, [memoryview(bytearray(1))])
+        self._accepted = self._store.read_scattered(name, 0, [memoryview(bytearray(1))])
         self._check_manifest()
 
     def manifest_changed(self) -> bool:
@@ -69,16 +69,17 @@ class PinnedIndex(Store):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         self.read_scattered(name, offset, [out])
 
-    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
         if not any(out.nbytes for out in outs):
-            return
-        versions = self._store.read_versioned(name, offset, outs)
+            return frozenset()
+        versions = self._store.read_scattered(name, offset, outs)
         if not versions:  # the server does not tell
             self._check_manifest()
         elif not versions <= self._accepted:
             if versions <= self._refused or self._store.size(name) != self._size:
                 raise OtherIndex
             self._read_whole(name, offset, outs)
+        return frozenset([self._sha256])
 
     def _check_manifest(self) -> None:
         if self.manifest_changed():
@@ -90,7 +91,7 @@ class PinnedIndex(Store):
         versions: Versions = frozenset()
         for start in range(0, self._size, _BYTES_PER_READ):
             piece = memoryview(bytearray(min(_BYTES_PER_READ, self._size - start)))
-            versions |= self._store.read_versioned(name, start, [piece])
+            versions |= self._store.read_scattered(name, start, [piece])
             digest.update(piece)
             at = offset - start
             for out in outs:

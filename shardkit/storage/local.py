@@ -35,7 +35,7 @@ class LocalStore(Folder):
         with self._open(name) as file:
             _fill(file, offset, out)
 
-    def read_versioned(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
         with self._open(name) as file:
             for out in outs:
                 _fill(file, offset, out)

@@ -50,15 +50,11 @@ class Store(ABC):
         """Bytes of this file were found damaged: drop any copy. True if this store keeps copies."""
         return False
 
-    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
-        """Fill several buffers with consecutive bytes."""
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
+        """Fill several buffers with consecutive bytes. Gives the versions read, if it can tell."""
         for out in outs:
             self.read_into(name, offset, out)
             offset += out.nbytes
-
-    def read_versioned(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
-        """As `read_scattered`. Gives the versions that the bytes came from, if they are known."""
-        self.read_scattered(name, offset, outs)
         return frozenset()
 
     def read(self, name: str, offset: int, size: int) -> bytearray:

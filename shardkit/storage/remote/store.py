@@ -32,10 +32,7 @@ class RemoteStore(Requester, Folder):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         self.read_scattered(name, offset, [out])
 
-    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
-        self.read_versioned(name, offset, outs)
-
-    def read_versioned(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
         """Fill several buffers, one after the other, with one request."""
         download = _Download(self.url / name, offset, outs, self._timeout)
         try:
