@@ -97,12 +97,11 @@ def stopping_on_failure(path: str, *passed: type[OSError]) -> Iterator[None]:
         ) from error
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, path: RemotePath) -> None:
-        with stopping_on_failure(path, FileNotFoundError, PermissionError):
-            self._size = path.store.size(path.name) if path.size is None else path.size
-        self._path, self._position = path, 0
-        self._start, self._held = 0, bytearray()
+class SizedFile(io.RawIOBase):
+    """A file of a known size. A subclass's `readinto` reads at `_position`, and moves it."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -113,6 +112,13 @@ class _RemoteFile(io.RawIOBase):
     def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
         self._position = max(0, position + (0, self._position, self._size)[whence])
         return self._position
+
+
+class _RemoteFile(SizedFile):
+    def __init__(self, path: RemotePath) -> None:
+        with stopping_on_failure(path, FileNotFoundError, PermissionError):
+            super().__init__(path.store.size(path.name) if path.size is None else path.size)
+        self._path, self._start, self._held = path, 0, bytearray()
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]

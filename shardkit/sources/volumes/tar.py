@@ -16,7 +16,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format.tar import BLOCK, DamagedTar, ReadAt, entries, is_header
 from shardkit.sources.base import Skip
 from shardkit.sources.names import is_image
-from shardkit.sources.paths import open_file
+from shardkit.sources.paths import SizedFile, open_file
 from shardkit.sources.volumes import Member, Tree, Volume
 
 MAX_NESTING = 3  # archives within archives, the outermost included
@@ -153,21 +153,12 @@ def _follow(links: dict[str, str], tree: Tree) -> None:
             tree.skips.append(Skip(name, reason, error=is_image(name)))
 
 
-class _FileRange(io.RawIOBase):
+class _FileRange(SizedFile):
     """A stretch of a file, as a file."""
 
     def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._position = file, offset, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
-        self._position = position + (0, self._position, self._size)[whence]
-        return self._position
+        super().__init__(size)
+        self._file, self._offset = file, offset
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
