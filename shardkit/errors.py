@@ -1,5 +1,7 @@
 """Every failure that shardkit expects. A message names the file, the cause and the remedy."""
 
+import warnings
+
 from shardkit.text import printable
 
 
@@ -25,3 +27,7 @@ class UsageError(ShardkitError, ValueError):
 
 class ShardkitWarning(_Escaped, UserWarning):
     """Something works, but more slowly or less well than the caller probably expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ShardkitWarning, stacklevel=2)

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions, tar
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
@@ -66,12 +65,10 @@ def _files(
         folder = root.child(split)
         with_bad_samples = "indexed" in manifest.origin and manifest.skipped
         if with_bad_samples and wanted != {"dali"}:
-            warnings.warn(
+            warn(
                 f"The tars in {folder.location} hold samples that the index leaves out. Of the "
                 "other readers only DALI will pass over them, and wids, which checks the counts, "
-                "gets no index. `shardkit pack` makes clean shards.",
-                ShardkitWarning,
-                stacklevel=1,
+                "gets no index. `shardkit pack` makes clean shards."
             )
         if "open_clip" in wanted:
             yield folder, companions.OPEN_CLIP_NAME, companions.open_clip_sizes(manifest)

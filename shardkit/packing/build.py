@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions
 from shardkit.format.columns import (
     COLUMNS_NAME,
@@ -57,7 +57,7 @@ from shardkit.packing.sifting import (
 )
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
-from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source, warn
+from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source
 from shardkit.text import counted, lines
 from shardkit.workers.pool import WorkerPool
 

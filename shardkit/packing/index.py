@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError, ShardkitError, UsageError
+from shardkit.errors import DataError, ShardkitError, UsageError, warn
 from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
@@ -36,7 +36,7 @@ from shardkit.packing.job import pool_for
 from shardkit.packing.limits import examples, too_many_errors, write_skips
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
-from shardkit.sources.base import Skip, SourceOptions, warn
+from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.names import TAR_SUFFIXES, is_clutter
 from shardkit.sources.rules.sanity import warn_of_odd_labels

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError
+from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError, warn
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
@@ -21,7 +21,7 @@ from shardkit.packing.preview import PackPreview, preview, preview_addition, sum
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
-from shardkit.sources.base import Detected, Source, warn
+from shardkit.sources.base import Detected, Source
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.machine import usable_cores

@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterable
 
 from tqdm import tqdm
 
+from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.runs import Resized
-from shardkit.sources.base import Skip, warn
+from shardkit.sources.base import Skip
 from shardkit.storage import Folder
 
 

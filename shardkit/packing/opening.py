@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination
 from shardkit.packing.options import PackOptions
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
-from shardkit.sources.base import SourceOptions, warn
+from shardkit.sources.base import SourceOptions
 from shardkit.sources.paths import size_and_time
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets

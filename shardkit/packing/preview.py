@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
@@ -19,7 +20,7 @@ from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
 from shardkit.packing.sifting import KnownItem
-from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread, warn
+from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread
 from shardkit.sources.files import SkipsPart
 from shardkit.text import byte_size, columns, counted, printable
 

@@ -16,13 +16,11 @@ empty, ambiguous or needs an absent library raises ShardkitError; a wrong option
 import hashlib
 import itertools
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, cast
 
-from shardkit.errors import ShardkitWarning
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
@@ -247,10 +245,6 @@ class Detected:
     # The archives and other containers that parts reopen, with each one's size and modification
     # time from before it was listed.
     files: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, ShardkitWarning, stacklevel=2)
 
 
 def spread(values: Sequence[Value], count: int) -> list[Value]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
@@ -30,7 +30,6 @@ from shardkit.sources.base import (
     Unreadable,
     digest,
     entry_size,
-    warn,
 )
 from shardkit.sources.class_lists import Numbering, read_classes
 from shardkit.sources.rules.columns import IMAGE_NAMES, LABEL_NAMES, caption_column, choose

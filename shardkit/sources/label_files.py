@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
-from shardkit.sources.base import Skip, SourceOptions, warn
+from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.containers import require
 from shardkit.sources.rules import rows
 from shardkit.sources.rules.columns import Exists

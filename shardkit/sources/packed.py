@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardkit.errors import DataError, ShardkitError
+from shardkit.errors import DataError, ShardkitError, warn
 from shardkit.format.annotations import BOXES, MASK, decode_boxes
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_manifest
-from shardkit.sources.base import Boxes, Item, Mask, Skip, warn
+from shardkit.sources.base import Boxes, Item, Mask, Skip
 from shardkit.sources.paths import beside, read_if_there, store_around
 
 _BLOCK = 1 << 16  # records

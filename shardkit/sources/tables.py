@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.tar import MAX_NAME_BYTES
-from shardkit.sources.base import SourceOptions, warn
+from shardkit.sources.base import SourceOptions
 from shardkit.sources.cells import Cells
 from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image, split_named
 from shardkit.sources.rules import columns

@@ -16,12 +16,11 @@ import fcntl
 import hashlib
 import itertools
 import os
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from shardkit.errors import ShardkitWarning, UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.storage.store import Store
 
 BLOCK_BYTES = 1 << 20
@@ -164,11 +163,9 @@ class BlockCache:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"Cannot write to the cache {self.root}: {error.strerror or error}. Reading "
-                    "goes on from the server.",
-                    ShardkitWarning,
-                    stacklevel=1,
+                    "goes on from the server."
                 )
 
 

@@ -13,13 +13,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError, warn
 from shardkit.text import lines
 from shardkit.workers.build import PACKAGE, run_on_build, this_build
 from shardkit.workers.pool import WorkerDied, WorkerPool
@@ -138,11 +137,9 @@ class RayPool(WorkerPool):
                 )
             ) from None
         if self._has_cores and not cores and outcome != "failed":
-            warnings.warn(
+            warn(
                 f"The Ray cluster at {self._address} has no CPUs yet, so this waits for a node "
-                "that has some. Add one, or leave out --ray-address to work on this machine.",
-                ShardkitWarning,
-                stacklevel=1,
+                "that has some. Add one, or leave out --ray-address to work on this machine."
             )
         self.workers, self._has_cores = self._limit or max(1, cores), cores > 0
         return ticket, outcome, value

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.sources import names
 from shardkit.sources.annotations import coco, voc, yolo
 from shardkit.sources.annotations.places import Place, path_of_any
-from shardkit.sources.base import MAX_FIELD_BYTES, Boxes, Unreadable, check_file_size, warn
+from shardkit.sources.base import MAX_FIELD_BYTES, Boxes, Unreadable, check_file_size
 from shardkit.sources.class_lists import parse_classes
 from shardkit.sources.rules.pairs import pair
 from shardkit.sources.text import Text

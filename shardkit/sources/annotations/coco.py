@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from shardkit.errors import ShardkitError
-from shardkit.sources.base import Boxes, Unreadable, warn
+from shardkit.errors import ShardkitError, warn
+from shardkit.sources.base import Boxes, Unreadable
 from shardkit.sources.text import trim
 from shardkit.text import as_integer
 

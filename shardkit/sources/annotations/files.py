@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
@@ -28,7 +28,6 @@ from shardkit.sources.base import (
     Unreadable,
     digest,
     digest_many,
-    warn,
 )
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, FileSplit, SkipsPart, skip_parts

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.format.annotations import MASK
-from shardkit.sources.base import Detected, Item, Mask, Part, Skip, digest, spread, warn
+from shardkit.sources.base import Detected, Item, Mask, Part, Skip, digest, spread
 
 _PARTS, _ENTRIES = 4, 16  # that are looked at before packing
 

@@ -22,7 +22,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
 from shardkit.sources.base import (
@@ -36,7 +36,6 @@ from shardkit.sources.base import (
     digest,
     fingerprint_of,
     stamp_of,
-    warn,
 )
 from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found

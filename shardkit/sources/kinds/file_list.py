@@ -7,14 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
 from shardkit.sources.annotations.boxes import is_coco
 from shardkit.sources.annotations.files import FileAnnotations
-from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many, warn
+from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many
 from shardkit.sources.files import FileSample, FileSplit, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import cast
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
@@ -28,7 +28,6 @@ from shardkit.sources.base import (
     fingerprint_of,
     spread,
     stamp_of,
-    warn,
 )
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.annotations import MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
@@ -26,7 +26,6 @@ from shardkit.sources.base import (
     Unreadable,
     check_file_size,
     digest,
-    warn,
 )
 from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, open_splits, require

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources.base import (
@@ -22,7 +22,6 @@ from shardkit.sources.base import (
     SourceOptions,
     Unreadable,
     digest,
-    warn,
 )
 from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, image_extension, open_splits

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.sources import packed
 from shardkit.sources.annotations.members import field_named
-from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread, warn
+from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread
 from shardkit.sources.containers import ROW_BITS, TarPart, open_splits
 from shardkit.sources.files import FileSample
 from shardkit.sources.kinds import Found

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from shardkit.errors import ShardkitError, UsageError
-from shardkit.sources.base import SourceOptions, spread, warn
+from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.sources.base import SourceOptions, spread
 from shardkit.sources.cells import Cells
 from shardkit.sources.names import is_image, is_url, split_named
 from shardkit.sources.rules.pairs import mentions_a_mask

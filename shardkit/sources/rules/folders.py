@@ -8,9 +8,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.sources import names
-from shardkit.sources.base import warn
 
 _KAGGLE_IMAGENET = re.compile(r"(.*/)?Data/CLS-LOC/")
 _IMAGE_FOLDERS = {"images", "imgs", "jpegimages"}

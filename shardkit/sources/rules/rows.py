@@ -9,9 +9,8 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.sources import names
-from shardkit.sources.base import warn
 from shardkit.text import fold
 
 RowKey = tuple[str, str]  # the value in the split column or "", and the path

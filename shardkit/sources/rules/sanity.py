@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from shardkit.sources.base import SourceOptions, warn
+from shardkit.errors import warn
+from shardkit.sources.base import SourceOptions
 from shardkit.sources.rules.columns import are_sentences
 
 _MANY = 20  # samples, below which a class for each is no surprise

@@ -13,11 +13,10 @@ import re
 import secrets
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from shardkit.errors import ShardkitWarning
+from shardkit.errors import warn
 from shardkit.storage.remote.retries import Unsupported
 from shardkit.storage.store import Folder, Taken
 
@@ -78,11 +77,9 @@ class Lease:
             return True
         for step in range(3 * _BEATS_MISSED):
             if step == 6:
-                warnings.warn(
+                warn(
                     f"{self._folder.describe(name)} seems to be left from a run that died. Waiting "
-                    f"{BEAT_SECONDS * (_BEATS_MISSED - 2):.0f} s more to be sure.",
-                    ShardkitWarning,
-                    stacklevel=1,
+                    f"{BEAT_SECONDS * (_BEATS_MISSED - 2):.0f} s more to be sure."
                 )
             time.sleep(BEAT_SECONDS / 3)
             if (now := self._read(name)) != first:

@@ -13,12 +13,11 @@ import random
 import re
 import ssl
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError, warn
 from shardkit.storage import waiting
 from shardkit.storage.store import ShortRead, Unavailable
 from shardkit.storage.urls import Url
@@ -94,7 +93,7 @@ class Retries:
             raise Unavailable(f"{news}. Try again then")
         if failure.wait >= _NOTABLE_WAIT and not self._warned:
             self._warned = True
-            warnings.warn(f"{url}: {news}. Waiting.", ShardkitWarning, stacklevel=1)
+            warn(f"{url}: {news}. Waiting.")
         return failure.wait
 
 

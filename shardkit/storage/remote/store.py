@@ -5,13 +5,12 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
-from shardkit.errors import ShardkitWarning, UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.storage.remote import multipart, resumable
 from shardkit.storage.remote.clients import Client
 from shardkit.storage.remote.lease import Lease
@@ -44,11 +43,9 @@ class RemoteStore(Requester, Folder):
             download.abandon()
         if download.range_ignored and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"The server of {self.location} ignores Range requests, so each read downloads its "
-                "file from the start. Use another server, or a `cache_dir`.",
-                ShardkitWarning,
-                stacklevel=1,
+                "file from the start. Use another server, or a `cache_dir`."
             )
         return download.versions if all(download.versions) else frozenset()
 
