@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import cast
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
@@ -28,13 +28,12 @@ from shardkit.sources.base import (
     fingerprint_of,
     spread,
     stamp_of,
-    warn,
 )
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
-from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
-from shardkit.sources.label_files import LabelFile, find_label_file, find_metadata, read_label_file
-from shardkit.sources.rules.folders import FolderLayout, may_hold_labels
+from shardkit.sources.kinds import NO_PICKLES, Found, files_of_kind, kind_by_name
+from shardkit.sources.label_files import LabelFile, find_label_file, read_label_file, read_metadata
+from shardkit.sources.rules.folders import FolderLayout, is_metadata, may_hold_labels
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.rules.sanity import warn_of_overlap
 from shardkit.sources.volumes import Member, Members, Tree
@@ -55,7 +54,9 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
     tree, location = found.tree, found.location
     if not any(map(names.is_sample, tree.members.names())):
         if batches := files_of_kind(tree.members, "cifar"):
-            return KINDS["cifar"].open(replace(found, files=batches), options)
+            from shardkit.sources.kinds import cifar  # a kind is imported when it is opened
+
+            return cifar.open_files(replace(found, files=batches), options)
         raise _no_images(tree, location, holder)
     annotations, archives = None, {}
     if options.masks or options.boxes or options.labels:  # the last may hold boxes
@@ -105,6 +106,7 @@ class _Folders:
         is_sample = bytes(map(names.is_sample, tree.members.names()))
         self._images = tree.members.where(is_sample)
         self._others = tree.members.where(map(operator.not_, is_sample))
+        self._metadata = self._others.named(is_metadata).in_name_order()
         files = self._images.folders(), self._others.names()
         known = {*given, *given.as_written} if given else None
         self.layout = FolderLayout(*files, tree.folders, location, options.kind, known, in_archive)
@@ -193,12 +195,13 @@ class _Folders:
     def _find_table(self, split: _SplitFolder) -> None:
         """Take the source's own table for a split, unless it would overrule class folders."""
         flat = self.layout.is_flat(split.prefix)
-        table = find_metadata(
-            self.tree, self._others, split.prefix, split.folder, self.location, self.options
-        )
-        if table and (flat or (table.captions_from and not table.labels_from)):
-            missing = self._match(table, [split])
-            split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
+        if self._metadata:
+            table = read_metadata(
+                self.tree, self._metadata, split.prefix, split.folder, self.location, self.options
+            )
+            if table and (flat or (table.captions_from and not table.labels_from)):
+                missing = self._match(table, [split])
+                split.skips += (skip for skip in missing if skip.name.startswith(split.folder))
         if split.table or not flat:
             return
         if table := find_label_file(self.tree, split.images, self.location, self.options.encoding):

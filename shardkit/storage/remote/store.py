@@ -5,13 +5,12 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
-from shardkit.errors import ShardkitWarning, UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.storage.remote import multipart, resumable
 from shardkit.storage.remote.clients import Client
 from shardkit.storage.remote.lease import Lease
@@ -32,10 +31,7 @@ class RemoteStore(Requester, Folder):
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         self.read_scattered(name, offset, [out])
 
-    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> None:
-        self.read_versioned(name, offset, outs)
-
-    def read_versioned(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
+    def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
         """Fill several buffers, one after the other, with one request."""
         download = _Download(self.url / name, offset, outs, self._timeout)
         try:
@@ -47,11 +43,9 @@ class RemoteStore(Requester, Folder):
             download.abandon()
         if download.range_ignored and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"The server of {self.location} ignores Range requests, so each read downloads its "
-                "file from the start. Use another server, or a `cache_dir`.",
-                ShardkitWarning,
-                stacklevel=1,
+                "file from the start. Use another server, or a `cache_dir`."
             )
         return download.versions if all(download.versions) else frozenset()
 
