@@ -8,6 +8,7 @@ from typing import Any
 from shardkit.errors import UsageError
 from shardkit.format.manifest import IndexSummary
 from shardkit.imaging.augment.augmentation import Augmentation
+from shardkit.imaging.augment.translate import NoNativeForm
 from shardkit.imaging.crops import Crop, RandomResizedCrop
 
 CROP = 224
@@ -66,7 +67,7 @@ def _fit(recipe: Recipe, usual: RandomResizedCrop, images: IndexSummary | None) 
     except UsageError as error:
         if on_pil is None or levels != (None, None) or given.get("masks") or given.get("boxes"):
             raise
-        reason = str(error).partition(" Any code can run")[0]
+        reason = error.reason if isinstance(error, NoNativeForm) else str(error)
         return Workload(
             recipe, usual, {"transform": on_pil}, len(pipelines), on_pil, not_native=reason
         )

@@ -86,11 +86,15 @@ class Translated:
     mask_fills: tuple[int, ...] = ()  # what it says masks are filled with
 
 
-def no_native_form(name: str, cause: str = "") -> UsageError:
-    return UsageError(
-        f"{name} has no native form{f': {cause}' if cause else '.'} Any code can run as "
-        "`transform=`, which may follow `augment=`."
-    )
+class NoNativeForm(UsageError):
+    reason: str  # the message without its remedy
+
+
+def no_native_form(name: str, cause: str = "") -> NoNativeForm:
+    reason = f"{name} has no native form{f': {cause}' if cause else '.'}"
+    error = NoNativeForm(f"{reason} Any code can run as `transform=`, which may follow `augment=`.")
+    error.reason = reason
+    return error
 
 
 def translate(pipeline: Any) -> Iterator[Translated]:
