@@ -102,6 +102,8 @@ def paused_pack(source, dest, env):
 
     command = offline([*PACK, source, dest, *FLAGS])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs ignore Ctrl-C, and pass that on.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:
         try:
             wait_for(lambda: process.poll() is not None or paused())
