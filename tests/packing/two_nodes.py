@@ -30,8 +30,12 @@ def raylets():
     return {each for each in psutil.Process().children() if each.name() == "raylet"}
 
 
-def busy_workers(raylet):
-    return [each for each in raylet.children() if os.path.exists(f"{PAUSE}-{each.pid}")]
+def await_busy_workers(raylet, driver):
+    busy = []
+    while not busy and driver.poll() is None:
+        time.sleep(0.05)
+        busy = [each for each in raylet.children() if os.path.exists(f"{PAUSE}-{each.pid}")]
+    return busy
 
 
 def main(source, dest):
@@ -40,14 +44,15 @@ def main(source, dest):
     cluster = Cluster()
     try:
         cluster.add_node(include_dashboard=False, **small)
-        of_the_head = raylets()
-        second = cluster.add_node(**small)
-        (raylet,) = raylets() - of_the_head
+        (head,) = raylets()
         PAUSE.touch()
         command = [sys.executable, "-c", DRIVER, source, dest, cluster.address]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
-            while driver.poll() is None and not (busy := busy_workers(raylet)):
-                time.sleep(0.05)
+            # Older Rays attach a driver to any node of its machine, and it ends with that node.
+            await_busy_workers(head, driver)
+            second = cluster.add_node(**small)
+            (raylet,) = raylets() - {head}
+            busy = await_busy_workers(raylet, driver)
             cluster.remove_node(second, allow_graceful=False)
             for worker in busy:
                 if worker.is_running():
