@@ -126,6 +126,7 @@ def views(draw, width, height):
 
 @settings(max_examples=600)
 @given(jpegs(), st.data())
+@pytest.mark.lengthy
 def test_a_region_has_the_very_pixels_of_a_whole_decode(queue, jpeg, data):
     encoded, width, height = jpeg
     (left, across), (top, down) = data.draw(cuts(width)), data.draw(cuts(height))
@@ -258,6 +259,7 @@ def test_only_the_segments_under_a_crop_are_decoded(queue, interval):
 
 @settings(max_examples=400)
 @given(jpegs(), st.sampled_from(INTERPOLATIONS), st.data())
+@pytest.mark.lengthy
 def test_decoding_a_view_is_within_half_a_level_of_pillow(queue, jpeg, interpolation, data):
     encoded, width, height = jpeg
     view = data.draw(views(width, height))
@@ -350,6 +352,7 @@ def test_irregular_jpegs_that_libjpeg_accepts_are_decoded(queue):
 
 @settings(max_examples=400)
 @given(jpegs(), st.booleans(), st.data())
+@pytest.mark.lengthy
 def test_mutated_images_give_the_same_answer_twice_and_never_crash(queue, jpeg, as_png, data):
     encoded, width, height = jpeg
     mutated = bytearray(encode(picture(width, height), "PNG") if as_png else encoded)

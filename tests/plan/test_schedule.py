@@ -85,6 +85,7 @@ def test_resuming_gives_the_identical_rest_of_the_run(dataset, order, data):
 
 @settings(max_examples=300)
 @given(datasets(), orders, st.data())
+@pytest.mark.lengthy
 def test_changing_the_setup_again_and_again_gives_each_sample_once(dataset, order, data):
     extents, _ = dataset
     position, seen = Position(1), []

@@ -61,6 +61,7 @@ def place(request, twins, tmp_path, monkeypatch):
         yield lambda: Dataset(folder), put
 
 
+@pytest.mark.lengthy
 def test_a_running_reader_delivers_no_new_label(twins, place):
     (open_dataset, put), truth = place, Dataset(twins[0]).targets
     with Reader(open_dataset(), 2, buffer_bytes=20_000) as reader:

@@ -53,6 +53,7 @@ def test_cells_are_a_counter(values):
 
 
 @pytest.mark.parametrize("source", ["images", "list.csv"])
+@pytest.mark.lengthy
 def test_listing_takes_under_150_bytes_a_file(tmp_path, source):
     """All in one folder, which is the worst case for a list."""
     (tmp_path / "images").mkdir()

@@ -40,6 +40,7 @@ def write_source(root, case, count):
 
 
 @pytest.mark.parametrize("case", ["list", "labels", "metadata", "after", "before"])
+@pytest.mark.lengthy
 def test_captions_do_not_pile_up(tmp_path, case):
     def count_right(source, options):
         parts = open_source(str(source), options).splits[""].parts
