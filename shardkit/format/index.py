@@ -193,12 +193,18 @@ class Index:
                 span = stream.span(offset, size)
             except OSError as error:
                 raise self.read_error(shard, offset, error) from error
-            if zlib.crc32(span) != checksum:
-                raise self.sample_error(sample, "its checksum does not match")
-            try:
-                yield parse(span)
-            except ValueError:
-                raise self.sample_error(sample, "its tar headers are damaged") from None
+            yield self.parse_checked(sample, span, checksum, parse)
+
+    def parse_checked(
+        self, sample: int, span: memoryview, checksum: int, parse: Callable[[memoryview], T]
+    ) -> T:
+        """What `parse` makes of a sample's tar members, or the error that names their damage."""
+        if zlib.crc32(span) != checksum:
+            raise self.sample_error(sample, "its checksum does not match")
+        try:
+            return parse(span)
+        except ValueError:
+            raise self.sample_error(sample, "its tar headers are damaged") from None
 
     def prefetch(self) -> None:
         """Read a modest index in one sweep, which saves a hard disk a seek for every chunk."""

@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -275,11 +274,6 @@ def _samples(
     for row in map(int, rows):
         number, record, name = first + row, records[row], names[row]
         span = data[int(record["offset"]) - start :][: int(record["size"])]
-        if zlib.crc32(span) != record["checksum"]:
-            raise index.sample_error(number, "its checksum does not match")
-        try:
-            fields = tar.read_fields(span)
-        except ValueError:
-            raise index.sample_error(number, "its tar headers are damaged") from None
+        fields = index.parse_checked(number, span, int(record["checksum"]), tar.read_fields)
         image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
         yield Sample(number, name, int(record["label"]), fields, image, where, (index, number))
