@@ -72,7 +72,7 @@ def grown(dataset: Path, appends: int) -> dict[str, Any]:
     source, step = composition_of(whole), len(whole) // 100
     appended_at = tuple(range(len(whole) - appends * step, len(whole), step))
     choice = dataclasses.replace(source.components[0].choice, appended_at=appended_at)
-    return epoch(whole._with(source.with_choices([choice], None)), 1, 512, "drop")
+    return epoch(whole._with(source.with_choices([choice])), 1, 512, "drop")
 
 
 def webdataset(dataset: Path, workers: int) -> dict[str, Any]:

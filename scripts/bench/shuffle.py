@@ -13,7 +13,8 @@ from harness import argument_parser
 
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.selection import Selection
 
 SAMPLE_BYTES, BUFFER_BYTES, CLASSES, BATCH = 30_000, 512 << 20, 1000, 256

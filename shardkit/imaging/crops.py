@@ -311,9 +311,13 @@ class Buckets:
         """The one with the most pixels."""
         return max(self.shapes, key=math.prod)
 
+    @property
+    def ratios(self) -> list[float]:
+        return [width / height for height, width in self.shapes]
+
     def nearest(self, widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
         """Each picture's place in `shapes`, which run from the tallest to the widest."""
-        ratios = np.array([width / height for height, width in self.shapes])
+        ratios = np.array(self.ratios)
         return (ratios[:-1] * ratios[1:]).searchsorted(np.square(widths / heights))
 
     def views(self, widths: np.ndarray, heights: np.ndarray, draw: Draw) -> np.ndarray:
@@ -324,6 +328,16 @@ class Buckets:
         shifts = np.floor(places * (scaled - sizes + 1))
         y, x = zip((0, 0), sides, scaled, shifts, sizes, strict=True)
         return make_views(len(rows), x, y, draw(rows, 2) < 0.5 if self.flip else 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinedBuckets(Buckets):
+    """For an epoch in which some buckets are too small for a batch."""
+
+    joins: tuple[int, ...]  # the bucket that takes each one's pictures
+
+    def nearest(self, widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
+        return np.take(self.joins, super().nearest(widths, heights))
 
 
 Crop = RandomResizedCrop | CenterCrop | RandomCrop | Resize | ScaleJitter | Letterbox | Buckets

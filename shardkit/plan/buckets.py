@@ -8,7 +8,7 @@ Each rank takes a stretch of the batches, so it reads a stretch of the windows a
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,8 +18,9 @@ from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import Window
 from shardkit.plan.partition import Partition, Setup
+from shardkit.plan.position import History, Position
 from shardkit.plan.sample_set import SampleSet, expand
-from shardkit.plan.schedule import History, Order, Position, Schedule
+from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.selection import Selection
 
 # A window is planned as a quarter of the buffer, and another quarter is for samples that wait for
@@ -28,10 +29,10 @@ BUFFER_PARTS = 4
 
 
 class Membership:
-    """The bucket of every stored sample, as uint8, out of `count` buckets."""
+    """The bucket of every stored sample, as uint8, and the buckets' ascending aspect ratios."""
 
-    def __init__(self, buckets: np.ndarray, count: int) -> None:
-        self.buckets, self.count = buckets, count
+    def __init__(self, buckets: np.ndarray, ratios: Sequence[float]) -> None:
+        self.buckets, self.ratios = buckets, ratios
 
     @functools.cached_property
     def digest(self) -> str:
@@ -43,7 +44,7 @@ class Membership:
         return functools.lru_cache(4)(_plan_batches)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Membership, (self.buckets, self.count)
+        return Membership, (self.buckets, self.ratios)
 
 
 @dataclass(frozen=True)
@@ -62,19 +63,19 @@ class BucketSchedule(Schedule):
         return self._batches(epoch, over).steps
 
     def batch_sizes(self, position: Position) -> Iterator[int]:
-        for epoch, over, taken in self._epochs(position, endless=True):
-            batches = self._batches(epoch, over)
+        for start, over, taken in self._epochs(position, endless=True):
+            batches = self._batches(start.epoch, over)
             if not (batches.steps or over):
                 return
             sizes = batches.sizes(self.rank)
             yield from (int(size) for size in sizes[taken:])
 
     def windows(self, position: Position) -> Iterator[Window]:
-        for epoch, over, taken in self._epochs(position, endless=True):
-            batches = self._batches(epoch, over)
+        for start, over, taken in self._epochs(position, endless=True):
+            batches = self._batches(start.epoch, over)
             if not (batches.stretch(self.rank) or over):
                 return
-            yield from batches.windows(self.rank, taken)
+            yield from (self._seeded(each, start) for each in batches.windows(self.rank, taken))
 
     def census(self, epoch: int) -> list[tuple[int, int]]:
         batches = self._batches(epoch, ())
@@ -108,11 +109,12 @@ def _plan_batches(schedule: BucketSchedule, epoch: int, over: History) -> "_Batc
         schedule.extents, replace(order, drop_last=False), alone, 0, schedule.selection
     )
     windows = [window for _, window in plain.epoch_order(epoch, ()).windows(0)]
-    sequence = _Sequence(epoch, windows, schedule.membership)
+    fair = order.drop_last and order.rules >= 2  # no picture may be left out of every epoch
+    sequence = _Sequence(epoch, windows, schedule.membership, first.batch_size if fair else 0)
 
     def cut(number: int, unread: SampleSet, setup: Setup) -> _Batches:
         key = randomness.key("buckets", order.seed, epoch, number) if order.shuffle else None
-        return _Batches(sequence, unread, setup, order.drop_last, key)
+        return _Batches(sequence, unread, setup, order.drop_last, key, fair)
 
     unread = SampleSet(int(sequence.bucket_edges[-1]))
     for number, (setup, steps) in enumerate(over):
@@ -124,12 +126,15 @@ class _Sequence:
     """Gives each delivery a *ticket*: numbered by bucket, then by window, then as in the window."""
 
     def __init__(
-        self, epoch: int, windows: list[Callable[[], Window]], membership: Membership
+        self, epoch: int, windows: list[Callable[[], Window]], membership: Membership, least: int
     ) -> None:
+        """A bucket with fewer than `least` members joins another."""
         self._epoch, self._windows, self._buckets = epoch, windows, membership.buckets
-        self._counts = np.array(
-            [np.bincount(self._buckets[w().samples], minlength=membership.count) for w in windows]
-        )
+        count = len(membership.ratios)
+        counts = np.array([np.bincount(self._buckets[w().samples], None, count) for w in windows])
+        self._joins = _joins(counts.sum(axis=0), np.log(membership.ratios), least)
+        self._counts = np.zeros_like(counts)
+        np.add.at(self._counts.T, self._joins, counts.T)
         self._edges = np.append(0, self._counts.T.cumsum())
         self.bucket_edges = self._edges[:: len(windows)]
 
@@ -145,11 +150,11 @@ class _Sequence:
         numbers = self.window_of(tickets)
         for number in np.unique(numbers).tolist():
             window, wanted = self._windows[number](), numbers == number
-            by_ticket = self._buckets[window.samples].argsort(kind="stable")
+            by_ticket = self._joins[self._buckets[window.samples]].argsort(kind="stable")
             found = window[by_ticket[self.tickets_in(number).searchsorted(tickets[wanted])]]
             samples[wanted] = found.samples
             copies[wanted] = 0 if found.copies is None else found.copies
-        return Window.of(self._epoch, samples, copies)
+        return replace(Window.of(self._epoch, samples, copies), joins=tuple(self._joins.tolist()))
 
 
 class _Batches:
@@ -162,11 +167,12 @@ class _Batches:
         setup: Setup,
         drop_last: bool,
         key: int | None,
+        fair: bool,
     ) -> None:
         self._sequence, self._unread = sequence, unread
         firsts = unread.count_before(sequence.bucket_edges)
         self.members, size = np.diff(firsts), setup.batch_size
-        counts = _batch_counts(self.members, setup, drop_last)
+        counts = _batch_counts(self.members, setup, drop_last, key if fair else None)
         self.left_out = np.maximum(self.members - counts * size, 0)
         cuts = map(_cuts, self.members - self.left_out, counts, itertools.repeat(size))
         edges = [first + each for first, each in zip(firsts, cuts, strict=False)]
@@ -225,12 +231,28 @@ class _Batches:
         return tickets.compress(wanted)
 
 
-def _batch_counts(members: np.ndarray, setup: Setup, drop_last: bool) -> np.ndarray:
-    """For each bucket, so that all ranks get as many. The largest buckets make up for the rest."""
+def _joins(members: np.ndarray, log_ratios: np.ndarray, least: int) -> np.ndarray:
+    """The bucket that each ends up in, when the smallest goes to its nearest until all suffice."""
+    joins, members = np.arange(len(members), dtype=np.uint8), members.copy()
+    while len(used := np.flatnonzero(members)) > 1 and members[used].min() < least:
+        small = used[members[used].argmin()]
+        others = used[used != small]
+        nearest = others[np.abs(log_ratios[others] - log_ratios[small]).round(9).argmin()]
+        members[nearest], members[small] = members[nearest] + members[small], 0
+        joins[joins == small] = nearest
+    return joins
+
+
+def _batch_counts(
+    members: np.ndarray, setup: Setup, drop_last: bool, key: int | None
+) -> np.ndarray:
+    """For each bucket, so that all ranks get as many. The largest buckets make up for the rest,
+    and `key` draws lots among those that would lose their only batch."""
     if drop_last:
-        counts = members // setup.batch_size
+        counts, numbers = members // setup.batch_size, np.arange(len(members))
+        lots = 0 if key is None else randomness.uniform(randomness.key(key, "lots"), numbers)
         for _ in range(counts.sum() % setup.world_size):
-            counts[counts.argmax()] -= 1
+            counts[(counts + lots * (counts == 1)).argmax()] -= 1
         return counts
     counts = -(-members // setup.batch_size)
     for _ in range(min(-counts.sum() % setup.world_size, (members - counts).sum())):

@@ -8,7 +8,7 @@ is resumed with another setup.
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Window:
     reads: list[tuple[int, int]]  # ascending ranges of samples that cover them
     copies: np.ndarray | None = None  # in a blend: tells the deliveries of one sample apart
     ahead: "Window | None" = None  # with buckets: their neighbours that later windows deliver
+    joins: tuple[int, ...] = ()  # with buckets: the one that each has joined, if any has
+    seed: int = 0  # of their crops and augmentations
 
     @classmethod
     def of(cls, epoch: int, samples: np.ndarray, copies: np.ndarray) -> "Window":
@@ -34,7 +36,7 @@ class Window:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Window":
         copies = None if self.copies is None else self.copies[rows]
-        return Window(self.epoch, self.samples[rows], self.reads, copies, self.ahead)
+        return replace(self, samples=self.samples[rows], copies=copies)
 
     def followed_by(self, other: "Window") -> "Window":
         assert self.copies is not None and other.copies is not None

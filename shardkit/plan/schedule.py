@@ -1,33 +1,21 @@
 """One rank's endless run of windows and batches, from any position."""
 
 import functools
-import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardkit.plan import randomness
 from shardkit.plan.blend import Blend, BlendOrder
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import EpochOrder, Window
 from shardkit.plan.partition import Partition, Setup
+from shardkit.plan.position import History, Position
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Selection
 
-History = tuple[tuple[Setup, int], ...]
-
-
-@dataclass(frozen=True)
-class Position:
-    """An epoch, and the steps taken in it under each setup. It is the same on all ranks."""
-
-    epoch: int = 0
-    history: History = ()
-
-    def under(self, setup: Setup) -> tuple[History, int]:
-        """The steps taken under earlier setups, and those already taken under `setup`."""
-        if self.history and self.history[-1][0] == setup:
-            return self.history[:-1], self.history[-1][1]
-        return self.history, 0
+# A run keeps the rules that it began under, so that its state resumes to the same batches. Under
+# the first, an unshuffled epoch draws its fractional weights anew, and no bucket joins another.
+RULES = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +25,7 @@ class Order:
     shuffle: bool
     seed: int
     drop_last: bool
+    rules: int = RULES
 
 
 @dataclass(frozen=True)
@@ -76,9 +65,9 @@ class Schedule:
     def advance(self, position: Position) -> Position:
         """The position one step on. An epoch's last step leads to the next epoch's start."""
         if self.steps_left(position) <= 1:
-            return Position(position.epoch + 1)
+            return position.next_epoch()
         over, steps = position.under(self.setup)
-        return Position(position.epoch, (*over, (self.setup, steps + 1)))
+        return Position(position.epoch, (*over, (self.setup, steps + 1)), position.past)
 
     def batch_sizes(self, position: Position) -> Iterator[int]:
         for _, over, taken in self._epochs(position, endless=self._partition(()).steps > 0):
@@ -88,25 +77,28 @@ class Schedule:
 
     def windows(self, position: Position) -> Iterator[Window]:
         has_samples = bool(self._partition(()).stretch(self.rank))
-        for epoch, over, taken in self._epochs(position, endless=has_samples):
+        for start, over, taken in self._epochs(position, endless=has_samples):
             skipped = self._partition(over).taken(self.rank, taken)
-            for length, window in self.epoch_order(epoch, over).windows(self.rank):
+            for length, window in self.epoch_order(start.epoch, over).windows(self.rank):
                 if skipped < length:
-                    yield window()[skipped:]
+                    yield self._seeded(window()[skipped:], start)
                 skipped = max(skipped - length, 0)
 
-    def _epochs(self, position: Position, endless: bool) -> Iterator[tuple[int, History, int]]:
-        yield position.epoch, *position.under(self.setup)
-        if endless:
-            for epoch in itertools.count(position.epoch + 1):
-                yield epoch, (), 0
+    def _epochs(self, position: Position, endless: bool) -> Iterator[tuple[Position, History, int]]:
+        yield position, *position.under(self.setup)
+        while endless:
+            yield (position := position.next_epoch()), (), 0
+
+    def _seeded(self, window: Window, position: Position) -> Window:
+        return replace(window, seed=position.draw_seed(self.order.seed))
 
     def epoch_order(self, epoch: int, over: History) -> EpochOrder | BlendOrder:
         """The order of what the earlier setups have left."""
         selection, shuffle, seed = self.selection, self.order.shuffle, self.order.seed
         blend = None
         if selection and selection.needs_blending(shuffle):
-            key, first = randomness.key("blend", seed, epoch), over[0][0] if over else self.setup
+            varies, first = shuffle or self.order.rules < 2, over[0][0] if over else self.setup
+            key = randomness.key("blend", *((seed, epoch) if varies else (0, 0)))
             blend = Blend(self.extents, selection, first, shuffle, key)
             unread = SampleSet(selection.epoch_length)
         else:

@@ -8,10 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from shardkit.plan import randomness, weights
+from shardkit.plan import weights
 from shardkit.plan.sample_set import SampleSet
-
-_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,30 +95,6 @@ def rows_by_part(starts: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int,
     """Each part that holds some of the numbers, with a mask of those. Parts begin at `starts`."""
     parts = starts.searchsorted(numbers, "right") - 1
     return ((part, parts == part) for part in np.flatnonzero(np.bincount(parts)).tolist())
-
-
-def random_share(groups: np.ndarray, fraction: float, key: int) -> np.ndarray:
-    """A mask of `round(fraction * len(groups))` samples, with that fraction of each group to within
-    a sample. Groups are numbered from 0."""
-
-    def lots(at: int) -> np.ndarray:
-        """All different, and sorted by group before chance."""
-        some = groups[at : at + _AT_ONCE].astype(np.uint64)
-        return some << np.uint64(32) | randomness.short_words(key, np.arange(at, at + len(some)))
-
-    blocks = range(0, len(groups), _AT_ONCE)
-    ranked = np.full(len(groups) + 1, np.iinfo(np.uint64).max, np.uint64)
-    for at in blocks:
-        ranked[:-1][at : at + _AT_ONCE] = lots(at)
-    ranked.sort()
-    firsts = np.arange(int(groups.max(initial=0)) + 2, dtype=np.uint64) << np.uint64(32)
-    edges = ranked.searchsorted(firsts)
-    bounds = ranked[edges[:-1] + np.diff(np.rint(edges * fraction).astype(np.int64))]
-    del ranked
-    mask = np.empty(len(groups), bool)
-    for at in blocks:
-        mask[at : at + _AT_ONCE] = lots(at) < bounds[groups[at : at + _AT_ONCE]]
-    return mask
 
 
 def _compact(weight: np.ndarray) -> float | np.ndarray:

@@ -1,6 +1,12 @@
-"""A position as small JSON, and back."""
+"""A position as small JSON, and back.
+
+All states have the same keys, as torch.distributed.checkpoint loads those of a fresh reader's state
+and fails on one that a checkpoint lacks. So what only some states have follows the dataset's
+identity, as tags of the form name=value.
+"""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +15,14 @@ from shardkit.errors import DataError, ShardkitWarning, UsageError
 from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position
+from shardkit.plan.position import Past, Position
+from shardkit.plan.schedule import RULES, Order
 from shardkit.plan.selection import Selection
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+ANY_DATASET = "any"  # between the epochs of a reader whose dataset changes
 MAX_WORLD_SIZE = 1 << 16
+_ARGUMENTS = "shuffle", "seed", "drop_last"
 _COLUMNS = [*(field.name for field in dataclasses.fields(Setup)), "steps"]
 
 
@@ -24,17 +33,30 @@ def save_state(
     selection: Selection | None = None,
     membership: Membership | None = None,
 ) -> dict[str, Any]:
-    digests = _digests(selection, membership if position.history else None)
+    tags, past = _digests(selection, membership if position.history else None), position.past
+    if past != Past(range(position.epoch)):
+        tags["past"] = f"{past.spent.start},{past.spent.stop},{past.repeats},{past.aside}"
+    if order.rules != RULES:
+        tags["rules"] = str(order.rules)
     return {
         "version": STATE_VERSION,
-        # In one string, as a loader that does not know a key would pass over it.
-        "dataset": " ".join([dataset, *(f"{name}={value}" for name, value in digests.items())]),
-        **dataclasses.asdict(order),
+        "dataset": " ".join([dataset, *(f"{name}={value}" for name, value in tags.items())]),
+        **{name: getattr(order, name) for name in _ARGUMENTS},
         "epoch": position.epoch,
         # Lists, not dicts: torch.distributed.checkpoint would flatten those into keys that a
         # fresh reader's state does not have.
         "history": [[*dataclasses.astuple(setup), steps] for setup, steps in position.history],
     }
+
+
+def order_of(state: Any, order: Order, adopts_seed: bool) -> Order:
+    """The order that a reader has once it has loaded the state."""
+    _, tags = _identity(state)
+    seed = state.get("seed") if adopts_seed else order.seed
+    rules = tags.get("rules", str(RULES) if state["version"] > 1 else "1")
+    if type(seed) is not int or rules not in ("1", "2"):
+        raise _damaged("'seed' or 'dataset' is missing or has an impossible value")
+    return dataclasses.replace(order, seed=seed, rules=int(rules))
 
 
 def load_state(
@@ -45,16 +67,10 @@ def load_state(
     selection: Selection | None = None,
     membership: Membership | None = None,
 ) -> Position:
-    if (version := _number(state, "version", 1)) > STATE_VERSION:
-        raise DataError(
-            f"The reader state has version {version}, and this shardkit reads up to version "
-            f"{STATE_VERSION}. Upgrade shardkit."
-        )
-    if not isinstance(state.get("dataset"), str):
-        raise _damaged("'dataset' is missing")
-    stored, *digests = state["dataset"].split(" ")
-    state = {**state, "dataset": stored}
-    for name, value in {"dataset": dataset, **dataclasses.asdict(order)}.items():
+    stored, tags = _identity(state)
+    any_dataset = stored == ANY_DATASET and not state.get("history")
+    state = {**state, "dataset": dataset if any_dataset else stored}
+    for name, value in {"dataset": dataset, **{n: getattr(order, n) for n in _ARGUMENTS}}.items():
         if name not in state:
             raise _damaged(f"{name!r} is missing")
         if state[name] != value:
@@ -64,8 +80,11 @@ def load_state(
             )
     if not isinstance(state.get("history"), list | tuple):
         raise _damaged("'history' is not a list")
-    _check_digests(digests, _digests(selection, membership if state["history"] else None))
+    if not any_dataset:
+        _check_digests(tags, _digests(selection, membership if state["history"] else None))
     epoch, history = _number(state, "epoch", 0), list[tuple[Setup, int]]()
+    start = Position(epoch, (), _past(tags["past"]) if "past" in tags else Past(range(epoch)))
+    order = dataclasses.replace(order, seed=start.order_seed(order.seed))
     least = least_buffer(extents, membership)
     for entry in state["history"]:
         row = dict(zip(_COLUMNS, entry, strict=False)) if isinstance(entry, list | tuple) else None
@@ -77,36 +96,55 @@ def load_state(
         if steps >= schedule.steps_after(epoch, tuple(history)):
             raise _damaged("it counts more steps than the epoch has")
         history.append((setup, steps))
-    return Position(epoch, tuple(history))
+    return dataclasses.replace(start, history=tuple(history))
 
 
 def carry_over_append(state: Any, dataset: str, earlier_samples: Mapping[str, int]) -> Any:
     """A state from before an append holds only between epochs. Any other is returned as it is."""
-    name = state.get("dataset") if isinstance(state, Mapping) else None
-    if not isinstance(name, str) or (old := name.partition(" ")[0]) not in earlier_samples:
+    old, tags = _identity(state)
+    if old not in earlier_samples:
         return state
     epoch = _number(state, "epoch", 0)
     fact = (
         f"The reader state was saved when the dataset had {earlier_samples[old]:,} samples, and "
         "more have been appended since"
     )
-    if state.get("history") or name != old:
+    if state.get("history") or tags.keys() & {"selection", "weights"}:
         raise UsageError(
             f"{fact}, so its place in epoch {epoch} is lost. Instead of loading it, call "
             f"set_epoch({epoch}) to begin that epoch again, or set_epoch({epoch + 1})."
         )
     warnings.warn(f"{fact}. Epoch {epoch} includes them.", ShardkitWarning, stacklevel=3)
-    return {**state, "dataset": dataset}
+    return {**state, "dataset": state["dataset"].replace(old, dataset, 1)}
+
+
+def _identity(state: Any) -> tuple[str, dict[str, str]]:
+    """The dataset's, and the tags that follow it."""
+    if (version := _number(state, "version", 1)) > STATE_VERSION:
+        raise DataError(
+            f"The reader state has version {version}, and this shardkit reads up to version "
+            f"{STATE_VERSION}. Upgrade shardkit."
+        )
+    if not isinstance(state.get("dataset"), str):
+        raise _damaged("'dataset' is missing")
+    stored, *tags = state["dataset"].split(" ")
+    return stored, dict(each.partition("=")[::2] for each in tags)
+
+
+def _past(tag: str) -> Past:
+    if not re.fullmatch(r"([0-9]{1,20},){3}[0-9]{1,20}", tag):
+        raise _damaged("'dataset' has an impossible value")
+    first, stop, repeats, aside = map(int, tag.split(","))
+    return Past(range(first, stop), repeats, aside)
 
 
 def _digests(selection: Selection | None, membership: Membership | None) -> dict[str, str]:
     """Buckets matter only within an epoch, so they may change between two."""
-    digests = selection.digests if selection else {}
+    digests = dict(selection.digests) if selection else {}
     return digests | {"buckets": membership.digest} if membership else digests
 
 
-def _check_digests(saved: list[str], own: Mapping[str, str]) -> None:
-    theirs = dict(entry.partition("=")[::2] for entry in saved)
+def _check_digests(theirs: Mapping[str, str], own: Mapping[str, str]) -> None:
     for name, other, what in [
         ("selection", "another selection", "Dataset"),
         ("weights", "other weights", "Dataset"),

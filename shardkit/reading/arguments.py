@@ -19,6 +19,8 @@ _RELABEL = (
 
 
 def whole_number(name: str, value: Any, least: float = 1) -> int:
+    if getattr(value, "ndim", None) == 0:  # a tensor from a checkpoint
+        value = value.item()
     exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not exact or isinstance(value, bool) or int(value) < least:
         bound = f" of at least {least}" if least > -math.inf else ""
@@ -36,9 +38,9 @@ def check_reader_assignment(name: str, value: Any, current: Any) -> None:
         value, current = str(value), str(current)
     if not same(value, current):
         raise UsageError(
-            f"Setting `{name}` on a Reader would have no effect: only `crop`, `augment`, `views` "
-            "and `batch_size` can change. Make a new Reader, and load this one's state_dict() to "
-            "carry on from the same place."
+            f"Setting `{name}` on a Reader would have no effect: only `dataset`, `crop`, "
+            "`augment`, `views` and `batch_size` can change. Make a new Reader, and load this "
+            "one's state_dict() to carry on from the same place."
         )
 
 

@@ -33,8 +33,9 @@ def read_column(source: Composition, name: str) -> np.ndarray:
         listed = ", ".join(map(repr, sorted(names)[:30])) or f"none, as it has no `{FIELD}` objects"
         raise UsageError(f"{source.location} has no column {name!r}. Its columns are: {listed}.")
     if len({piece.dtype for piece in pieces}) == 1 and pieces[0].dtype != object:
-        return np.concatenate(pieces)
-    return _array([value for piece in pieces for value in piece.tolist()], final=True)
+        return source.by_number(np.concatenate(pieces))
+    values = [value for piece in pieces for value in piece.tolist()]
+    return source.by_number(_array(values, final=True))
 
 
 def _read(component: Component, name: str) -> tuple[set[str], list[np.ndarray]]:

@@ -14,25 +14,32 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.plan import randomness
-from shardkit.plan.selection import random_share
+from shardkit.plan.shares import lasting_share
 from shardkit.plan.weights import MAX_EPOCH
 from shardkit.reading.composition import Component, Composition, without_empty
 
 
 def select(source: Composition, which: Any) -> Composition:
-    mask, selection = _mask(which, source.selection.count), source.selection
-    masks = np.split(mask, selection.starts[1:-1])
-    choices = [each.select(kept) for each, kept in zip(selection.choices, masks, strict=True)]
-    labels = None if source.given_labels is None else source.given_labels[mask]
-    return source.with_choices(choices, labels)
+    selection = source.selection
+    kept, mask = _kept(which, selection.count)
+    masks = np.split(source.by_place(mask), selection.starts[1:-1])
+    choices = [each.select(own) for each, own in zip(selection.choices, masks, strict=True)]
+    labels = None if source.given_labels is None else source.given_labels[kept]
+    places = None
+    if source.places is not None or kept is not mask:
+        old = source.places_of(np.flatnonzero(mask) if kept is mask else kept)
+        places = old.argsort().argsort() if (np.diff(old) < 0).any() else None
+    return dataclasses.replace(source.with_choices(choices), given_labels=labels, places=places)
 
 
 def split(source: Composition, fraction: float, seed: int, stratify: bool) -> list[Composition]:
     if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
         raise UsageError(f"`fraction` must lie between 0 and 1, not {fraction!r}.")
-    count = source.selection.count
-    groups = _groups(source.read_labels()) if stratify else np.broadcast_to(np.uint8(0), count)
-    mask = random_share(groups, float(fraction), randomness.key("split", seed))
+    groups = np.broadcast_to(np.uint8(0), source.selection.count)
+    if stratify:
+        groups = _groups(source.by_place(source.read_labels()))
+    key = randomness.key("split", seed)
+    mask = source.by_number(lasting_share(source.selection, groups, float(fraction), key))
     return [select(source, mask), select(source, ~mask)]
 
 
@@ -44,9 +51,8 @@ def with_labels(source: Composition, values: Any, classes: Iterable[str] | None)
         )
     labels = labels.astype(labels.dtype.newbyteorder("="), order="C")  # a copy, and fit for torch
     if classes is None:
-        return Composition(
-            source.components, source.classes if _name(source.classes, labels) else [], labels
-        )
+        kept = source.classes if _name(source.classes, labels) else []
+        return dataclasses.replace(source, classes=kept, given_labels=labels)
     names = [] if isinstance(classes, str) else list(classes)
     if isinstance(classes, str) or len({n for n in names if isinstance(n, str)}) < len(names):
         raise UsageError("`classes` must be a list of names, all different.")
@@ -55,7 +61,7 @@ def with_labels(source: Composition, values: Any, classes: Iterable[str] | None)
             f"{len(names):,} `classes` do not fit these labels, which must then be whole numbers "
             f"from -1 (none) to {len(names) - 1:,}, or have a column for each class."
         )
-    return Composition(source.components, list(map(str, names)), labels)
+    return dataclasses.replace(source, classes=list(map(str, names)), given_labels=labels)
 
 
 def weighted(source: Composition, values: Any) -> Composition:
@@ -69,11 +75,11 @@ def weighted(source: Composition, values: Any) -> Composition:
         wrong = weights[~((weights >= 0) & (weights.astype(float) <= MAX_EPOCH))][0]
         raise UsageError(f"`weights` must lie between 0 and {MAX_EPOCH:,}, and one is {wrong}.")
     choices = selection.choices
-    factors = (
-        np.split(weights, selection.starts[1:-1]) if weights.ndim else [weights] * len(choices)
-    )
+    factors = [weights] * len(choices)
+    if weights.ndim:
+        factors = np.split(source.by_place(weights), selection.starts[1:-1])
     choices = [each.times(factor) for each, factor in zip(choices, factors, strict=True)]
-    return _within_limit(source.with_choices(choices, source.given_labels))
+    return _within_limit(source.with_choices(choices))
 
 
 def mix(sources: Sequence[Composition], values: Any, samples: int | None) -> Composition:
@@ -106,7 +112,12 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
     components = without_empty([each for source in sources for each in source.components])
     given = any(each.given_labels is not None for each in sources)
     labels = _joined([each.read_labels() for each in sources]) if given else None
-    return _within_limit(Composition(components, classes, labels))
+    places = None
+    if any(each.places is not None for each in sources):
+        own = [each.places_of(np.arange(each.selection.count)) for each in sources]
+        firsts = np.cumsum([0, *map(len, own)])
+        places = np.concatenate([first + each for first, each in zip(firsts, own, strict=False)])
+    return _within_limit(Composition(components, classes, labels, places))
 
 
 def _check_box_classes(indexes: Sequence[Index]) -> None:
@@ -135,17 +146,19 @@ def _renumbered(source: Composition, classes: ClassTable) -> Composition:
     if labels is not None and labels.ndim == 2 and own:
         wider = np.zeros((len(labels), len(classes)), labels.dtype)
         wider[:, new] = labels
-        return Composition(source.components, classes, wider)
+        return dataclasses.replace(source, classes=classes, given_labels=wider)
     if classes.starts_with(own):
         return source
     if labels is not None:
-        return Composition(source.components, classes, np.append(new, NO_LABEL)[labels])
+        labels = np.append(new, NO_LABEL)[labels]
+        return dataclasses.replace(source, classes=classes, given_labels=labels)
 
     def renumber(component: Component) -> Component:
         old = component.renumbering
         return dataclasses.replace(component, renumbering=new if old is None else new[old])
 
-    return Composition(tuple(map(renumber, source.components)), classes)
+    components = tuple(map(renumber, source.components))
+    return dataclasses.replace(source, components=components, classes=classes)
 
 
 def _joined(labels: list[np.ndarray]) -> np.ndarray:
@@ -189,12 +202,13 @@ def _groups(labels: np.ndarray) -> np.ndarray:
     return groups
 
 
-def _mask(which: Any, count: int) -> np.ndarray:
+def _kept(which: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """What indexes the samples in the order asked for, and their mask, which may be the same."""
     if isinstance(which, slice):
         which = np.arange(*which.indices(count))
-    numbers = _numbers("which", list(which) if isinstance(which, set | frozenset) else which)
+    numbers = _numbers("which", sorted(which) if isinstance(which, set | frozenset) else which)
     if numbers.dtype == bool and numbers.shape == (count,):
-        return numbers
+        return numbers, numbers
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
         raise UsageError(
             f"select() takes a mask of {count:,} booleans, or whole sample numbers, not "
@@ -211,7 +225,7 @@ def _mask(which: Any, count: int) -> np.ndarray:
             "select() was given a sample number twice. For a mask, pass booleans; to repeat "
             "samples, use weighted()."
         )
-    return mask
+    return numbers.astype(np.int64) % max(count, 1), mask
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:

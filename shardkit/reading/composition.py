@@ -55,9 +55,13 @@ class Component:
 
 @dataclass(frozen=True, eq=False)
 class Composition:
+    """A sample's *place* counts through the chosen samples as they are stored. Its *number* is what
+    the caller knows it by, and differs only if samples were selected in another order."""
+
     components: tuple[Component, ...]
     classes: Sequence[str]
-    given_labels: np.ndarray | None = None  # in place of the stored ones
+    given_labels: np.ndarray | None = None  # in place of the stored ones, by number
+    places: np.ndarray | None = None  # of each number, if they differ
 
     @classmethod
     def of(cls, index: Index, cache_dir: str | os.PathLike[str] | None) -> "Composition":
@@ -113,6 +117,23 @@ class Composition:
             max_height=max(each.max_height for each in summaries),
         )
 
+    def places_of(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers if self.places is None else self.places[numbers]
+
+    def numbers_at(self, places: np.ndarray) -> np.ndarray:
+        return places if self.places is None else self._numbers[places]
+
+    def by_number(self, by_place: np.ndarray) -> np.ndarray:
+        return by_place if self.places is None else by_place[self.places]
+
+    def by_place(self, by_number: np.ndarray) -> np.ndarray:
+        return by_number if self.places is None else by_number[self._numbers]
+
+    @functools.cached_property
+    def _numbers(self) -> np.ndarray:
+        assert self.places is not None
+        return self.places.argsort()
+
     def read_extents(self) -> Extents:
         tables = [index.marks() for index in self.indexes]
         return Extents.end_to_end([Extents(each["sample"], each["position"]) for each in tables])
@@ -126,26 +147,27 @@ class Composition:
                 stored = each.index.labels(low, high)
                 chosen = stored if len(rows) == len(stored) else stored[rows]
                 labels += np.ascontiguousarray(each.labels(chosen), np.int64).data
-        return np.frombuffer(labels, np.int64)
+        return self.by_number(np.frombuffer(labels, np.int64))
 
-    def renumbered(self, numbers: np.ndarray, stored_labels: np.ndarray) -> np.ndarray:
+    def renumbered(self, places: np.ndarray, stored_labels: np.ndarray) -> np.ndarray:
         labels = stored_labels.copy()
-        for part, rows in rows_by_part(self.selection.starts, numbers):
+        for part, rows in rows_by_part(self.selection.starts, places):
             labels[rows] = self.components[part].labels(labels[rows])
         return labels
 
     def by_component(self, numbers: np.ndarray) -> Iterator[tuple[Index, np.ndarray, np.ndarray]]:
         """Each stored dataset that has some of the samples, a mask of those, and their numbers."""
-        starts = self.selection.starts
-        for part, rows in rows_by_part(starts, numbers):
+        starts, places = self.selection.starts, self.places_of(numbers)
+        for part, rows in rows_by_part(starts, places):
             each = self.components[part]
-            yield each.index, rows, each.choice.chosen.samples_at(numbers[rows] - starts[part])
+            yield each.index, rows, each.choice.chosen.samples_at(places[rows] - starts[part])
 
     def locate(self, number: int) -> tuple[Component, int]:
         """A sample's stored dataset, and its number there."""
-        part = int(self.selection.starts.searchsorted(number, "right")) - 1
-        component, place = self.components[part], number - self.selection.starts[part]
-        return component, int(component.choice.chosen.samples_at(np.array([place]))[0])
+        starts, places = self.selection.starts, self.places_of(np.array([number]))
+        part = int(starts.searchsorted(places[0], "right")) - 1
+        component = self.components[part]
+        return component, int(component.choice.chosen.samples_at(places - starts[part])[0])
 
     def describe(self, number: int) -> str:
         component, sample = self.locate(number)
@@ -156,10 +178,10 @@ class Composition:
         component, sample = self.locate(number)
         return component.index.sample_error(sample, cause)
 
-    def with_choices(self, choices: Sequence[Choice], labels: np.ndarray | None) -> "Composition":
+    def with_choices(self, choices: Sequence[Choice]) -> "Composition":
         pairs = zip(self.components, choices, strict=True)
         components = [dataclasses.replace(each, choice=choice) for each, choice in pairs]
-        return Composition(without_empty(components), self.classes, labels)
+        return dataclasses.replace(self, components=without_empty(components))
 
 
 def by_shard(

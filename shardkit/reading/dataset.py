@@ -120,11 +120,14 @@ class Dataset(StoredDataset):
         return read_column(self._source, name)
 
     def select(self, which: Any) -> Self:
-        """The samples that a mask, a slice or some sample numbers name, in stored order."""
+        """The samples that a mask, a slice or some sample numbers name, in that order."""
         return self._with(combining.select(self._source, which))
 
     def split(self, fraction: float, *, seed: int = 0, stratify: bool = False) -> tuple[Self, Self]:
-        """A random `fraction` of the samples, and the rest. `stratify` divides each class so."""
+        """A random `fraction` of the samples, and the rest. `stratify` divides each class so.
+
+        No sample changes sides when the dataset is appended to.
+        """
         seed = whole_number("seed", seed, -math.inf)
         first, rest = combining.split(self._source, fraction, seed, stratify)
         return self._with(first), self._with(rest)
@@ -163,7 +166,13 @@ class Dataset(StoredDataset):
         return self._source.selection.count
 
     def __repr__(self) -> str:
-        return f"Dataset({self._source.location!r}, samples={len(self)})"
+        source = self._source
+        parts = [repr(source.location), f"samples={len(self)}", f"classes={len(source.classes)}"]
+        if source.fields:
+            parts.append(f"fields={source.fields}")
+        if self.is_weighted:
+            parts.append(f"epoch={source.selection.epoch_length}")
+        return f"Dataset({', '.join(parts)})"
 
     def __getitem__(self, index: int) -> Any:
         number = operator.index(index)
@@ -176,13 +185,16 @@ class Dataset(StoredDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """Each sample once, whatever its weight."""
+        if self._source.places is not None:
+            yield from map(self.__getitem__, range(len(self)))
+            return
         samples = ((each, c) for c in self._source.components for each in _chosen_samples(c))
         for number, (sample, component) in enumerate(samples):
             yield self._item(self._as_own(sample, number, component))
 
     def _with(self, source: Composition) -> Self:
         derived = copy.copy(self)
-        for cached in ("targets", "class_to_idx"):
+        for cached in ("targets", "class_to_idx", "keys"):
             vars(derived).pop(cached, None)
         derived._source = source
         return derived

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -66,6 +66,11 @@ class Batch:
         """N booleans: whether each crop was mirrored."""
         return self._provenance and self._provenance.flipped
 
+    def __repr__(self) -> str:
+        values = {name: getattr(self, name) for name in _MOVED} | {"fields": self.fields or None}
+        named = (f"{name}={_outline(v)}" for name, v in values.items() if v is not None)
+        return f"Batch({', '.join(named)})"
+
     def __len__(self) -> int:
         return 2
 
@@ -104,6 +109,22 @@ class Batch:
 
 _ATTRIBUTES = [each.name for each in dataclasses.fields(Batch)]
 _MOVED = [name for name in _ATTRIBUTES if name not in ("indices", "fields", "_provenance")]
+_MOST_OUTLINED = 3
+
+
+def _outline(value: Any) -> str:
+    """Its type and shape, without its values."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        device = str(getattr(value, "device", "cpu"))
+        where = "" if device == "cpu" else f" on {device}"
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{where}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_outline(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        shown = value if len(value) <= _MOST_OUTLINED else value[:1]
+        more = f", ... {len(value)} in all" * (len(shown) < len(value))
+        return f"[{', '.join(map(_outline, shown))}{more}]"
+    return type(value).__name__
 
 
 def _channels_last(images: Any) -> Any:

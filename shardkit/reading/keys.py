@@ -1,7 +1,6 @@
 """The samples' names, which the index holds."""
 
 import functools
-import itertools
 import operator
 import zlib
 from collections.abc import Iterator, Sequence
@@ -31,6 +30,11 @@ class Keys(Sequence[str]):
         return keys if isinstance(which, slice) else keys[0]
 
     def __iter__(self) -> Iterator[str]:
+        if self._source.places is None:
+            return self._as_stored()
+        return iter(self._source.by_number(np.fromiter(self._as_stored(), object, len(self))))
+
+    def _as_stored(self) -> Iterator[str]:
         for component in self._source.components:
             for first, records, rows in component.blocks():
                 names = list(component.index.names(first, records))
@@ -45,7 +49,7 @@ class Keys(Sequence[str]):
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} keys: {', '.join(map(repr, itertools.islice(self, 3)))} ...>"
+        return f"<{len(self):,} keys: {', '.join(map(repr, self[:3]))} ...>"
 
     def find(self, key: object) -> int | None:
         """The first sample with this key."""
@@ -63,8 +67,8 @@ class Keys(Sequence[str]):
         for component in self._source.components:
             for _, records, rows in component.blocks():
                 checksums = records["name_checksum"][rows].astype(np.uint64) << np.uint64(32)
-                numbers = np.arange(len(rows), dtype=np.uint64) + np.uint64(len(entries) // 8)
-                entries += (checksums | numbers).tobytes()
+                numbers = self._source.numbers_at(np.arange(len(rows)) + len(entries) // 8)
+                entries += (checksums | numbers.astype(np.uint64)).tobytes()
         table = np.frombuffer(entries, np.uint64)
         table.sort()
         return table

@@ -19,7 +19,8 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning
 from shardkit.plan.extents import SLOTS
-from shardkit.plan.schedule import Position, Schedule
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
 from shardkit.reading.carry import CarryingFetcher
 from shardkit.reading.composition import Composition
@@ -50,6 +51,7 @@ class Pipeline:
         self.decoder = decoders[0]  # the images'
         self.meter, self._pid = Meter(), os.getpid()
         self._closed = False
+        self.turn = threading.RLock()  # iterators on several threads share the one prefetcher
         self._finalizers: list[weakref.finalize[[], object]] = []
         self._keep_cached: bool | None = None
         self._prefetcher: Prefetcher | None = None
@@ -75,6 +77,15 @@ class Pipeline:
             with threads.deferring_interrupts():
                 prefetcher.start()
         return prefetcher
+
+    def stop_if_at(self, position: Position) -> None:
+        """For an iterator that was dropped, which can happen on any thread and at exit."""
+        prefetcher = self._prefetcher
+        if prefetcher and prefetcher.position == position and self.turn.acquire(blocking=False):
+            try:
+                self.stop()
+            finally:
+                self.turn.release()
 
     def stop(self) -> None:
         with threads.deferring_interrupts():
@@ -229,12 +240,11 @@ class Prefetcher:
 
     def _samples(self) -> Iterator[tuple[Encoded, list[Wait], WindowSlot | None]]:
         """Samples with views, who is decoding from their slot, and that slot if they end it."""
-        seed = self.schedule.order.seed
         while True:
             slot, fetched = self._take(self._windows)
             users: list[Wait] = []
             left = len(fetched.records)
-            for samples in with_views(fetched, self._source, self._spec.augmentations, seed):
+            for samples in with_views(fetched, self._source, self._spec.augmentations):
                 left -= len(samples)
                 yield samples, users, None if left else slot
 

@@ -2,32 +2,69 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.imaging.crops import Buckets
+from shardkit.plan import randomness
 from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.state import load_state, save_state
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import RULES, Order, Schedule
+from shardkit.plan.state import ANY_DATASET, carry_over_append, load_state, order_of, save_state
 from shardkit.reading.arguments import whole_number
 from shardkit.reading.composition import Composition, by_shard
 from shardkit.reading.options import FetchOptions
-from shardkit.reading.ranks import find_rank
+from shardkit.reading.ranks import Ranks
 from shardkit.storage.waiting import Opening
+
+_SEEDS = 2**53  # which survive any JSON parser
+
+
+def draw_seed() -> int:
+    """So that seeding the program seeds its readers, as it does its DataLoaders."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.randint(_SEEDS, (), device="cpu"))
+    return int(np.random.randint(_SEEDS, dtype=np.int64))
+
+
+class OrderOptions:
+    """The arguments that decide the order, and what a loaded state has added to them."""
+
+    def __init__(
+        self, source: Composition, shuffle: bool, seed: int | None, drop_last: bool, drawn: int
+    ) -> None:
+        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.seed = seed if seed is None else whole_number("seed", seed, -math.inf)
+        identity = source.identity, *source.selection.digests.values()
+        self._drawn, self._shared = drawn, randomness.key("seed", *identity) % _SEEDS
+        self._adopted, self._rules = self.seed, RULES
+        self.dataset_changes = False
+
+    def is_drawn(self, ranks: Ranks) -> bool:
+        return self._adopted is None and not ranks.must_agree()
+
+    def order(self, ranks: Ranks) -> Order:
+        seed = self._adopted
+        if seed is None:
+            seed = self._shared if ranks.must_agree() else self._drawn
+        return Order(self.shuffle, seed, self.drop_last, self._rules)
+
+    def adopt(self, order: Order) -> None:
+        self._adopted, self._rules = order.seed, order.rules
 
 
 @dataclass
 class Planner:
     source: Composition
-    order: Order
-    rank: int | None
-    world_size: int | None
+    options: OrderOptions
+    ranks: Ranks
     fetch: FetchOptions
     batch_size: int
     buckets: Buckets | None
@@ -35,10 +72,6 @@ class Planner:
 
     def __post_init__(self, opening: Opening) -> None:
         source = self.source
-        if self.rank is not None:
-            self.rank = whole_number("rank", self.rank, 0)
-        if self.world_size is not None:
-            self.world_size = whole_number("world_size", self.world_size)
         if not source.selection.epoch_length:
             raise UsageError(
                 f"An epoch of {source.location} would be empty: no sample is selected, or the "
@@ -48,43 +81,60 @@ class Planner:
         self.membership = self._read_membership(self.buckets) if self.buckets else None
         opening.step(source.location, self._check_buffer)
 
-    def schedule(self) -> Schedule:
+    @functools.cached_property
+    def digest(self) -> tuple[str | None, ...]:
+        """A place within an epoch means the same to planners that have the same."""
+        buckets = self.membership.digest if self.membership else None
+        return self.source.identity, *self.source.selection.digests.values(), buckets
+
+    def schedule(self, position: Position) -> Schedule:
         """Asked afresh each time, as trainers often start their process group after the reader."""
-        rank, world_size = find_rank(self.rank, self.world_size)
+        rank, world_size = self.ranks.find()
         setup = Setup(world_size, self.batch_size, self.fetch.buffer_bytes)
-        selection = self.source.selection
-        return make_schedule(self._extents, self.order, setup, rank, selection, self.membership)
+        order, selection = self.options.order(self.ranks), self.source.selection
+        order = replace(order, seed=position.order_seed(order.seed))
+        return make_schedule(self._extents, order, setup, rank, selection, self.membership)
 
     def state_of(self, position: Position) -> dict[str, Any]:
-        source = self.source
-        return save_state(position, source.identity, self.order, source.selection, self.membership)
+        source, order = self.source, self.options.order(self.ranks)
+        if self.options.dataset_changes and not position.history:
+            return save_state(position, ANY_DATASET, order)
+        return save_state(position, source.identity, order, source.selection, self.membership)
 
-    def position_of(self, state: Mapping[str, Any]) -> Position:
-        identity, selection = self.source.identity, self.source.selection
-        return load_state(state, identity, self.order, self._extents, selection, self.membership)
+    def load(self, state: Mapping[str, Any]) -> Position:
+        source, options = self.source, self.options
+        state = carry_over_append(state, source.identity, source.earlier_samples)
+        order = order_of(state, options.order(self.ranks), adopts_seed=options.seed is None)
+        position = load_state(
+            state, source.identity, order, self._extents, source.selection, self.membership
+        )
+        options.adopt(order)
+        options.dataset_changes |= state["dataset"].startswith(ANY_DATASET)
+        return position
 
-    def census(self, epoch: int) -> list[dict[str, Any]]:
+    def census(self, position: Position) -> list[dict[str, Any]]:
         """An entry for each bucket that has samples."""
         shapes = self.buckets.shapes if self.buckets else ()
+        counts = self.schedule(position).census(position.epoch)
         return [
             {"shape": shape, "samples": count, "left_out": left}
-            for shape, (count, left) in zip(shapes, self.schedule().census(epoch), strict=True)
+            for shape, (count, left) in zip(shapes, counts, strict=True)
             if count
         ]
 
     def concerns(self) -> Iterator[str]:
         """What the user should be warned of."""
         source, extents = self.source, self._extents
-        if not self.schedule().steps_per_epoch:
+        if not self.schedule(Position()).steps_per_epoch:
             yield (
                 f"{source.location} has {source.selection.epoch_length} samples, less than one "
                 "batch for each rank, so with drop_last=True every epoch is empty."
             )
-        if census := self.census(0):
+        if census := self.census(Position()):
             yield from _bucket_concerns(census, source)
         window = extents.window_bytes(self.fetch.buffer_bytes, shuffle=True)
         shuffled = all(index.manifest.shuffled for index in source.indexes)
-        if self.order.shuffle and not shuffled and extents.size > window:
+        if self.options.shuffle and not shuffled and extents.size > window:
             yield (
                 f"{source.location} was not shuffled when it was packed, and the shuffle window "
                 f"holds only {window / extents.size:.0%} of it, so batches may hold few classes. "
@@ -102,7 +152,7 @@ class Planner:
                 nearest = buckets.nearest(records["width"], records["height"])
                 found += nearest.astype(np.uint8).tobytes()
             first += component.index.samples
-        return Membership(np.frombuffer(found, np.uint8), len(buckets.shapes))
+        return Membership(np.frombuffer(found, np.uint8), buckets.ratios)
 
     def _check_buffer(self) -> None:
         """Do not tell the user to allocate much on the word of the index alone."""
@@ -118,17 +168,10 @@ class Planner:
 
 def _bucket_concerns(census: list[dict[str, Any]], source: Composition) -> Iterator[str]:
     if left_out := sum(each["left_out"] for each in census):
-        news = (
+        yield (
             f"With drop_last=True, each epoch leaves out {left_out:,} of "
             f"{source.selection.epoch_length:,} samples. stats() counts them by bucket."
         )
-        if never := [each for each in census if each["left_out"] == each["samples"]]:
-            listed = ", ".join(f"{each['samples']} of {each['shape']}" for each in never)
-            news += (
-                f" Some never come, as their bucket has too few for a step: {listed}. Leave those "
-                "shapes out of `Buckets`, so that they go to the next nearest."
-            )
-        yield news
     if 2 * source.images.max_pixels < min(math.prod(each["shape"]) for each in census):
         yield (
             f"Every picture of {source.location} has less than half the pixels of its bucket, so "

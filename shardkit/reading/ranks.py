@@ -2,14 +2,38 @@
 
 import sys
 import warnings
+from dataclasses import dataclass
 
 from shardkit.errors import ShardkitWarning, UsageError
 from shardkit.plan.state import MAX_WORLD_SIZE
+from shardkit.reading.arguments import whole_number
 from shardkit.reading.launchers import find_launch, launcher_pid, variable
 from shardkit.storage.machine import memory_for_cache, usable_cores
 
 _USUAL_RANKS_PER_MACHINE = 8
 _CACHE_HEADROOM = 0.8  # a dataset that only just fits is evicted a moment before each reuse
+
+
+@dataclass
+class Ranks:
+    """The caller's arguments."""
+
+    rank: int | None
+    world_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.rank is not None:
+            self.rank = whole_number("rank", self.rank, 0)
+        if self.world_size is not None:
+            self.world_size = whole_number("world_size", self.world_size)
+
+    def find(self) -> tuple[int, int]:
+        return find_rank(self.rank, self.world_size)
+
+    def must_agree(self) -> bool:
+        """Whether other processes need this one's seed: to divide the data, or to read the same."""
+        _, processes = _detect() or (0, 1)
+        return self.find()[1] > 1 or (self.rank is not None and processes > 1)
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """`Reader`, which a training loop iterates over."""
 
 import inspect
-import math
 import os
 import sys
 import warnings
@@ -15,17 +14,17 @@ from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.index import CACHE_BYTES
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
-from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.state import carry_over_append
+from shardkit.plan.passes import Pass, Passes
+from shardkit.plan.position import Past, Position
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
-from shardkit.reading.cursor import Cursor, Sampler
+from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of
 from shardkit.reading.decode import open_decoders
 from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
-from shardkit.reading.planner import Planner
-from shardkit.reading.ranks import warn_if_undivided
+from shardkit.reading.planner import OrderOptions, Planner, draw_seed
+from shardkit.reading.ranks import Ranks, warn_if_undivided
 from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.waiting import Opening
@@ -39,7 +38,7 @@ _NOT_A_DATASET = (
 def _changeable(name: str) -> property:
     return property(
         lambda reader: getattr(reader._spec, name),
-        lambda reader, value: reader._change(name, value),
+        lambda reader, value: reader._change(name, **{name: value}),
     )
 
 
@@ -52,13 +51,14 @@ class Reader:
             for images, labels in reader:
                 ...
 
-    `crop`, `augment`, `views` and `batch_size` can be set between epochs. docs/python.md has the
-    details.
+    `dataset`, `crop`, `augment`, `views` and `batch_size` can be set between epochs. docs/python.md
+    has the details.
 
     Args:
         dataset: A path, a URL or a `Dataset`.
         batch_size: Samples in each of this rank's batches.
-        shuffle, seed, drop_last: As in PyTorch.
+        shuffle, drop_last: As in PyTorch.
+        seed: By default drawn from torch's or NumPy's generator, or agreed among the ranks.
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
         views: A list of such pipelines. `images` is then a list, with a batch for each.
@@ -94,7 +94,7 @@ class Reader:
         batch_size: int,
         *,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         crop: Crop | None = None,
         augment: Any = None,
@@ -121,6 +121,7 @@ class Reader:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
+        drawn = draw_seed() if seed is None else 0  # before `device` imports torch
         self._fetch = FetchOptions(buffer_bytes, page_cache, timeout)
         self._storage: dict[str, Any] = {
             "storage_options": storage_options,
@@ -129,15 +130,14 @@ class Reader:
         }
         opening = Opening(timeout)
         self._made_dataset = not isinstance(dataset, Dataset)
-        if not isinstance(dataset, Dataset):
-            making = partial(Dataset, dataset, **self._storage)
-            dataset = opening.step(open_store(dataset, storage_options).location, making)
-        elif storage_options or cache_dir is not None or cache_bytes != CACHE_BYTES:
+        if not self._made_dataset and (
+            storage_options or cache_dir is not None or cache_bytes != CACHE_BYTES
+        ):
             raise UsageError(
                 "Give `storage_options`, `cache_dir` and `cache_bytes` to the Dataset."
             )
-        self.dataset, source = dataset, composition_of(dataset)
-        _check_no_transforms(dataset, refuse=True)
+        self._dataset = self._open(dataset, opening)
+        source = composition_of(self._dataset)
         self._spec = spec = BatchSpec(
             source,
             opening,
@@ -157,16 +157,28 @@ class Reader:
         )
         self._fields = FieldOptions(source, fields, timeout)
         self._decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
-        order = Order(bool(shuffle), whole_number("seed", seed, -math.inf), bool(drop_last))
+        order = OrderOptions(source, shuffle, seed, drop_last, drawn)
         self._planner = Planner(
-            source, order, rank, world_size, self._fetch, spec.size, spec.buckets, opening
+            source, order, Ranks(rank, world_size), self._fetch, spec.size, spec.buckets, opening
         )
-        self._cursor = Cursor(order.shuffle)
+        self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
         self._closed = False
         idle = *spec.idle_arguments(), *self._fields.idle_arguments()
         for concern in (*idle, *self._concerns(spec, self._planner)):
             warnings.warn(concern, ShardkitWarning, stacklevel=2)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @dataset.setter
+    def dataset(self, value: str | os.PathLike[str] | Dataset) -> None:
+        dataset = self._open(value, Opening(self._fetch.timeout))
+        self._change("dataset", source=composition_of(dataset))
+        if dataset is not self._dataset:
+            self._dataset, self._made_dataset = dataset, dataset is not value
+            self._planner.options.dataset_changes = True
 
     @property
     def batch_size(self) -> int:
@@ -175,7 +187,7 @@ class Reader:
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        self._change("batch_size", value)
+        self._change("batch_size", batch_size=value)
 
     @property
     def decoder(self) -> str:
@@ -184,41 +196,64 @@ class Reader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
-        return self._cursor.position.epoch
+        """The epoch of the reader's position, which is what `state_dict()` saves."""
+        return self._passes.position.epoch
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> "Sampler":
         """For code that calls `loader.sampler.set_epoch(epoch)`, as Lightning does."""
-        return Sampler(self._cursor)
+        return Sampler(self._passes)
 
     def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
-        """Go to an epoch's start. Naming the current epoch keeps a loaded position.
+        """Decide the next loop's epoch. Naming the current one keeps a loaded position.
 
         With `step`, go past that many of its batches: for a trainer that saves only its counts.
         """
         epoch = whole_number("epoch", epoch, 0)
         if step is None:
-            self._cursor.set_epoch(epoch)
+            self._passes.set_epoch(epoch)
             return
-        step, schedule = whole_number("step", step, 0), self._planner.schedule()
-        if step and step >= (steps := schedule.steps_after(epoch, ())):
+        step, planner = whole_number("step", step, 0), self._planner
+        if planner.options.is_drawn(planner.ranks):
+            raise UsageError(
+                "set_epoch(step=) needs the order of the run that it resumes, and this reader drew "
+                "a seed of its own. Pass `seed` to the Reader, or save its state_dict()."
+            )
+        start = self._passes.position.start_of(epoch)
+        schedule = planner.schedule(start)
+        if step and step >= (steps := schedule.steps_left(start)):
             raise UsageError(f"`step` must be less than the epoch's {steps} steps, not {step}.")
-        self._cursor.move_to(Position(epoch, ((schedule.setup, step),) if step else ()))
+        if step:  # as with a loaded state, the draws are those of the run that is resumed
+            start = Position(epoch, ((schedule.setup, step),), Past(range(epoch)))
+        self._passes.load(start)
+
+    def steps(self, count: int | None) -> Iterator[Batch]:
+        """The next `count` batches from the reader's position, across epochs. None: for ever.
+
+        for images, labels in reader.steps(100_000 - steps_done):
+            ...
+        """
+        count = None if count is None else whole_number("count", count, 0)
+        return self._iterate(self._passes.make(endless=True), count)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small JSON, the same on all ranks."""
-        return self._planner.state_of(self._cursor.position)
+        if (epochs := self._passes.epochs_aside) > 1:
+            warnings.warn(
+                f"This is the state of an open iterator in epoch {self.epoch}, beside which "
+                f"{epochs} epochs were read. If it will not go on, delete it or call set_epoch().",
+                ShardkitWarning,
+                stacklevel=2,
+            )
+        return self._planner.state_of(self._passes.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        source = self._planner.source
-        state = carry_over_append(state, source.identity, source.earlier_samples)
-        self._cursor.move_to(self._planner.position_of(state))
+        self._passes.load(self._planner.load(state))
 
     def stats(self) -> dict[str, Any]:
         """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use."""
         found = self._running_pipeline().stats()
-        if census := self._planner.census(self.epoch):
+        if census := self._planner.census(self._passes.position):
             found["buckets"] = census
         return found
 
@@ -230,20 +265,22 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
-        return self._planner.schedule().steps_after(self.epoch, ())
+        position = self._passes.position
+        return self._planner.schedule(position).steps_after(position.epoch, ())
 
     def __getitem__(self, position: object) -> NoReturn:
         raise UsageError(_NOT_A_DATASET)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._check_open()
-        _check_no_transforms(self.dataset, refuse=self._made_dataset)
-        _check_dataloader_worker(self._planner.order.shuffle)
-        warn_if_undivided(self._planner.world_size)
-        pipeline, schedule = self._running_pipeline(), self._planner.schedule()
-        this_pass = self._cursor.begin_pass()
-        pipeline.prefetcher_at(schedule, self._cursor.position)  # start reading now
-        return self._batches(pipeline, schedule, this_pass)
+        return self._iterate(self._passes.make(), None)
+
+    def __repr__(self) -> str:
+        options, position = self._planner.options, self._passes.position
+        step = sum(steps for _, steps in position.history)
+        return (
+            f"Reader({self._dataset!r}, batch_size={self.batch_size}, shuffle={options.shuffle}, "
+            f"seed={options.seed}, epoch={position.epoch}, step={step}{', closed' * self._closed})"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_planner" in vars(self):
@@ -259,23 +296,34 @@ class Reader:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipeline": None}
 
+    def _open(self, dataset: str | os.PathLike[str] | Dataset, opening: Opening) -> Dataset:
+        if not isinstance(dataset, Dataset):
+            store = open_store(dataset, self._storage["storage_options"])
+            dataset = opening.step(store.location, partial(Dataset, dataset, **self._storage))
+        _check_no_transforms(dataset, refuse=True)
+        return dataset
+
     def _argument(self, name: str) -> Any:
         """Its value, from whichever group has it."""
         planner = self._planner
-        groups = planner, planner.order, self._fetch, self._spec, self._fields, self._decode
-        return ChainMap({"dataset": self.dataset}, self._storage, *map(vars, groups)).get(name)
+        groups = planner.ranks, planner.options, self._fetch, self._spec, self._fields, self._decode
+        return ChainMap(self._storage, *map(vars, groups)).get(name)
 
     def _concerns(self, spec: BatchSpec, planner: Planner) -> list[str]:
         return [*planner.concerns(), *self._decode.concerns(spec)]
 
-    def _change(self, name: str, value: Any) -> None:
-        old, opening = self._spec, Opening(self._fetch.timeout)
-        spec = replace(old, source=self._planner.source, opening=opening, **{name: value})
-        if not same(*((each.augmentations, each.has_views, each.size) for each in (old, spec))):
-            before = self._planner
-            planner = replace(before, batch_size=spec.size, buckets=spec.buckets, opening=opening)
-            digests = {each.membership and each.membership.digest for each in (before, planner)}
-            if self._cursor.is_within_pass or (self._cursor.position.history and len(digests) > 1):
+    def _change(self, name: str, source: Composition | None = None, **arguments: Any) -> None:
+        old, before, opening = self._spec, self._planner, Opening(self._fetch.timeout)
+        source = source or before.source
+        spec = replace(old, source=source, opening=opening, **arguments)
+        shapes = ((each.augmentations, each.has_views, each.size) for each in (old, spec))
+        if source is not before.source or not same(*shapes):
+            fields = replace(self._fields, source=source)
+            planner = replace(
+                before, source=source, batch_size=spec.size, buckets=spec.buckets, opening=opening
+            )
+            upcoming, reorders = self._passes.upcoming, planner.digest != before.digest
+            if self._passes.is_under_way or (reorders and upcoming and upcoming.history):
                 raise UsageError(
                     f"`{name}` can be set between epochs, and epoch {self.epoch} is under way. "
                     "Finish it, or call set_epoch() with another."
@@ -284,36 +332,60 @@ class Reader:
                 {*self._concerns(spec, planner)} - {*self._concerns(old, before)}
             ):
                 warnings.warn(concern, ShardkitWarning, stacklevel=4)
+            if reorders and upcoming and self._passes.position.history:  # where a loop broke off
+                self._passes.set_epoch(upcoming.epoch)
             if self._pipeline:
                 self._pipeline.close()
-            self._planner, self._pipeline = planner, None
+            self._planner, self._fields, self._pipeline = planner, fields, None
         self._spec = spec
 
-    def _batches(
-        self, pipeline: Pipeline, schedule: Schedule, this_pass: object
-    ) -> Iterator[Batch]:
-        cursor = self._cursor
-        try:
-            while cursor.current_pass is this_pass:
-                self._check_open()
-                if pipeline.inherited:
-                    raise ShardkitError("An iterator does not survive a fork: call iter() again.")
-                if pipeline is not self._pipeline:  # a setting changed after a trainer's iter()
-                    pipeline, schedule = self._running_pipeline(), self._planner.schedule()
-                if not schedule.steps_left(cursor.position):
-                    cursor.delivered(schedule.advance(cursor.position))
-                    return
-                yield self._deliver(pipeline, schedule)
-        finally:
-            if cursor.current_pass is this_pass:  # dropped, or failed
-                cursor.abandon_pass()
-                pipeline.stop()
+    def _iterate(self, this: Pass, count: int | None) -> Iterator[Batch]:
+        self._check_open()
+        _check_no_transforms(self._dataset, refuse=self._made_dataset)
+        _check_dataloader_worker(is_copy=self._pid != os.getpid())
+        warn_if_undivided(self._planner.ranks.world_size)
+        pipeline, start = self._running_pipeline(), self._passes.upcoming
+        if start and not this.endless:
+            with pipeline.turn:  # start reading now
+                pipeline.prefetcher_at(self._planner.schedule(start), start)
+        return self._batches(this, count, os.getpid())
 
-    def _deliver(self, pipeline: Pipeline, schedule: Schedule) -> Batch:
-        prefetcher = pipeline.prefetcher_at(schedule, self._cursor.position)
-        batch = prefetcher.next_batch()
-        self._cursor.delivered(prefetcher.position)
-        return batch
+    def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
+        planner, began, delivered = self._planner, 0, 0
+        try:
+            while delivered != count:
+                self._check_open()
+                if os.getpid() != pid:
+                    raise ShardkitError("An iterator does not survive a fork: call iter() again.")
+                pipeline = self._running_pipeline()
+                with pipeline.turn:
+                    if (position := self._passes.ask(this)) is None:
+                        return
+                    if began != this.began or planner is not self._planner:
+                        if began == this.began and position.history:
+                            _check_same_order(planner, self._planner)
+                        planner, began = self._planner, this.began
+                        schedule = planner.schedule(position)
+                    if not schedule.steps_left(position):
+                        if this.endless and not position.history:
+                            raise UsageError(f"{self!r} has no batches in an epoch.")
+                        self._passes.delivered(this, position.next_epoch())
+                        continue
+                    prefetcher = pipeline.prefetcher_at(schedule, position)
+                    batches = [prefetcher.next_batch()]
+                    self._passes.delivered(this, prefetcher.position)
+                delivered += 1
+                this.is_open = delivered != count
+                yield batches.pop()  # a waiting iterator keeps no batch alive
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._passes.failed(this)
+            # After a whole epoch or all the steps, the next ones are wanted and stay under way.
+            if self._pipeline and this.is_open and not this.is_over:
+                self._pipeline.stop_if_at(this.position)
+            raise
+        finally:
+            this.is_open = False
 
     def _running_pipeline(self) -> Pipeline:
         """Started on first use, so that a reader can be made before ranks and devices are set."""
@@ -321,7 +393,8 @@ class Reader:
             self._check_open()
             with deferring_interrupts():
                 planner, spec = self._planner, self._spec
-                decoders = open_decoders(spec, self._decode, self._fields, planner.schedule())
+                _, world_size = planner.ranks.find()
+                decoders = open_decoders(spec, self._decode, self._fields, world_size)
                 self._pipeline = Pipeline(planner.source, self._fetch, spec, decoders)
                 self._pipeline.close_with(self)
         return self._pipeline
@@ -331,9 +404,19 @@ class Reader:
             raise ShardkitError("The reader is closed. Make a new one.")
 
 
+class Sampler:
+    """Answers `loader.sampler.set_epoch(epoch)`, as Lightning and many scripts call it."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+
+    def set_epoch(self, epoch: int) -> None:
+        self._passes.set_epoch(whole_number("epoch", epoch, 0))
+
+
 # The arguments that cannot change, and those that only a DataLoader has.
 _FIXED = {*inspect.signature(Reader).parameters, "collate_fn", "batch_sampler", "target_transform"}
-_FIXED -= {"crop", "augment", "views", "batch_size"}
+_FIXED -= {"dataset", "crop", "augment", "views", "batch_size"}
 
 
 def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:
@@ -348,21 +431,25 @@ def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:
         warnings.warn(message, ShardkitWarning, stacklevel=3)
 
 
-def _check_dataloader_worker(shuffle: bool) -> None:
+def _check_same_order(old: Planner, new: Planner) -> None:
+    if old.digest != new.digest:
+        raise UsageError(
+            "The reader's dataset or buckets have changed, so this iterator cannot finish its "
+            "epoch. Call iter() again."
+        )
+
+
+def _check_dataloader_worker(is_copy: bool) -> None:
     """Each of a DataLoader's workers has its own copy of the reader, made anew every epoch."""
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
-    if worker is None:
-        return
-    if worker.num_workers > 1:
+    if worker and worker.num_workers > 1:
         raise UsageError(
             f"Each of the DataLoader's {worker.num_workers} workers would deliver the same "
             f"samples. {_NOT_A_DATASET}"
         )
-    if shuffle:
-        warnings.warn(
-            "A DataLoader's worker reads from a copy of the Reader, so the original's epoch and "
-            f"state do not advance, and epochs may repeat one order. {_NOT_A_DATASET}",
-            ShardkitWarning,
-            stacklevel=3,
+    if worker and is_copy:
+        raise UsageError(
+            "A DataLoader's worker reads from a copy of the Reader, whose epoch and state never "
+            f"reach the original, so epochs would repeat. {_NOT_A_DATASET}"
         )

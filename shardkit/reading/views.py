@@ -1,14 +1,16 @@
 """The views stage decides which part of each picture is delivered, and how it is augmented.
 
-Every draw is a function of the seed, epoch, sample and view, so no decoder can change it.
+Every draw is a function of a seed, the epoch, sample and view, so no decoder can change it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardkit.imaging.augment.augmentation import Augmentation
+from shardkit.imaging.crops import Buckets, JoinedBuckets
 from shardkit.imaging.tasks import make_tasks
 from shardkit.plan import randomness
 from shardkit.plan.order import Window
@@ -22,27 +24,37 @@ _LEAST_AT_ONCE = 1024
 
 
 def with_views(
-    fetched: Fetched, source: Composition, augmentations: Sequence[Augmentation], seed: int
+    fetched: Fetched, source: Composition, augmentations: Sequence[Augmentation]
 ) -> Iterator[Encoded]:
     """A window's samples, ready to decode, some thousands at a time."""
-    epoch, step = fetched.window.epoch, max(_VIEWS_AT_ONCE // len(augmentations), _LEAST_AT_ONCE)
+    window, step = fetched.window, max(_VIEWS_AT_ONCE // len(augmentations), _LEAST_AT_ONCE)
+    epoch, seed = window.epoch, window.seed
+    augmentations = [_with_joins(each, window.joins) for each in augmentations]
     for first in range(0, len(fetched.records), step):
         rows = slice(first, first + step)
         records = fetched.records[rows]
-        numbers, draws = _numbers(fetched.window[rows], source.selection)
+        places, draws = _places(window[rows], source.selection)
         programs = tuple(
             _programs(augmentation, seed, epoch, view, draws, records)
             for view, augmentation in enumerate(augmentations)
         )
         tasks = make_tasks(records, fetched.starts[rows])
-        labels = source.renumbered(numbers, records["label"])
-        yield Encoded(epoch, fetched.buffer, tasks, numbers, labels, programs, draws=draws)
+        numbers, labels = source.numbers_at(places), source.renumbered(places, records["label"])
+        yield Encoded(
+            epoch, fetched.buffer, tasks, numbers, labels, programs, seed=seed, draws=draws
+        )
 
 
-def _numbers(window: Window, selection: Selection) -> tuple[np.ndarray, np.ndarray]:
-    """The samples' numbers in the reader's Dataset, and those they draw by: each copy its own."""
-    numbers = selection.numbers(window.samples)
-    return numbers, numbers if window.copies is None else numbers + window.copies * selection.count
+def _with_joins(augmentation: Augmentation, joins: tuple[int, ...]) -> Augmentation:
+    if not isinstance(crop := augmentation.crop, Buckets):
+        return augmentation
+    return dataclasses.replace(augmentation, crop=JoinedBuckets(**vars(crop), joins=joins))
+
+
+def _places(window: Window, selection: Selection) -> tuple[np.ndarray, np.ndarray]:
+    """The samples' places among the chosen ones, and the numbers that they draw by."""
+    places = selection.numbers(window.samples)
+    return places, places if window.copies is None else places + window.copies * selection.count
 
 
 def _programs(

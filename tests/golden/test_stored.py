@@ -24,7 +24,8 @@ from shardkit.inspection.verify import verify
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Order, Schedule
 from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore
 

@@ -19,9 +19,11 @@ from shardkit import UsageError
 from shardkit.plan import weights
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
+from shardkit.plan.position import Position
 from shardkit.plan.sample_set import SampleSet
-from shardkit.plan.schedule import Order, Position, Schedule
-from shardkit.plan.selection import Choice, Selection, random_share
+from shardkit.plan.schedule import Order, Schedule
+from shardkit.plan.selection import Choice, Selection
+from shardkit.plan.shares import random_share
 from shardkit.plan.state import load_state, save_state
 
 SHUFFLED = Order(True, 0, False)

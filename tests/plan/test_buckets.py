@@ -12,7 +12,8 @@ from support.planning import advanced, batches, even_extents, orders, selections
 from shardkit import UsageError
 from shardkit.plan.buckets import BUFFER_PARTS, Membership, make_schedule
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Order
 from shardkit.plan.state import load_state, save_state
 
 SHARES = [0.6, 0.3, 0.08, 0.02, 0]
@@ -20,7 +21,7 @@ SHARES = [0.6, 0.3, 0.08, 0.02, 0]
 
 def membership(count, shares=SHARES, seed=0):
     buckets = np.random.default_rng(seed).choice(len(shares), count, p=shares)
-    return Membership(buckets.astype(np.uint8), len(shares))
+    return Membership(buckets.astype(np.uint8), range(1, len(shares) + 1))
 
 
 def all_ranks(extents, order, setup, selection, members):

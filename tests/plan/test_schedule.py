@@ -11,8 +11,9 @@ from shardkit import DataError, ShardkitError
 from shardkit.plan import randomness
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.partition import Setup
+from shardkit.plan.position import Position
 from shardkit.plan.sample_set import expand
-from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.state import load_state, save_state
 
 
@@ -161,4 +162,4 @@ def test_a_mutated_state_is_refused_or_usable(data):
 
 def test_a_newer_state_asks_for_an_upgrade():
     with pytest.raises(DataError, match=r"version 2.*Upgrade"):
-        load_state({"version": 2}, "id", Order(True, 0, False), even_extents(1))
+        load_state({"version": 3}, "id", Order(True, 0, False), even_extents(1))

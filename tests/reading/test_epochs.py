@@ -16,6 +16,7 @@ def make(uneven):
     def make(batch_size=16, **options):
         defaults = {
             "shuffle": True,
+            "seed": 0,
             "crop": RandomResizedCrop(8, flip=True),
             "buffer_bytes": 150_000,
         }

@@ -9,15 +9,15 @@ from pathlib import Path
 import open_clip
 import torch
 
-from shardkit import Reader
+from shardkit.reading.pipeline import Prefetcher
 
 out = Path(sys.argv[1])
-deliver, seen = Reader._deliver, {}
+deliver, seen = Prefetcher.next_batch, {}
 
 
-def noting(reader, *arguments):
-    epoch, batch = reader.epoch, deliver(reader, *arguments)
-    if reader._planner.order.shuffle:
+def noting(prefetcher):
+    epoch, batch = prefetcher.position.epoch, deliver(prefetcher)
+    if prefetcher.schedule.order.shuffle:
         seen[name].append([epoch, batch.indices.tolist()])
     return batch
 
@@ -29,7 +29,7 @@ def wrap_on_cpu(self, module, device_ids=None, **options):
 
 wrap = torch.nn.parallel.DistributedDataParallel.__init__
 torch.nn.parallel.DistributedDataParallel.__init__ = wrap_on_cpu
-Reader._deliver = noting
+Prefetcher.next_batch = noting
 open_clip.add_model_config(out / "tiny.json")
 # Each script would start a process group and end it, and the next could not reuse the port.
 torch.distributed.init_process_group("gloo")

@@ -22,7 +22,8 @@ from shardkit.format.manifest import Shard
 from shardkit.imaging.crops import Buckets
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position, Schedule
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Order, Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.reading.fetch import Fetcher, WindowSlot

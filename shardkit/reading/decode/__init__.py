@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardkit.plan.schedule import Schedule
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.fields import FieldDecoder
@@ -15,11 +14,11 @@ from shardkit.reading.ranks import share_of_cores
 
 
 def open_decoders(
-    spec: BatchSpec, options: DecodeOptions, fields: FieldOptions, schedule: Schedule
+    spec: BatchSpec, options: DecodeOptions, fields: FieldOptions, world_size: int
 ) -> list[Decoder]:
     """One for each kind of output that is asked for. The first is that of the images."""
-    threads = options.threads or share_of_cores(schedule.setup.world_size)
-    decoders = [_open_image_decoder(spec, options, threads, schedule.order.seed)]
+    threads = options.threads or share_of_cores(world_size)
+    decoders = [_open_image_decoder(spec, options, threads)]
     with _closed_on_failure(decoders[0]):
         if spec.masks or spec.boxes:
             decoders.append(_open_annotation_decoder(spec, options, threads))
@@ -28,13 +27,11 @@ def open_decoders(
     return decoders
 
 
-def _open_image_decoder(
-    spec: BatchSpec, options: DecodeOptions, threads: int, seed: int
-) -> Decoder:
+def _open_image_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
     if options.transform is not None:
         from shardkit.reading.decode.transform.decoder import TransformDecoder
 
-        on_host = TransformDecoder(spec, options.transform, seed, threads, options.timeout)
+        on_host = TransformDecoder(spec, options.transform, threads, options.timeout)
         if not spec.on_cuda:
             return on_host
         from shardkit.reading.decode.cuda import open_uploader

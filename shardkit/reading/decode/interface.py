@@ -29,7 +29,8 @@ class Encoded:
     indices: np.ndarray
     labels: np.ndarray
     programs: tuple[np.ndarray, ...] = ()  # for each view, one for each sample
-    # What seeds a `transform`: the indices, but different for each copy of a sample.
+    # What seeds a `transform`, with the epoch: a number for each sample, and for each copy of one.
+    seed: int = field(default=0, kw_only=True)
     draws: np.ndarray | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
@@ -39,7 +40,7 @@ class Encoded:
         columns = self.tasks[rows], self.indices[rows], self.labels[rows]
         programs = tuple(each[rows] for each in self.programs)
         draws = None if self.draws is None else self.draws[rows]
-        return Encoded(self.epoch, self.buffer, *columns, programs, draws=draws)
+        return Encoded(self.epoch, self.buffer, *columns, programs, seed=self.seed, draws=draws)
 
     def span(self, row: int) -> memoryview:
         """All of one sample's bytes."""

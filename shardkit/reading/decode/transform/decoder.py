@@ -29,14 +29,13 @@ class TransformDecoder(Decoder):
         self,
         spec: BatchSpec,
         function: Callable[[Any], Any],
-        seed: int,
         threads: int,
         timeout: float | None,
     ) -> None:
         self._spec, self.threads = spec, threads
         shapes = [each or (spec.stored.max_height, spec.stored.max_width) for each in spec.shapes]
         options = TransformOptions(
-            function, seed, spec.transform_levels, spec.device is not None, spec.has_views, shapes
+            function, spec.transform_levels, spec.device is not None, spec.has_views, shapes
         )
         self._pool = ProcessPool(options, threads, timeout)
         self._memory = _Memory(spec.largest_batch)

@@ -41,7 +41,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 @dataclass(frozen=True)
 class TransformOptions:
     function: Callable[[Any], Any]
-    seed: int
     levels: Levels  # of the PIL images that it returns
     as_tensors: bool
     has_views: bool
@@ -145,7 +144,7 @@ class _Worker:
         for index, draw, *views in zip(indices, draws, *pictures, strict=True):
             self._note(index)
             try:
-                result = self._call(views, part.epoch, draw)
+                result = self._call(views, part.seed, part.epoch, draw)
                 outline, leaves, values = take_apart(result, options.levels, options.as_tensors)
                 lone = isinstance(outline, Leaf)  # and most likely the one object for all samples
                 header.append(outline if lone else pickle.dumps((outline, leaves)))
@@ -164,10 +163,10 @@ class _Worker:
         self._pool.decode_now(part, outputs)
         return [output.pictures() for output in outputs]
 
-    def _call(self, views: list[np.ndarray], epoch: int, index: int) -> Any:
+    def _call(self, views: list[np.ndarray], seed: int, epoch: int, index: int) -> Any:
         # A key each: all three are Mersenne Twisters, and equal seeds could give equal draws.
         for_python, for_numpy, for_torch = (
-            randomness.key("transform", name, self._options.seed, epoch, index)
+            randomness.key("transform", name, seed, epoch, index)
             for name in ("python", "numpy", "torch")
         )
         random.seed(for_python)
@@ -177,7 +176,7 @@ class _Worker:
         results = [self._transform(_as_image(view)) for view in views]
         # A transform that imported torch just now has drawn from it unseeded.
         if self._notice_torch():
-            return self._call(views, epoch, index)
+            return self._call(views, seed, epoch, index)
         return results if self._options.has_views else results[0]
 
     def _notice_torch(self) -> bool:
