@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from golden import readers
 from packing.support import contents
 from support.pictures import picture
 
@@ -26,6 +27,7 @@ from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Order, Schedule
+from shardkit.plan.state import STATE_VERSION
 from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore
 
@@ -127,6 +129,19 @@ def test_a_stored_state_resumes_with_the_same_samples_and_crops(version):
     assert [batch.indices.tolist() for batch in batches] == stored["indices"]
     pixels = np.concatenate([batch.images for batch in batches]).ravel().astype(int)
     assert np.abs(pixels - list(bytes.fromhex(stored["pixels"]))).max() <= 1
+
+
+@pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
+def test_stored_states_resume_by_the_rules_that_they_began_under(version):
+    for name, stored in json.loads((HERE / f"states-{version}.json").read_text()).items():
+        with readers.reader(name) as first, readers.reader(name) as second:
+            first.load_state_dict(stored["state"])
+            batches = list(first)
+            second.load_state_dict(first.state_dict())
+            batches += second
+        assert [batch.keys for batch in batches] == stored["keys"], name
+        pixels = np.concatenate([batch.images.ravel() for batch in batches]).astype(int)
+        assert np.abs(pixels - list(bytes.fromhex(stored["pixels"]))).max() <= 1
 
 
 def planned_digest(count, shuffle):

@@ -41,11 +41,15 @@ def test_exact_counts_in_step_through_changes_of_setup(case, order, changes, dat
     for left_to_make in range(changes, -1, -1):
         setup = data.draw(roomy_setups(extents))
         ranks = all_ranks(extents, order, setup, selection, members)
+        sure = np.bincount(members.buckets, np.floor(wanted))  # smaller buckets may join others
+        first = position.history[0][0] if position.history else setup
+        large = set(np.flatnonzero(sure >= first.batch_size))
         (left,) = {schedule.steps_left(position) for schedule in ranks}
         steps = data.draw(st.integers(0, max(left - 1, 0))) if left_to_make else left
         unread, sizes = selection.epoch_length - len(seen), []
         for batch in itertools.chain(*(batches(each, position, steps) for each in ranks)):
-            assert len({members.buckets[sample] for sample, _ in batch}) <= 1
+            kinds = {members.buckets[sample] for sample, _ in batch}
+            assert len(kinds & large if order.drop_last else kinds) <= 1
             sizes.append(len(batch))
             seen += batch
         assert len(sizes) == steps * setup.world_size

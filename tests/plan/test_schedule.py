@@ -81,7 +81,7 @@ def test_resuming_gives_the_identical_rest_of_the_run(dataset, order, data):
     for step in range(total):
         assert batches(schedule, position, min(3, total - step)) == unbroken[step : step + 3]
         position = advanced(schedule, position, 1)
-    assert position == Position(2 if total else 0)
+    assert (position.epoch, position.history) == (2 if total else 0, ())
 
 
 @settings(max_examples=300)

@@ -17,7 +17,7 @@ from shardkit import IMAGENET, CenterCrop, Dataset, Reader, ShardkitWarning, Usa
         ("shuffle", True),
         ("world_size", 2),
         ("collate_fn", list),
-        ("dataset", None),
+        ("seed", 3),
     ],
 )
 def test_a_readers_settings_are_fixed(uneven, name, value):

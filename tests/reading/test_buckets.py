@@ -33,7 +33,8 @@ def nearest(number):
 
 def read(data, batch_size=8, **options):
     crop = Buckets(SHAPES, flip=True, random=True)
-    return Reader(data, batch_size, **{"crop": crop, "shuffle": True, "fields": "txt", **options})
+    defaults = {"crop": crop, "shuffle": True, "seed": 0, "fields": "txt"}
+    return Reader(data, batch_size, **defaults | options)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -113,7 +114,7 @@ def test_resuming_on_the_same_and_on_other_ranks(data):
 
 
 def test_drop_last_says_what_it_leaves_out(data):
-    with pytest.warns(ShardkitWarning, match=r"never come.*2 of \(16, 64\)") as warned:
+    with pytest.warns(ShardkitWarning, match="each epoch leaves out") as warned:
         reader = read(data, drop_last=True)
     with reader:
         census = {each["shape"]: each for each in reader.stats()["buckets"]}
@@ -121,8 +122,22 @@ def test_drop_last_says_what_it_leaves_out(data):
     assert len(seen) == 8 * len(reader)
     assert f"leaves out {COUNT - len(seen)} of {COUNT}" in str(warned[0].message)
     for shape, each in census.items():
-        members = {number for number in range(COUNT) if nearest(number) == shape}
+        joined = {shape, (16, 64)} if shape == (24, 40) else {shape}
+        members = {number for number in range(COUNT) if nearest(number) in joined}
         assert (each["samples"], each["left_out"]) == (len(members), len(members - set(seen)))
+
+
+@pytest.mark.filterwarnings("ignore:With drop_last")
+@pytest.mark.parametrize(("batch_size", "world_size"), [(8, 1), (100, 2), (150, 1)])
+def test_with_drop_last_every_picture_can_come(data, batch_size, world_size):
+    seen, options = set(), {"drop_last": True, "world_size": world_size, "fields": ()}
+    for rank in range(world_size):
+        with read(data, batch_size, rank=rank, **options) as reader:
+            for batch in reader.steps(max(len(reader) * 3, 30)):
+                seen.update(batch.indices.tolist())
+                zoom = batch.images.shape[2:] / batch.crop_boxes[:, 2:]
+                assert np.allclose(zoom[:, 0], zoom[:, 1], rtol=0.05)
+    assert len(seen) == COUNT
 
 
 def test_a_transform_gets_batches_of_one_shape(data):

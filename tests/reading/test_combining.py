@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support.pictures import write_dataset
+from support.pictures import picture, write_dataset
 
 from shardkit import (
     CenterCrop,
@@ -36,7 +36,9 @@ def other(tmp_path_factory):
 
 
 def read(dataset, batch_size=7, **options):
-    with Reader(dataset, batch_size, **{"crop": CROP, "threads": 1, **options}) as reader:
+    with Reader(
+        dataset, batch_size, **{"crop": CROP, "threads": 1, "seed": 0, **options}
+    ) as reader:
         return list(reader)
 
 
@@ -46,7 +48,7 @@ def column(batches, name):
 
 def test_keys_and_their_numbers(whole, other):
     some = whole.select([90, 3, 41]) + other
-    keys = ["class3/3.jpg", "class1/41.jpg", "class0/90.jpg", *(each.key for each in other)]
+    keys = ["class0/90.jpg", "class3/3.jpg", "class1/41.jpg", *(each.key for each in other)]
     assert list(some.keys) == keys == some.keys[:] == [some.keys[i] for i in range(-33, 0)]
     assert [some.index_of(key) for key in keys] == list(range(33))
     assert "class4/4.jpg" in whole.keys and "class4/4.jpg" not in some.keys
@@ -146,7 +148,7 @@ def test_what_changes_no_delivery_keeps_the_order_and_the_state(whole):
     same = whole.select(np.ones(103, bool)).weighted(np.ones(103)).with_labels(whole.targets)
     options = {"shuffle": True, "crop": RandomResizedCrop(8), "buffer_bytes": 60_000}
     np.testing.assert_array_equal(*(column(read(d, **options), "images") for d in (whole, same)))
-    assert Reader(same, 4).state_dict() == Reader(whole, 4).state_dict()
+    assert Reader(same, 4, seed=0).state_dict() == Reader(whole, 4, seed=0).state_dict()
 
 
 def test_a_split_is_exact_repeatable_and_stratified(whole):
@@ -155,6 +157,48 @@ def test_a_split_is_exact_repeatable_and_stratified(whole):
     assert set(collections.Counter(val.targets).values()) <= {2, 3}
     assert val.keys == whole.split(0.8, stratify=True)[1].keys
     assert whole.split(0.8)[1].keys != whole.split(0.8, seed=1)[1].keys
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_numbers_keep_their_given_order_through_every_operation(whole, other, shuffle):
+    random, keys = np.random.default_rng(0), np.array([*whole.keys, *other.keys])
+    first, second = random.permutation(103)[:60], random.permutation(90)[:40]
+    chosen = (whole.select(first) + other).select(second).select(slice(None, None, -1))
+    numbers = np.append(first, 103 + np.arange(30))[second][::-1]
+    assert chosen.targets == [(whole + other).targets[number] for number in numbers]
+    dataset = chosen.with_labels(numbers).weighted(numbers % 3).select(numbers % 5 > 0)
+    numbers = numbers[numbers % 5 > 0]
+    assert list(dataset.keys) == [each.key for each in dataset] == keys[numbers].tolist()
+    assert [dataset[i].label for i in range(len(dataset))] == numbers.tolist()
+    batches = read(dataset, shuffle=shuffle)
+    assert np.array_equal(np.bincount(column(batches, "indices"), None, len(numbers)), numbers % 3)
+    assert np.array_equal(column(batches, "labels"), numbers[column(batches, "indices")])
+    assert np.array_equal(column(batches, "keys"), keys[column(batches, "labels")])
+    for part in dataset.split(0.5):
+        assert list(part.keys) == keys[part.targets].tolist()
+
+
+@pytest.mark.parametrize("stratify", [False, True])
+def test_no_sample_changes_sides_when_its_dataset_grows(other, tmp_path, stratify):
+    sides, first = [], 0
+    for count in (200, 1, 1, 1, 1, 1, 1, 1, 93):
+        numbers, first = range(first, first + count), first + count
+        rows = [{"image": picture(4, 4, i), "label": i % 4, "key": str(i)} for i in numbers]
+        pack(rows, tmp_path / "out", append=bool(sides), workers=0)
+        grown = Dataset(tmp_path / "out")
+        both = [each.split(0.8, stratify=stratify) for each in (grown, other + grown)]
+        assert len(both[0][0]) == round(0.8 * first)
+        sides.append([set(part.keys) for parts in both for part in parts])
+    for earlier, later in itertools.pairwise(sides):
+        assert all(old <= new for old, new in zip(earlier, later, strict=True))
+    if stratify:
+        assert np.bincount(both[0][1].targets).tolist() == [15] * 4
+
+
+def test_an_unshuffled_mix_delivers_the_same_samples_in_every_pass(whole, other):
+    blend = mix([whole, other], [0.5, 0.5], samples=20)
+    readers = [Reader(blend, 8, crop=CROP) for _ in range(2)]
+    assert len({tuple(column(list(each), "indices")) for each in readers * 2}) == 1
 
 
 @pytest.mark.parametrize("decoder", ["cpu", "gpu"])

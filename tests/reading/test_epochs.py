@@ -3,12 +3,15 @@
 import itertools
 import json
 import pickle
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.pictures import write_dataset
 
-from shardkit import RandomResizedCrop, Reader, ShardkitError, ShardkitWarning, UsageError
+from shardkit import Dataset, RandomResizedCrop, Reader, ShardkitError, ShardkitWarning, UsageError
 
 
 @pytest.fixture
@@ -41,26 +44,179 @@ def test_the_epoch_advances_with_its_last_batch(make):
     assert [reader.epoch for _ in reader] == [0] * 6 + [1]
     second = contents(itertools.islice(reader, len(reader)))  # never sees StopIteration
     assert reader.epoch == 2
-    reader.set_epoch(1)
-    assert contents(reader) == second != contents(make())
+    other = make()
+    other.set_epoch(1)
+    assert contents(other) == second != contents(make())
 
 
-def test_a_peek_loses_nothing_and_a_new_iterator_ends_the_old(make):
+def test_an_epoch_that_comes_again_has_its_order_and_fresh_draws(make):
+    reader, passes = make(), []
+    for _ in range(3):
+        reader.set_epoch(0)
+        passes.append(contents(reader))
+    for orders, pixels in (zip(*batches, strict=True) for batches in zip(*passes, strict=True)):
+        assert orders[0] == orders[1] == orders[2] and len(set(pixels)) == 3
+
+
+def test_a_look_that_is_kept_changes_neither_epochs_nor_checkpoints(make):
+    reader, plain = make(), make()
+    next(kept := iter(reader))
+    for _ in range(3):
+        for ours, theirs in zip(reader, plain, strict=True):
+            assert contents([ours]) == contents([theirs])
+            assert reader.state_dict() == plain.state_dict()
+    assert len(list(kept)) == 6 and reader.state_dict() == plain.state_dict()
+
+
+def test_looks_at_every_step_leave_the_loop_alone(make):
+    reader, plain = make(), make()
+    for _ in range(2):
+        for ours, theirs in zip(reader, plain, strict=True):
+            next(iter(reader)), next(iter(reader))
+            assert contents([ours]) == contents([theirs])
+
+
+def test_looks_do_not_move_an_iterator_that_a_trainer_made_early(make):
     reader = make()
-    old = iter(reader)
-    next(old)
-    new = iter(reader)
-    assert list(old) == []
-    assert contents(new) == contents(make())
+    early = iter(reader)
+    next(iter(reader)), next(iter(reader))
+    assert contents(early) == contents(make())
 
 
-@pytest.mark.parametrize(("steps", "quiet_passes"), [(3, 1), (1, 2)])
-def test_breaking_early_without_set_epoch_is_warned_of(make, steps, quiet_passes):
-    reader = make()
-    for _ in range(quiet_passes):
+@pytest.mark.parametrize(("lengths", "epoch"), [([1], 0), ([1, 1], 1), ([3], 1), ([2, 1, 2], 2)])
+def test_breaking_off_leads_to_a_new_epoch(make, lengths, epoch):
+    reader, plain = make(), make()
+    for steps in lengths:
         list(itertools.islice(reader, steps))
-    with pytest.warns(ShardkitWarning, match="set_epoch"):
-        iter(reader)
+    plain.set_epoch(epoch)
+    assert contents(reader) == contents(plain)
+
+
+def test_a_prefetcher_that_outlives_the_last_one_takes_over(make):
+    reader, orders = make(), set()
+    for _ in range(3):
+        new = iter(reader)
+        first = next(new)
+        batches = new  # and the old iterator goes only now
+        orders.add(str(contents([first, next(batches), next(batches)])))
+    state = reader.state_dict()
+    assert len(orders) == 3 and state["epoch"] == 2
+    assert contents(resumed(make(), state)) == contents(batches)
+
+
+def test_a_loop_that_was_left_open_is_pointed_out_and_set_epoch_overrules_it(make):
+    reader = make()
+    next(kept := iter(reader)), next(kept)
+    assert contents(reader) != contents(reader)
+    with pytest.warns(ShardkitWarning, match="open iterator in epoch 0"):
+        reader.state_dict()
+    reader.set_epoch(0)
+    assert [b.indices.tolist() for b in reader] == [b.indices.tolist() for b in make()]
+    assert reader.state_dict()["epoch"] == 1
+
+
+def test_iterators_on_two_threads(make):
+    reader = make()
+    next(loop := iter(reader)), next(loop)
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(list, reader)
+        assert contents(loop) == contents(make())[2:]
+    assert sorted(i for batch in beside.result() for i in batch.indices) == list(range(103))
+
+
+def test_steps_go_on_across_epochs_from_the_readers_position(make):
+    reader, plain = make(), make()
+    whole = [batch for _ in range(4) for batch in contents(plain)]
+    assert contents([b for count in (1, 1, 0, 10) for b in reader.steps(count)]) == whole[:12]
+    assert contents(resumed(make(), reader.state_dict()).steps(5)) == whole[12:17]
+    assert contents(reader) == whole[12:14]
+    list(itertools.islice(reader, 2))
+    assert contents(itertools.islice(reader.steps(None), 9)) == whole[16:25]
+
+
+def test_a_loaded_state_ends_a_loop_and_moves_steps(make):
+    reader, whole = make(), contents(make())
+    start = reader.state_dict()
+    assert len([reader.load_state_dict(start) for _ in reader]) == 1
+    seen = []
+    for batch in reader.steps(5):
+        seen.append(batch)
+        if len(seen) == 3:
+            reader.load_state_dict(start)
+    assert contents(seen) == whole[:3] + whole[:2]
+
+
+def test_the_default_seed_follows_torch_and_is_kept_in_the_state(make):
+    import torch
+
+    def first(seed):
+        torch.manual_seed(seed)
+        return contents(make(seed=None).steps(1))
+
+    assert first(1) == first(1) != first(2)
+    reader = make(seed=None)
+    list(reader.steps(3))
+    state = reader.state_dict()
+    for seed in None, state["seed"]:
+        assert contents(resumed(make(seed=seed), state)) == contents(resumed(reader, state))
+    with pytest.raises(UsageError, match="drew a seed"):
+        make(seed=None).set_epoch(1, step=2)
+
+
+def test_without_torch_the_default_seed_follows_numpy(make, monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    seeds = [np.random.seed(each) or make(seed=None).state_dict()["seed"] for each in (1, 1, 2)]
+    assert seeds[0] == seeds[1] != seeds[2]
+
+
+def test_ranks_without_a_seed_take_one_from_the_dataset(uneven):
+    def seeds(dataset):
+        return {Reader(dataset, 4, rank=r, world_size=2).state_dict()["seed"] for r in range(2)}
+
+    whole = Dataset(uneven)
+    assert len(seeds(whole)) == 1 and seeds(whole) != seeds(whole.select(slice(50)))
+
+
+def test_the_dataset_can_be_set_between_epochs(make, uneven):
+    def epoch(reader, number):
+        reader.dataset = Dataset(uneven).weighted(np.arange(103) % (number + 2))
+        return contents(reader)
+
+    reader = make(fields="txt")
+    assert len(epoch(reader, 0)) == len(reader) == 4
+    again = resumed(make(), reader.state_dict())  # whose weights are not known any more
+    assert epoch(again, 1) == (second := epoch(reader, 1))
+    counts = np.bincount([number for numbers, _ in second for number in numbers], minlength=103)
+    assert counts.tolist() == [number % 3 for number in range(103)]
+    for _ in zip(range(2), reader, strict=False):
+        with pytest.raises(UsageError, match="`dataset` can be set between epochs"):
+            reader.dataset = uneven
+    with pytest.raises(UsageError, match="other weights"):
+        make().load_state_dict(reader.state_dict())
+    reader.dataset = uneven
+    assert reader.epoch == 3 and len(list(reader)) == 7
+
+
+def test_an_old_iterator_cannot_go_on_in_another_dataset(make, uneven):
+    reader = make()
+    next(old := iter(reader))
+    reader.set_epoch(1)
+    reader.dataset = Dataset(uneven).select(slice(50))
+    with pytest.raises(UsageError, match="cannot finish its epoch"):
+        next(old)
+
+
+def test_each_repr_is_one_useful_line(make, uneven):
+    reader = make(fields="txt", device="cpu")
+    (batch,) = reader.steps(1)
+    dataset = f"Dataset({str(uneven)!r}, samples=103, classes=10, fields=['jpg', 'cls', 'txt'])"
+    assert repr(reader.dataset) == dataset
+    assert (
+        repr(reader) == f"Reader({dataset}, batch_size=16, shuffle=True, seed=0, epoch=0, step=1)"
+    )
+    assert repr(batch) == (
+        "Batch(images=uint8[16, 3, 8, 8], labels=int64[16], fields={'txt': [bytes, ... 16 in all]})"
+    )
 
 
 def test_breaking_early_with_set_epoch_sees_new_samples(make):
@@ -107,7 +263,7 @@ def test_other_worlds_batches_and_buffers_get_each_remaining_sample_once(make):
     state, seen = make().state_dict(), []
     for world_size, batch_size, buffer_bytes, steps in [
         (3, 4, 150_000, 2),
-        (2, 7, 10**8, 1),
+        (2, 7, 10**8, 2),
         (2, 7, 40_000, 2),
         (5, 3, 150_000, None),
     ]:
@@ -151,6 +307,8 @@ def test_an_epoch_too_small_for_one_step_is_warned_of(make):
     with pytest.warns(ShardkitWarning, match="every epoch is empty"):
         reader = make(200, drop_last=True)
     assert (len(reader), list(reader), reader.epoch) == (0, [], 1)
+    with pytest.raises(UsageError, match="no batches in an epoch"):
+        next(reader.steps(None))
 
 
 def test_unshuffled_data_is_warned_of_unless_the_window_holds_it(make, tmp_path):
@@ -208,7 +366,7 @@ def test_torchs_distributed_checkpoint_holds_a_state_from_mid_epoch(make, tmp_pa
 
 
 def test_going_to_a_step(uneven):
-    with Reader(uneven, 10, shuffle=True) as reader:
+    with Reader(uneven, 10, shuffle=True, seed=0) as reader:
         reader.set_epoch(3)
         whole = [batch.indices.tolist() for batch in reader]
         for step in (4, 0):
