@@ -1,12 +1,21 @@
 """Numbers, names and tables as people write and read them."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
+# Not `007` or a telephone number's `+49`, which would lose something.
+_QUANTITY = re.compile(
+    r"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?|[+-]?(0|[1-9][0-9]*)?\.[0-9]+|[+-]?inf",
+    re.IGNORECASE,
+)
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+EXACT_IN_FLOATS = 2**53
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?"}  # among numbers
 
 
 def fold(text: str) -> str:
@@ -25,6 +34,31 @@ def as_integer(cell: str) -> int | None:
         return None
     number = Decimal(cell.replace(",", "."))
     return int(number) if number == int(number) else None
+
+
+def are_numbers(cells: Iterable[str], decimal_commas: bool = False) -> bool:
+    """Whether a column has numbers, which `as_number` keeps, and else only gaps."""
+    found, commas = False, set[bool]()
+    for cell in cells:
+        if cell.lower() in MISSING:
+            continue
+        if decimal_commas and "," in cell:
+            commas.add(bool(_GROUPED.fullmatch(cell)))
+            cell = cell.replace(",", ".")
+        if not _QUANTITY.fullmatch(cell):
+            return False
+        size, is_scientific = abs(float(cell)), "e" in cell.lower()
+        if cell[-1] not in "fF" and size >= (math.inf if is_scientific else EXACT_IN_FLOATS):
+            return False
+        found = True
+    return found and commas != {True}  # 1,234 may be over a thousand, unless 0,5 stands by it
+
+
+def as_number(cell: str) -> int | float | None:
+    """A cell of a column that `are_numbers` accepts. None for a gap."""
+    if cell.lower() in MISSING:
+        return None
+    return int(cell) if cell.lstrip("-").isdigit() else float(cell.replace(",", "."))
 
 
 def byte_size(size: float) -> str:

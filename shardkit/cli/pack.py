@@ -27,7 +27,8 @@ def pack(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A folder, archive, list, WebDataset, parquet, TFRecord, RecordIO, LMDB or array, "
+            help="A folder, archive, list, WebDataset, parquet, Arrow, TFRecord, RecordIO, LMDB or "
+            "array, "
             "by its path or URL.",
         ),
     ],

@@ -2,16 +2,14 @@
 
 import functools
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError
 from shardkit.format.record import NO_LABEL
-from shardkit.text import as_integer, fold
+from shardkit.text import MISSING, as_integer, fold
 
 _NUMBERS = re.compile(r"[-+(\[]?[0-9.][-+0-9.,;eE%)\]' \xa0\u202f]*")
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 
 
 class ClassTable(list[str]):
@@ -25,6 +23,7 @@ class ClassTable(list[str]):
         given: whether the user gave the list, so that the text "3" may be a place in it.
         first: the number that the list's file, and so the source, gives the label 0.
         as_written: that file's lines with their numbers, which may belong to the names.
+        may_have_title: whether the first name may be a title, which would shift every label.
     """
 
     def __init__(
@@ -35,9 +34,11 @@ class ClassTable(list[str]):
         given: bool = False,
         first: int = 0,
         as_written: Sequence[str] = (),
+        may_have_title: bool = False,
     ) -> None:
         super().__init__(names)
         self.of_boxes, self.given, self.first, self.as_written = of_boxes, given, first, as_written
+        self.may_have_title = may_have_title
 
     @property
     def flag(self) -> str:
@@ -115,9 +116,11 @@ class ClassTable(list[str]):
                 )
         numbers = {name: labels[0] for name, labels in found.items()}
         used = set(numbers.values())
-        if self.given and len(self) - 1 == len(used) > 1 and 0 not in used and " " in self[0]:
-            message = f"{where} has every class but the first, {self[0]!r}. Is that line a title?"
-            warnings.warn(message, ShardkitWarning, stacklevel=2)
+        if self.may_have_title and len(self) - 1 == len(used) > 1 and 0 not in used:
+            raise ShardkitError(
+                f"{where} has every class of {self.flag} but the first, {self[0]!r}, which may be "
+                "a title. Delete that line, or put it in double quotes if it is a class."
+            )
         return numbers
 
     def number_column(
@@ -131,7 +134,7 @@ class ClassTable(list[str]):
                 return table, blank | table.match(filled, where)
         integers = {cell: number for cell in filled if (number := as_integer(cell)) is not None}
         words = [cell for cell in filled if cell not in integers]
-        if integers and all(fold(word) in _MISSING for word in words):
+        if integers and all(fold(word) in MISSING for word in words):
             values = dict.fromkeys(words, NO_LABEL) | integers
             return self, blank | {cell: self.number(value, where) for cell, value in values.items()}
         if not self:

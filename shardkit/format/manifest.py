@@ -21,6 +21,9 @@ from shardkit.storage import Store
 MANIFEST_NAME = "manifest.json"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT_VERSION = 2  # of a dataset that was appended to; any other has 1
+# In `origin`: `txt` and `json` are UTF-8, and a CSV's numbers are numbers. A dataset without it
+# has the source's bytes and a CSV's text, and so do the samples that are appended to it.
+TYPED_FIELDS = "typed_fields"
 _OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack

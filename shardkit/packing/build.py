@@ -27,11 +27,19 @@ from shardkit.format.columns import (
     write_columns,
 )
 from shardkit.format.index import INDEX_NAME, Index
-from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, name_after
+from shardkit.format.manifest import (
+    SKIPPED_NAME,
+    TYPED_FIELDS,
+    Earlier,
+    Manifest,
+    Shard,
+    name_after,
+)
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.destination import Destination
+from shardkit.packing.fields import check_field_names
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
@@ -97,7 +105,7 @@ class Build:
         self.store = context.dest.folder.child(origin["split"])
         self.labels = Relabelling(source, base, splits, self.store.location)
         self.settings = ResizeSettings(
-            self._options, context.opened.landmark, restart_mcus_of(origin)
+            self._options, context.opened.landmark, restart_mcus_of(origin), TYPED_FIELDS in origin
         )
         self._index = Index(self.store, base) if base else None
         self._keys = KeyTable(self._index) if self._index else None
@@ -163,6 +171,7 @@ class Build:
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
         images, fields = split_fields(base.fields, base.origin) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
+        check_field_names({*fields, *notes.fields})
         schema = Schema(sorted({*fields, *notes.fields}), labelled, labels, box_labels)
         old, earlier = list(base.shards) if base else [], list[Earlier]()
         if base:

@@ -15,6 +15,7 @@ from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     Manifest,
     NoDataset,
     name_after,
@@ -47,6 +48,7 @@ _DATASET_NAMES = {
     MANIFEST_NAME,
     *_TABLE_NAMES,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     shard_name(0),
     companions.OPEN_CLIP_NAME,
     companions.WIDS_NAME,
@@ -372,6 +374,11 @@ class Target:
     dest: Destination
     manifests: dict[str, Manifest]  # by split
     named_split: str = ""  # if DEST was given as DEST/train
+
+    @property
+    def has_typed_fields(self) -> bool:
+        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
+        return TYPED_FIELDS in manifest.origin
 
     @classmethod
     def find(

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError, warn
 from shardkit.format.index import Index
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
@@ -98,7 +98,7 @@ def run_job(
     started = time.monotonic()
 
     def open_job(pool: WorkerPool) -> _PackJob:
-        opened = OpenSource(source, dest, options, storage)
+        opened = OpenSource(source, dest, options, storage, not target or target.has_typed_fields)
         if not (pool.is_parallel or options.dry_run) and _is_worth_ray(opened.detected):
             pool = pool_for(options, usable_cores())
         root = target.dest if target else dest
@@ -135,8 +135,9 @@ class _PackJob:
         self.context, self._target = context, target
         self._dest, self._options, opened = context.dest, context.options, context.opened
         self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
+        typed = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
         self._origins = {
-            split: origin_of(split, source, opened.kind, self._options)
+            split: origin_of(split, source, opened.kind, self._options) | typed
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split

@@ -10,7 +10,7 @@ from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination
-from shardkit.packing.options import PackOptions
+from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
 from shardkit.sources.base import SourceOptions
@@ -37,9 +37,14 @@ class OpenSource:
     """Making one lists the source."""
 
     def __init__(
-        self, source: AnySource, dest: Destination, options: PackOptions, storage: StorageOptions
+        self,
+        source: AnySource,
+        dest: Destination,
+        options: PackOptions,
+        storage: StorageOptions,
+        typed_cells: bool,
     ) -> None:
-        self.options = _source_options(options, dest)
+        self.options = _source_options(options, dest, typed_cells)
         self.title = title_of(source)
         self.landmark = Path(os.sep)  # a path that every worker must see
         if not isinstance(source, str | os.PathLike):
@@ -84,10 +89,10 @@ class OpenSource:
             warn("--drawn-on has no effect, as there are no masks or boxes.")
 
 
-def _source_options(options: PackOptions, dest: Destination) -> SourceOptions:
-    shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() - {"exclude"}}
+def _source_options(options: PackOptions, dest: Destination, typed_cells: bool) -> SourceOptions:
+    shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() & OPTIONS}
     exclude = os.path.realpath(dest.location) if dest.path else dest.location
-    return SourceOptions(exclude=exclude, **shared)
+    return SourceOptions(exclude=exclude, typed_cells=typed_cells, **shared)
 
 
 def _landmark(source: str, dest: Destination) -> Path:

@@ -124,7 +124,7 @@ OPTIONS: dict[str, Option[Any, Any]] = {
 _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
-_NOTED_IF_GIVEN = ("drawn_on",)
+_NOTED_IF_GIVEN = ("drawn_on", "split_column")
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 
 

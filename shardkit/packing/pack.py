@@ -79,7 +79,8 @@ def pack(
         print(result.samples, result.skipped)
 
     Args:
-        source: A folder, archive, list, WebDataset, parquet, TFRecord, RecordIO, LMDB or array.
+        source: A folder, archive, list, WebDataset, parquet, Arrow, TFRecord, RecordIO, LMDB or
+            array.
             It may be a URL. Or samples, as docs/python.md describes: an iterable of dicts with an
             "image", a Hugging Face or torch dataset, or a `Dataset`, which keeps its bytes unless
             a `size` or a `format` is given. A pack of samples cannot carry on.

@@ -16,6 +16,7 @@ from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.annotate import annotate
+from shardkit.packing.fields import check_field_names, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
@@ -74,6 +75,7 @@ class ResizeSettings:
     options: PackOptions  # the dataset's own, with its format
     landmark: Path  # of the source: every worker must be able to see it
     restart_mcus: int | None
+    typed_fields: bool = True
 
 
 def resize(
@@ -242,7 +244,10 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
         for name, data in item.fields.items()
     } | moved
+    if settings.typed_fields:
+        fields |= text_as_utf8(fields, settings.options.encoding, item.title or item.name)
     notes.fields.update(fields)
+    check_field_names(notes.fields)
     notes.extensions.add(image.extension)
     return PackedSample(item.name, item.label, image, fields)
 

@@ -12,11 +12,13 @@ import numpy as np
 
 from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_columns, write_columns
+from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.progress import Progress
 from shardkit.reading.composition import Component, Composition
 from shardkit.storage import LocalStore
+from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number
 
-_EXACT_IN_FLOATS = 2**53
+_KINDS_WITH_TABLES = ("list", "folder", "archive", "classes", "flat")
 
 
 def read_column(source: Composition, name: str) -> np.ndarray:
@@ -69,14 +71,31 @@ def _read(component: Component, name: str) -> tuple[set[str], list[np.ndarray]]:
 
 
 def _pieces(component: Component, file: ColumnFile, name: str) -> tuple[set[str], list[np.ndarray]]:
+    as_text = _has_numbers_as_text(component.index.manifest, file, name)
+
     def shards() -> Iterator[np.ndarray]:
         runs = component.index.by_shard(0, component.index.samples)
         for shard, (_, start, stop) in enumerate(runs):
             if len(rows := component.chosen_within(start, stop) - start):
                 values = file.values(shard, name)
-                yield _array([values[row] for row in rows.tolist()], final=False)
+                chosen = [values[row] for row in rows.tolist()]
+                yield _array([as_number(v or "") for v in chosen] if as_text else chosen, False)
 
     return file.names, list(shards())
+
+
+def _has_numbers_as_text(manifest: Manifest, file: ColumnFile, name: str) -> bool:
+    """Without TYPED_FIELDS, all of a CSV's cells are strings. The whole column decides."""
+    options = manifest.origin.get("options")
+    kind = options.get("kind") if isinstance(options, dict) else None
+    if TYPED_FIELDS in manifest.origin or kind not in _KINDS_WITH_TABLES:
+        return False
+    values = (v for shard in range(len(manifest.shards)) for v in file.values(shard, name))
+    # A value that is no string shows that the source had types of its own, as JSON does.
+    first = (value for column in file.names for value in file.values(0, column))
+    return are_numbers(v if isinstance(v, str) else "x" for v in values if v is not None) and all(
+        isinstance(value, str | None) for value in first
+    )
 
 
 def _array(values: list[Any], final: bool) -> np.ndarray:
@@ -88,7 +107,7 @@ def _array(values: list[Any], final: bool) -> np.ndarray:
     elif (
         final
         and kinds <= {int, float, type(None)}
-        and all(abs(value) <= _EXACT_IN_FLOATS for value in values if type(value) is int)
+        and all(abs(value) <= EXACT_IN_FLOATS for value in values if type(value) is int)
     ):
         return np.array(values, np.float64)
     return np.fromiter(values, object, len(values))

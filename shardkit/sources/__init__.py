@@ -10,8 +10,9 @@
     volumes/     listing and reading folders, buckets, tars and zips
 
 The kinds share `files` (a file a sample), `containers` (many samples a file), `tables`,
-`label_files`, `class_lists`, `packed`, `names` and `text`. `finder` finds a list's files, and
-`tf_examples` parses TFRecord. `cells` and `spool` keep a large source's listing small.
+`label_files`, `class_lists`, `packed`, `names` and `text`. `finder` finds a list's files,
+`dataset_cards` reads a README's splits, `tf_examples` TFRecord and `arrow_files` parquet and Arrow.
+`cells` and `spool` keep a large source's listing small.
 """
 
 from shardkit.sources.detect import open_source

@@ -57,8 +57,11 @@ class InputOptions:
     label_column: TextOption = TextOption(
         "NAME", "The column, array, member or JSON key with the label, or none.", "detected"
     )
+    split_column: TextOption = TextOption(
+        "NAME", "The column whose values are the splits, or none to pack all together.", "detected"
+    )
     encoding: EncodingOption = EncodingOption(
-        "NAME", "The encoding of lists, class lists and labels, such as cp1251.", "Unicode"
+        "NAME", "The encoding of lists, captions and class names, such as cp1251.", "Unicode"
     )
 
 
@@ -94,6 +97,7 @@ class SourceOptions(AnnotationOptions, InputOptions):
     """All that decides how a source is read."""
 
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
+    typed_cells: bool = True  # whether a CSV's columns of numbers are stored as numbers
 
 
 @dataclass(frozen=True, slots=True)

@@ -120,7 +120,8 @@ def _parse(text: Text) -> ClassTable:
         _check_first_row(rows, set_apart, f"{text.title}, line {filled[0] + 1}")
     if len(rows) > 2 and (numbered := _numbered(rows[1:], text.title)) and not numbered.first:
         return numbered
-    return ClassTable(_by_wordnet_id([_unquote(row) for row in rows]))
+    names = _by_wordnet_id([_unquote(row) for row in rows])
+    return ClassTable(names, may_have_title=" " in names[0] and not _QUOTED.fullmatch(rows[0]))
 
 
 def _check_first_row(rows: Sequence[str], set_apart: bool, where: str) -> None:

@@ -4,7 +4,7 @@ import importlib
 import io
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -13,17 +13,19 @@ import numpy as np
 from PIL import Image
 
 from shardkit.errors import ShardkitError
+from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.sources import names
 from shardkit.sources.base import Item, Part, Skip, Source, digest, fingerprint_of, stamp_of
+from shardkit.sources.dataset_cards import declared_splits
 from shardkit.sources.files import FileSample, read_samples
+from shardkit.sources.kinds import Found
+from shardkit.sources.rules import splits
 from shardkit.sources.volumes import Member, Tree, prefetch_range
 from shardkit.sources.volumes.folder import path_of
 from shardkit.sources.volumes.tar import TarVolume
 
 ROW_BITS = 40  # a sample's number is its file's number, then this many bits for its place there
 
-# train-00000-of-00004, or TFDS's cifar10-train.tfrecord-00000-of-00004
-_HUB_SHARD = re.compile(r"(?:\w+-(?=\w+\.tfrecord-))?([A-Za-z]\w*)(?:\.tfrecord)?-\d{5}-of-\d{5}")
 _IMAGES = {
     "jpg": rb"\xff\xd8\xff",
     "png": rb"\x89PNG",
@@ -35,34 +37,38 @@ _IMAGES = {
 }
 
 
-def open_splits(
-    files: Sequence[Member], open_split: Callable[[list[Member]], Source]
-) -> dict[str, Source]:
-    """One source, or one for each split if the files' names tell of several.
+def open_splits(found: Found, open_split: Callable[[list[Member]], Source]) -> dict[str, Source]:
+    """One source, or one for each split if the files' names or a README tell of several.
 
     It adds the files to each one's fingerprint and stamp, so `open_split` may leave those empty.
     """
-    groups: dict[str | None, list[Member]] = {}
-    for file in files:
-        hub = _HUB_SHARD.match(names.base_name(file.name))
-        split = names.SPLITS.get(hub[1].lower(), hub[1]) if hub else names.split_in(file.name)
-        groups.setdefault(split, []).append(file)
-    if not any(split in names.SPLITS for split in groups) or len(groups) == 1:
-        groups = {"": list(files)}
-    elif None in groups:
-        other = next(group[0] for split, group in groups.items() if split)
-        raise ShardkitError(
-            f"{path_of(groups[None][0])} is not named for a split, as {other.name} is. Pack the "
-            "files that belong together by a quoted pattern, such as 'train-*'."
-        )
+    groups = _by_split(found)
     sources = {}
-    for split in names.split_order(str(split) for split in groups):
+    for split in names.split_order(groups):
         source = sources[split] = open_split(groups[split])
         paths = [path_of(file) for file in groups[split]]
         listed = map(attrgetter("name"), groups[split])
         source.fingerprint = digest([source.fingerprint, *listed, fingerprint_of(paths)])
         source.stamp = stamp_of(paths)
     return sources
+
+
+def _by_split(found: Found) -> dict[str, list[Member]]:
+    files, listed = found.files, [file.name for file in found.files]
+    # Packed datasets in one folder are there to be joined.
+    packed = any(names.base_name(name) == MANIFEST_NAME for name in found.tree.members.names())
+    if found.is_folder:
+        splits.check_complete(listed, found.location)
+    spelled = (
+        found.splits
+        or declared_splits(files, found.tree)
+        or splits.of_files(listed, found.location, apart=found.is_folder and not packed)
+    )
+    folders = splits.folder_names(set(spelled), lambda name: names.SPLITS.get(name.lower()))
+    groups: dict[str, list[Member]] = {}
+    for file, split in zip(files, spelled, strict=True):
+        groups.setdefault(folders[split] if len(folders) > 1 else "", []).append(file)
+    return groups
 
 
 def wrap_pixels(pixels: np.ndarray) -> bytes:

@@ -44,7 +44,7 @@ def open_source(
         listed = _list(url, options.exclude, storage_options)
         kind, files = _kind_and_files(listed, location, options)
         tree = listed if isinstance(listed, Tree) else Tree(Members(files))
-        found = Found(location, files, tree, classes, box_classes)
+        found = Found(location, files, tree, classes, box_classes, isinstance(listed, Tree))
         if kind == "folder":
             return _open(kind, found, options)
         return _open_files(kind, found, options)
@@ -117,7 +117,7 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
     by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")
-    if options.masks and not by_name and kind != "parquet":
+    if options.masks and not by_name and kind not in ("parquet", "arrow"):
         detected = take_masks(detected, options.masks, location)
     return dataclasses.replace(detected, files={**detected.files, **files})
 

@@ -14,10 +14,11 @@ from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.containers import require
 from shardkit.sources.rules import rows
 from shardkit.sources.rules.columns import Exists
+from shardkit.sources.rules.folders import listed_split
 from shardkit.sources.rules.rows import Images, RowKey
 from shardkit.sources.spool import Spool, SpooledFields
 from shardkit.sources.tables import read_table
-from shardkit.sources.text import Text
+from shardkit.sources.text import Text, trim
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.nested import archive_at
@@ -42,10 +43,11 @@ class LabelFile:
     captions_from: str = ""
     skips: list[Skip] = field(default_factory=list)  # of rows that can name no file
     members: list[Member] = field(default_factory=list)  # the source's files that it was read from
+    named_for: str | None = None  # the split in its name
 
     def rows_of(self, splits: Mapping[str, Images], location: str) -> dict[str, list]:
         """Each image's key in `labels`, or None."""
-        return rows.match(self.labels, splits, self.title, location)
+        return rows.match(self.labels, splits, self.title, location, self.named_for)
 
     def unmatched(self, matched: Iterable[RowKey | None]) -> list[Skip]:
         reason = f"{names.base_name(self.title)} lists it, but there is no such image"
@@ -58,6 +60,7 @@ class _Metadata(LabelFile):
 
     def rows_of(self, splits: Mapping[str, Images], location: str) -> dict[str, list]:
         by_path = {key[1]: key for key in self.labels}
+        rows.refuse_two_splits(self.labels, list(by_path.values()), self.title)
         return {split: [*map(by_path.get, images)] for split, (_, images) in splits.items()}
 
 
@@ -94,6 +97,22 @@ def read_metadata(
             joined.labels |= file.labels
             joined.fields |= file.fields
             joined.members.append(member)
+    return joined
+
+
+def read_split_lists(
+    tree: Tree, lists: Members, location: str, options: SourceOptions
+) -> LabelFile | None:
+    """train.txt and test.txt as one table with a split column, if they only list images."""
+    joined, exists = LabelFile(f"{location}/{lists[0].name}", {}, members=list(lists)), _among(tree)
+    for member in lists:
+        if not (split := listed_split(member.name)):
+            return None
+        lines = _text(member, location, options.encoding).checked().lines()
+        paths = [path.replace("\\", "/").removeprefix("./") for path in map(trim, lines) if path]
+        if not all(map(exists, paths)):
+            return None
+        joined.labels |= {(split, path): None for path in paths}
     return joined
 
 
@@ -162,6 +181,8 @@ def _table(
     """Paths start at `folder`. Beside labels, further columns are kept only with `keep_all`."""
     table = read_table(text, options, exists)
     file = LabelFile(text.title, {})
+    if options.split_column != "none":
+        file.named_for = names.split_in(names.base_name(text.title))
     file.labels_from, file.captions_from = table.labels_from, table.captions_from
     spool = Spool()
     # Joined at the end, as joining each in turn would spool a long caption over and over.

@@ -22,7 +22,9 @@ SPLITS = {
 # What may stand beside a split's name in a folder's: training_set, TestImages, val2017.
 _FILLER = r"(?:[\W_\d]|set|data|images?|imgs?|split|files)*"
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|data|images?)*(?![a-z])")
-_SPLIT_FOLDER = re.compile(rf"{_FILLER}({'|'.join(SPLITS)}|trainval|dev|eval|evaluation){_FILLER}")
+_ANY_SPLIT = "|".join([*SPLITS, "trainval", "dev", "eval", "evaluation", "holdout"])
+_ANY_SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?:set|data|images?)*(?![a-z])")
+_SPLIT_FOLDER = re.compile(rf"{_FILLER}({_ANY_SPLIT}){_FILLER}")
 WORDNET_ID = re.compile(r"n\d{8}")
 
 # A class's tar stands in a tree as one member, `CLASS/` and this, and is listed only when it is
@@ -80,6 +82,12 @@ def split_in(path: str) -> str | None:
     return SPLITS[words[-1]] if words else None
 
 
+def any_split_in(name: str) -> str | None:
+    """As `split_in`, or else one of the rarer splits, such as dev."""
+    rare = _ANY_SPLIT_WORD.findall(name.lower())
+    return split_in(name) or (rare[-1] if rare else None)
+
+
 def without_split(name: str) -> str:
     return _SPLIT_WORD.sub("", name.lower())
 
@@ -91,7 +99,8 @@ def split_named(folder: str) -> str | None:
 
 
 def split_order(splits: Iterable[str]) -> list[str]:
-    return sorted(splits, key=lambda split: (split != "train", split != "val", split))
+    """The first gives the others its classes."""
+    return sorted(splits, key=lambda s: (s != "train", split_in(s) != "train", s != "val", s))
 
 
 def folder_order(name: str) -> str:

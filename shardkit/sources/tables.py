@@ -14,15 +14,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources.base import SourceOptions
 from shardkit.sources.cells import Cells
-from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image, split_named
+from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image
 from shardkit.sources.rules import columns
 from shardkit.sources.rules.columns import Exists, Roles
+from shardkit.sources.rules.splits import CellSplits
 from shardkit.sources.text import Text, is_remark, trim
-from shardkit.text import fold
+from shardkit.text import are_numbers, as_number, fold
 
 _Record = tuple[int, dict[str, Any]]  # a line's number, and its values by column
 _Line = tuple[int, list[str]]
@@ -86,10 +87,14 @@ def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool =
     roles = columns.assign(
         table, reader.headed, text.title, options, lambda cell: exists(_path(cell))
     )
-    if roles.split and not _makes_splits(roles.split, table, reader.records, text.title):
-        roles = roles._replace(split=None)
+    asked = bool(options.split_column)
+    splits = CellSplits(roles.split, list(table[roles.split]), asked) if roles.split else None
+    records = reader.records()
+    if options.typed_cells and isinstance(reader, _Delimited):
+        others = {column: table[column] for column in table if column not in roles}
+        records = _with_numbers(records, others, reader.has_decimal_commas)
     return Table(
-        reader.form, text.title, roles, _rows(reader.records(), text.title, roles, mask), mask
+        reader.form, text.title, roles, _rows(records, text.title, roles, splits, mask), mask
     )
 
 
@@ -103,41 +108,35 @@ def _mask_column(names: list[str], asked: str | None, title: str) -> str | None:
         raise
 
 
-def _makes_splits(
-    column: str, table: Mapping[str, Cells], records: Callable[[], Iterator[_Record]], title: str
-) -> bool:
-    """Past the first rows, any name may be a split's."""
-    if all(split_named(cell) for cell in table[column]) and table[column].total() == max(
-        cells.total() for cells in table.values()
-    ):
-        return True
-    head = [(line, _cell(row.get(column))) for line, row in itertools.islice(records(), _HEAD_ROWS)]
-    odd = [(line, cell) for line, cell in head if not split_named(cell)]
-    if odd and (column == "split" or any(map(split_named, table[column]))):
-        warn(
-            f"{title}, line {odd[0][0]}: {odd[0][1]!r} is not train, val or test, so the column "
-            f"{column!r} makes no splits and all rows are packed together. Correct it to split."
-        )
-    return not odd
+def _with_numbers(
+    records: Iterable[_Record], table: Mapping[str, Cells], decimal_commas: bool
+) -> Iterator[_Record]:
+    """A column is numbers as a whole, or else text."""
+    numeric = [name for name, cells in table.items() if are_numbers(cells, decimal_commas)]
+    for line, values in records:
+        yield line, values | {column: as_number(values[column]) for column in numeric}
 
 
-def _rows(records: Iterable[_Record], title: str, roles: Roles, mask: str | None) -> Iterator[Row]:
+def _rows(
+    records: Iterable[_Record],
+    title: str,
+    roles: Roles,
+    splits: CellSplits | None,
+    mask: str | None,
+) -> Iterator[Row]:
     image, label, caption, split = roles
     first_word = columns.simplify(label or "") == "predictionstring"  # Kaggle's boxes follow
-    splits: dict[str, str] = {"": ""} if not split else {}
     for line, values in records:
         path = _path(_cell(values.pop(image, None)))
         cell = unicodedata.normalize("NFC", _cell(values.pop(label, None))) if label else None
-        part = _cell(values.pop(split, None)).lower() if split else ""
-        if part not in splits:
-            splits[part] = split_named(part) or part
-            if not re.fullmatch(r"\w[\w-]{0,63}", splits[part]):
-                raise ShardkitError(
-                    f"{title}, line {line}: {part!r} cannot name a split. Correct it."
-                )
+        part = (
+            splits.of(_cell(values.pop(split or "", None)), f"{title}, line {line}")
+            if splits
+            else ""
+        )
         cell = cell.partition(" ")[0] if cell and first_word else cell
         mask_path = _path(_cell(values.pop(mask, None))) if mask else ""
-        yield Row(line, path, cell, splits[part], as_fields(values, caption), mask_path)
+        yield Row(line, path, cell, part, as_fields(values, caption), mask_path)
 
 
 def _cell(value: Any) -> str:
@@ -159,7 +158,7 @@ def as_fields(values: Mapping[str, Any], caption: str | None) -> dict[str, bytes
     """A row's remaining columns: the caption as `txt`, and the others together as `json`."""
     fields, others = {}, dict(values)
     if caption and isinstance(others.get(caption), str | None):
-        fields["txt"] = (others.pop(caption, None) or "").encode(errors="replace")
+        fields["txt"] = (others.pop(caption, None) or "").encode(errors="surrogatepass")
     if others:
         fields["json"] = json.dumps(others, sort_keys=True, default=str).encode()
     return fields
@@ -216,7 +215,7 @@ class _Delimited:
         width = max((len(cells) for line, cells in head if line >= self._first), default=0)
         self._names = self._header or [str(number + 1) for number in range(width)]
         self.form = {"\t": "TSV", " ": "plain"}.get(self._separator, "CSV")
-        self.headed = bool(header)
+        self.headed, self.has_decimal_commas = bool(header), self._separator == ";"
         if twice := [name for name, count in Counter(self._header).items() if name and count > 1]:
             raise ShardkitError(f"{text.title} has two columns named {twice[0]!r}. Rename one.")
 
@@ -280,10 +279,15 @@ class _Delimited:
 
     def _swallows_rows(self, row: list[str]) -> bool:
         """Whether a value of several lines runs to the file's end, or holds rows of the table."""
-        for line in (line for cell in row for line in cell.split("\n")[1:]):
+        lines = [line for cell in row for line in cell.split("\n")[1:]]
+        if not lines or _END in lines:
+            return bool(lines)
+        # A row names a file that exists, in the column where this one does.
+        places = [place for place, cell in enumerate(row) if self._exists(trim(cell))]
+        for line in lines:
             pieces = [trim(piece).strip('"') for piece in line.split(self._separator)]
-            whole = len(pieces) >= len(row) > 1
-            if line == _END or any(is_image(p) or (whole and self._exists(p)) for p in pieces):
+            paths = (piece for place, piece in enumerate(pieces) if not places or place in places)
+            if (len(pieces) > 1 or not places) and any(map(self._exists, paths)):
                 return True
         return False
 
@@ -323,7 +327,7 @@ class _Delimited:
         rows = [cells for line in lines for _, cells in self._split([line], separator)]
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         even = max(widths.values(), default=0)
-        images = sum(any(map(is_image, cells)) for cells in rows)
+        images = sum(any(map(is_image, cells)) or any(map(self._exists, cells)) for cells in rows)
         if not even:  # one column: only the plain form leaves commas in names alone
             return images, 0, separator == " "
         named = any(columns.has_known_name(cells, options) for cells in rows[:20] if len(cells) > 1)

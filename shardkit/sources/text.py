@@ -18,6 +18,10 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
 _INVISIBLE = " \t\r\n\x1a\xa0\u200b\u200e\u200f\u202f\u3000\ufeff"
+NAME_THE_ENCODING = (
+    "name its encoding with --encoding, such as cp1252 (Western), cp1251 (Cyrillic), gbk or "
+    "shift_jis."
+)
 _HEAD = 4096
 _STEP = 1 << 20
 
@@ -61,8 +65,7 @@ class Text:
         except UnicodeError:
             raise ShardkitError(
                 f"{self.title}, line {self._first_bad_line()}: this is not {self._encoding} text. "
-                "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 (Western), "
-                "cp1251 (Cyrillic), gbk or shift_jis."
+                f"Save it as UTF-8, or {NAME_THE_ENCODING}"
             ) from None
         return self
 
@@ -115,6 +118,16 @@ def _reading(title: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise ShardkitError(f"Cannot read {title}: {error.strerror}. Check the path.") from None
+
+
+def decoded(data: bytes, encoding: str | None, what: str) -> str:
+    """A caption or a name. `encoding` is for what is not Unicode, as a source may have both."""
+    for name in filter(None, (json.detect_encoding(data), encoding)):
+        with contextlib.suppress(UnicodeError):
+            return data.decode(name)
+    raise ShardkitError(
+        f"{what} is not {encoding or 'Unicode'} text. Convert it to UTF-8, or {NAME_THE_ENCODING}"
+    )
 
 
 def trim(text: str) -> str:

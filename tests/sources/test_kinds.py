@@ -33,7 +33,7 @@ def open_files(found, options):
     def open_split(files):
         return Source([HexPart(path_of(f), n, f.size) for n, f in enumerate(files)], "")
 
-    return Detected("hex", "an image a line", open_splits(found.files, open_split))
+    return Detected("hex", "an image a line", open_splits(found, open_split))
 """
 
 

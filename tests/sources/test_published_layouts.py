@@ -24,8 +24,12 @@ def test_food_101(tmp_path):
     write_files(
         tmp_path, files | {"meta/train.txt": "soup/3\n", "meta/test.txt": "pie/1\nsoup/2\n"}
     )
-    with pytest.warns(ShardkitWarning, match=r"meta/test\.txt \(and 1 more\) .* --labels"):
-        assert read(tmp_path).classes == ["pie", "soup"]
+    with no_warnings():
+        splits = read_splits(tmp_path)
+    assert {name: class_names(each) for name, each in splits.items()} == {
+        "train": {"soup/3.jpg": "soup"},
+        "test": {"pie/1.jpg": "pie", "soup/2.jpg": "soup"},
+    }
     for source in (tmp_path, tmp_path / "images"):
         with no_warnings():
             assert read(source, labels=tmp_path / "meta/train.txt").labels == [("soup/3.jpg", 1)]
@@ -41,8 +45,10 @@ def test_cub_200(tmp_path):
         "train_test_split.txt": "1 0\n2 1\n3 1\n",
     }
     write_files(tmp_path, images(*(f"images/{name}" for name in birds)) | tables)
+    with pytest.raises(ShardkitError, match=r"train_test_split\.txt.*--split-column none"):
+        read(tmp_path)
     with pytest.warns(ShardkitWarning, match="train_test_split.txt"):
-        assert labels(read(tmp_path)) == [0, 0, 1]
+        assert labels(read(tmp_path, split_column="none")) == [0, 0, 1]
     found = read(tmp_path, labels=tmp_path / "images.txt", classes=tmp_path / "classes.txt")
     assert (labels(found), found.classes) == ([0, 0, 1], ["001.Gull", "002.Tern"])
 
@@ -55,7 +61,7 @@ def test_places_365(tmp_path):
     }
     data = write_files(tmp_path / "data_256", images(*scenes))
     write_files(tmp_path, tables)
-    with pytest.warns(ShardkitWarning, match="by their first letter.*--labels"):
+    with pytest.raises(ShardkitError, match=r"by their first letter.*--labels"):
         read(data)
     with no_warnings():
         found = read(
@@ -85,8 +91,9 @@ def test_oxford_pets(tmp_path):
     write_files(tmp_path, files | {"annotations/trainval.txt": rows})
     with pytest.raises(ShardkitError, match="its images in 'images'"):
         read(tmp_path)
-    with pytest.warns(ShardkitWarning, match="--label-column: 2, 3, 4"):
-        found = read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt")
+    with pytest.raises(ShardkitError, match="--label-column: 2, 3, 4"):
+        read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt")
+    found = read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt", label_column=2)
     assert (labels(found), found.left_out) == ([1, 1, 3, 2], ["beagle_1.jpg"])
 
 

@@ -53,7 +53,7 @@ class FileAnnotations:
         self._boxes: Place | None = None
         if options.masks:
             self._masks = _mask_place(
-                find_place(options.masks, "--masks", tree, options.exclude), tree
+                find_place(options.masks, "--masks", tree, options.exclude, options.encoding), tree
             )
             self.tree = without(self.tree, self._masks.files)
         if path := options.boxes:
@@ -62,7 +62,9 @@ class FileAnnotations:
                     path, options.encoding, of_boxes=True
                 )
                 path = os.path.dirname(path) or "."
-            self._boxes = place = find_place(path, "--boxes", tree, options.exclude)
+            self._boxes = place = find_place(
+                path, "--boxes", tree, options.exclude, options.encoding
+            )
             used = (m for m in place.files if names.extension(m.name) in boxes.EXTENSIONS)
             self.tree = without(self.tree, used)
 
@@ -220,7 +222,10 @@ def _holds_boxes(path: str, options: SourceOptions, tree: Tree) -> bool:
     if "devkit" in names.base_name(path.rstrip("/")).lower():
         return False
     try:
-        files = [file.name for file in find_place(path, "--labels", tree, options.exclude).files]
+        files = [
+            file.name
+            for file in find_place(path, "--labels", tree, options.exclude, options.encoding).files
+        ]
     except UsageError:
         return False
     if len(files) == 1 and files[0].endswith(names.base_name(path)):  # a table, inside the source

@@ -25,13 +25,15 @@ def is_on_disk(path: str) -> bool:
     return os.path.exists(path) or next(glob.iglob(path, recursive=True), None) is not None
 
 
-def find_place(path: str, flag: str, source: Tree, exclude: str | None) -> Place:
+def find_place(
+    path: str, flag: str, source: Tree, exclude: str | None, encoding: str | None
+) -> Place:
     """A folder, an archive, a file or a pattern. If it is not on the disk, it is in the source."""
     if os.path.isdir(path):
         files = list(list_folder(path, exclude).members)
         return Place(path, files, _files_above(path))
     if os.path.isfile(path) and names.is_archive(path):
-        files = list(list_archive(file_member(path)).members)
+        files = list(list_archive(file_member(path), encoding).members)
         return Place(path, files, [file for file in files if file.name.count("/") < 2])
     if os.path.isfile(path):
         return Place(path, [file_member(path)], _files_above(os.path.dirname(path)))

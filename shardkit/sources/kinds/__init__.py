@@ -28,6 +28,8 @@ class Found:
     tree: Tree  # these, and whatever lies beside them
     classes: ClassTable  # from `--classes`, or empty
     box_classes: ClassTable
+    is_folder: bool = False  # and not a file or a pattern, by which the user chose the files
+    splits: Sequence[str] = ()  # of each file, if its kind knows better than its name
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ KINDS = {
     "list": Kind("file_list"),
     "webdataset": Kind("webdataset", remote=True),
     "parquet": Kind("parquet", (".parquet", ".parq"), b"PAR1", remote=True),
+    "arrow": Kind("arrow", (".arrow",), b"ARROW1\0\0"),
     "recordio": Kind("recordio", (".rec",), b"\x0a\x23\xd7\xce"),
     "lmdb": Kind("lmdb", (".mdb", ".lmdb"), b".{16}\xde\xc0\xef\xbe"),
     "lmdb-rgb": Kind("lmdb"),

@@ -23,9 +23,9 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     if may_be_shards and _are_shards(files, options):
         return webdataset.open_files(found, options)
     if len(files) > 1:
-        tree, holder = join_archives(found.tree, files), "archives"
+        tree, holder = join_archives(found.tree, files, options.encoding), "archives"
     else:
-        tree = list_archive(files[0])
+        tree = list_archive(files[0], options.encoding)
         holder = "a zip archive" if names.extension(files[0].name) == "zip" else "an archive"
     # The whole listing shows labels that the first files did not.
     outermost = (not getattr(member.volume, "offset", 0) for member in tree.members)

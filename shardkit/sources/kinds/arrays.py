@@ -40,6 +40,7 @@ from shardkit.sources.base import (
 from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules.columns import are_ids
+from shardkit.sources.text import decoded
 from shardkit.sources.volumes.folder import path_of
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
@@ -104,6 +105,15 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         others = _gather([options.labels])
     else:
         others = {n: a for n, a in arrays.items() if a not in stacks.values()} or _beside(paths)
+    for name in [name for name in others if names.base_name(name).lower() == "split"]:
+        if options.split_column != "none" and len(set(_cells(others[name], options))) > 1:
+            raise ShardkitError(
+                f"{others[name].title} divides the images into splits. Save each split's arrays "
+                "under names such as x_train and y_train, or pass --split-column none to pack "
+                "all together."
+            )
+        if not options.label_column:
+            del others[name]
     chosen = {split: _labels_for(stack, split, others, options) for split, stack in stacks.items()}
     if options.labels and not any(chosen.values()) and options.label_column != "none":
         raise ShardkitError(f"{options.labels} is named for another split. Check --labels.")
@@ -112,7 +122,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             f"{shared[0].title} fits the images of several splits, and is named for none. Pack one "
             "split, chosen with --image-column, or pass --label-column none."
         )
-    cells = {split: _cells(array) for split, array in chosen.items() if array}
+    cells = {split: _cells(array, options) for split, array in chosen.items() if array}
     where = next((array.title for array in chosen.values() if array), "")
     distinct = set().union(*cells.values())
     classes, numbers = found.classes.number_column(distinct, where)
@@ -210,10 +220,14 @@ def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dic
             f"with 1, 3 or 4 channels. It has: {listing or 'nothing'}. Save the images in such a "
             "shape; pickles are never loaded."
         )
-    stacks = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
+    likely = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
+    covered = {None, *map(names.any_split_in, likely)}  # `test` beside `train_images` is a split
+    stacks = {
+        n: a for n, a in stacks.items() if n in likely or names.any_split_in(n) not in covered
+    }
     if len(stacks) == 1:
         return {"": next(iter(stacks.values()))}
-    by_split = {names.split_in(name) or "": array for name, array in stacks.items()}
+    by_split = {names.any_split_in(name) or "": array for name, array in stacks.items()}
     if "" in by_split or len(by_split) < len(stacks):
         raise ShardkitError(
             f"{path}: several arrays may be the images: {listing}. Choose one with --image-column."
@@ -227,14 +241,14 @@ def _labels_for(
     asked = options.label_column
     if asked == "none":
         return None
-    split = split or names.split_in(stack.member or os.path.basename(stack.path)) or ""
+    split = split or names.any_split_in(stack.member or os.path.basename(stack.path)) or ""
     if asked:
         others = {name: a for name, a in others.items() if asked in (name, names.base_name(name))}
         if not others:
             raise UsageError(
                 f"There is no array {asked!r} for --label-column beside {stack.title}."
             )
-    ours = {n: a for n, a in others.items() if not split or names.split_in(n) in (split, None)}
+    ours = {n: a for n, a in others.items() if not split or names.any_split_in(n) in (split, None)}
     named = {name: array for name, array in ours.items() if _words(name) & _LABEL_WORDS}
     fitting = {n: a for n, a in (named or ours).items() if a.shape[:1] == stack.shape[:1]}
     fitting = {name: array for name, array in fitting.items() if len(array.shape) <= 2}
@@ -249,7 +263,11 @@ def _labels_for(
             f"{stack.title}: the labels may be {' or '.join(fitting)}. Choose with --label-column."
         )
     found = next(iter(fitting.values()), None)
-    if found and not (named or asked or options.labels) and are_ids(Counter(_cells(found))):
+    if (
+        found
+        and not (named or asked or options.labels)
+        and are_ids(Counter(_cells(found, options)))
+    ):
         warn(
             f"{found.title} looks like ids, so the images get no labels. Pass --label-column "
             f"{next(iter(fitting))} if it holds labels, or else --label-column none."
@@ -258,7 +276,7 @@ def _labels_for(
     return found
 
 
-def _cells(array: StoredArray) -> list[str]:
+def _cells(array: StoredArray, options: SourceOptions) -> list[str]:
     """The labels as text, to be numbered like a table's. One-hot rows become their class."""
     if array.row_bytes * array.shape[0] > MAX_FILE_BYTES:
         raise ShardkitError(f"{array.title} is too large for labels. Save them as integers.")
@@ -275,7 +293,7 @@ def _cells(array: StoredArray) -> list[str]:
         values = values.argmax(axis=1)
     values = values.astype(np.uint8) if values.dtype == bool else values
     return [
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        decoded(value, options.encoding, array.title) if isinstance(value, bytes) else str(value)
         for value in values.reshape(-1).tolist()
     ]
 

@@ -35,7 +35,7 @@ _PIXELS = 3 * 32 * 32
 def open_files(found: Found, options: SourceOptions) -> Detected:
     tree, files = found.tree, found.files
     if names.is_archive(files[0].name):
-        tree = list_archive(files[0])
+        tree = list_archive(files[0], options.encoding)
         if not (files := files_of_kind(tree.members, "cifar")):
             raise ShardkitError(f"{found.location} holds no files of the kind cifar. Check --kind.")
     files = sorted(files, key=lambda file: (len(file.name), file.name))

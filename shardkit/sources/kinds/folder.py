@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,10 +33,22 @@ from shardkit.sources.base import (
 from shardkit.sources.containers import TarPart
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
 from shardkit.sources.kinds import NO_PICKLES, Found, files_of_kind, kind_by_name
-from shardkit.sources.label_files import LabelFile, find_label_file, read_label_file, read_metadata
-from shardkit.sources.rules.folders import FolderLayout, is_metadata, may_hold_labels
+from shardkit.sources.label_files import (
+    LabelFile,
+    find_label_file,
+    read_label_file,
+    read_metadata,
+    read_split_lists,
+)
+from shardkit.sources.rules.folders import (
+    FolderLayout,
+    is_metadata,
+    lists_of_splits,
+    may_hold_labels,
+)
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.rules.sanity import warn_of_overlap
+from shardkit.sources.text import decoded
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.listing import HashIndex
 from shardkit.sources.volumes.nested import mount
@@ -98,6 +111,28 @@ class _SplitFolder:
             self.images = self.images.where(wanted)
             self.rows = list(itertools.compress(self.rows, wanted))
 
+    def divided(self) -> list["_SplitFolder"]:
+        """By its rows' splits. The first also gets the files that belong to none."""
+        parts = [row and row[0] for row in self.rows]
+        order = names.split_order({part for part in parts if part})
+        if len(order) < 2:
+            return [self]
+        pieces, sidecars, rest = [], Sidecars(self.others), set(self.others.names())
+        for name in reversed(order):
+            first = name == order[0]
+            wanted = bytes(part == name or (first and not part) for part in parts)
+            images, rows = self.images.where(wanted), list(itertools.compress(self.rows, wanted))
+            own = {file.name for image in images for file in sidecars.of(image).values()}
+            rest -= own
+            others = self.others.named((own | rest if first else own).__contains__)
+            skips = self.skips if first else []
+            pieces.append(
+                replace(self, name=name, images=images, others=others, skips=skips, rows=rows)
+            )
+        if self.table and self.table.members:  # else an image without a row is left out anyway
+            pieces[-1].keep(pieces[-1].rows, "the table gives it no split", error=True)
+        return pieces
+
 
 class _Folders:
     def __init__(self, found: Found, options: SourceOptions, in_archive: bool) -> None:
@@ -112,7 +147,7 @@ class _Folders:
         self.layout = FolderLayout(*files, tree.folders, location, options.kind, known, in_archive)
         self.found: list[str] = []
         self._unused: set[str] = set()  # the files that are neither images nor read
-        self._has_own_table = False
+        self._has_own_table, self._in_archive = False, in_archive
 
     def splits(self) -> dict[str, FileSplit]:
         splits = [self._list(name, folder) for name, folder in self.layout.splits().items()]
@@ -123,7 +158,12 @@ class _Folders:
             outside += self._match(
                 read_label_file(self.options.labels, self.options, self.tree), splits
             )
-        listed = {}
+        elif self.options.kind != "flat":
+            for split in splits:
+                self._find_table(split)
+        if not (splits[0].name or splits[0].table or self.options.split_column == "none"):
+            self._find_split_lists(splits[0])
+        splits, listed = self._divided_by_table(splits), {}
         for split in splits:
             self._label(split)
             listed[split.name] = self._samples(split)
@@ -163,14 +203,8 @@ class _Folders:
             else:
                 skips.append(left_out(name))
                 self._unused.add(name)
-        if len(images) > names.FEW_PICTURES:
-            warn(
-                f"{len(images):,} images of {self.location}, such as {min(images)!r}, lie outside "
-                "its splits and are left out. Pack their folder by itself, or pass --kind classes "
-                "if the folders are no splits."
-            )
-        reason = "it lies outside the dataset's folders"
-        return skips + [Skip(name, reason, error=False) for name in images]
+        reason = "it lies outside the splits' folders: pack its folder by itself"
+        return skips + [Skip(name, reason, len(images) > names.FEW_PICTURES) for name in images]
 
     def _match(self, table: LabelFile, splits: Sequence[_SplitFolder]) -> list[Skip]:
         """Give the table to the splits that it names images of. Returns its other rows."""
@@ -184,13 +218,36 @@ class _Folders:
                 f"{table.title} names none of the images in {self.location}. Check --labels, or "
                 "name the column of file names with --image-column."
             )
-        for split in splits:
-            if len(parts := sorted({row[0] for row in split.rows if row})) > 1:
-                warn(
-                    f"{table.title} puts images in both {parts[0]} and {parts[1]}, but here they "
-                    "are packed together. Pack the table itself, or give --labels one split's rows."
-                )
         return table.unmatched(row for found in rows.values() for row in found)
+
+    def _find_split_lists(self, whole: _SplitFolder) -> None:
+        """Lists such as meta/train.txt make splits, if they plainly name every image."""
+        if lists := lists_of_splits(self._others.names()):  # train.txt may be train.jpg's caption
+            stems = {name.rpartition(".")[0] for name in whole.images.names()}
+            lists = lists_of_splits(name for name in lists if name.rpartition(".")[0] not in stems)
+        if not lists:
+            return
+        members = self._others.named(set(lists).__contains__)
+        if table := read_split_lists(self.tree, members, self.location, self.options):
+            self._match(table, [whole])
+        if not whole.table or None in whole.rows:
+            raise ShardkitError(
+                f"{self.location} has its splits in {' and '.join(lists[:3])}. Pack each split "
+                "with its list of images as --labels, or pass --split-column none to pack all "
+                "together."
+            )
+
+    def _divided_by_table(self, splits: Sequence[_SplitFolder]) -> list[_SplitFolder]:
+        """A folder whose images a table puts into several splits becomes those."""
+        divided: dict[str, _SplitFolder] = {}
+        for piece in (piece for split in splits for piece in split.divided()):
+            if (other := divided.setdefault(piece.name, piece)) is not piece:
+                raise ShardkitError(
+                    f"The split column of the table puts images of both {other.folder} and "
+                    f"{piece.folder} in {self.location} into {piece.name}. Pack the table itself, "
+                    "or pass --split-column none to go by the folders."
+                )
+        return [divided[name] for name in names.split_order(divided)]
 
     def _find_table(self, split: _SplitFolder) -> None:
         """Take the source's own table for a split, unless it would overrule class folders."""
@@ -210,8 +267,6 @@ class _Folders:
 
     def _label(self, split: _SplitFolder) -> None:
         options = self.options
-        if not options.labels and options.kind != "flat":
-            self._find_table(split)
         table = split.table
         if table and not table.members:  # metadata takes no image away
             name = names.base_name(table.title)
@@ -243,6 +298,12 @@ class _Folders:
 
     def _label_by_folder(self, split: _SplitFolder, folders: dict[str, str]) -> None:
         self.found.append("class folders")
+        folders = {
+            prefix: decoded(
+                os.fsencode(name), self.options.encoding, f"The name of {self.location}/{prefix}"
+            )
+            for prefix, name in folders.items()
+        }
         depths = sorted({folder.count("/") for folder in folders})
 
         @functools.cache
@@ -251,7 +312,8 @@ class _Folders:
             return next((folders[prefix] for prefix in above if prefix in folders), None)
 
         found = list(map(class_of, split.images.folders()))
-        split.keep(found, "it lies outside the class folders", error=False)
+        many = found.count(None) > names.FEW_PICTURES
+        split.keep(found, "it lies outside the class folders", error=many)
         used = {name for name in set(found) if name is not None}
         if not self.classes:
             self.classes = ClassTable(sorted(set(folders.values())))
@@ -324,12 +386,13 @@ class _Folders:
             for name in unused
             if may_hold_labels(name) and name.removesuffix(".parquet") not in folders
         )
-        if archives := sorted(name for name in unused if names.is_image_archive(name)):
+        archives = sorted(filter(names.is_image_archive, unused))
+        if archives and options.kind != "folder" and not self._in_archive:
             images = sum(sum(split.images.sizes()) for split in splits)
             if sum(m.size for m in self._others if m.name in archives[:64]) > 10 * images:
-                warn(
-                    f"{archives[0]} in {self.location} is not opened, as there are images beside "
-                    "it. Pass --kind archive or --kind webdataset to pack it instead."
+                raise ShardkitError(
+                    f"{self.location} has images beside the far larger {archives[0]}. Pass --kind "
+                    "archive or --kind webdataset to pack that, or --kind folder for the images."
                 )
         if tables and options.label_column != "none" and not options.classes:
             more = f" (and {len(tables) - 1:,} more)" if len(tables) > 1 else ""

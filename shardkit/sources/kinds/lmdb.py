@@ -68,7 +68,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         format, origin = "png" if raw else "jpeg", "each record" if labelled else ""
         return Source(parts, "", classes or None, default_format=format, labels_from=origin)
 
-    splits = open_splits(found.files, open_split)
+    splits = open_splits(found, open_split)
     return Detected(options.kind or "lmdb", "Caffe LMDB" + min(orders, default=""), splits)
 
 

@@ -1,10 +1,11 @@
-"""Parquet tables that hold images, as Hugging Face's `datasets` writes them."""
+"""Parquet tables that hold images, as Hugging Face's `datasets` writes them. Arrow's too."""
 
-import contextlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
+from shardkit.sources.arrow_files import TableFile, open_table
 from shardkit.sources.base import (
     PART_BYTES,
     Detected,
@@ -28,19 +30,22 @@ from shardkit.sources.base import (
     digest,
 )
 from shardkit.sources.class_lists import Numbering
-from shardkit.sources.containers import ROW_BITS, field_name, open_splits, require
+from shardkit.sources.containers import ROW_BITS, field_name, open_splits
 from shardkit.sources.kinds import Found
-from shardkit.sources.paths import RemotePath, open_file
+from shardkit.sources.paths import RemotePath
 from shardkit.sources.rules.columns import (
     IMAGE_NAMES,
     LABEL_NAMES,
     caption_column,
     choose,
     simplify,
+    split_column,
     urls_error,
 )
+from shardkit.sources.rules.splits import COLUMN_NAMES, RARE_COLUMN_NAMES, CellSplits
 from shardkit.sources.tables import as_fields
-from shardkit.sources.volumes import Member, prefetch_range
+from shardkit.sources.text import trim
+from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 
@@ -51,10 +56,10 @@ class Columns:
     caption: str | None
     numbering: Numbering
     mask: str | None = None
+    scalars: tuple[str, ...] = ()  # the others with one value a row
 
 
-def open_files(found: Found, options: SourceOptions) -> Detected:
-    _refuse_mixed_configurations(found.files)
+def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> Detected:
     classes, label = found.classes, None
 
     def open_split(tables: list[Member]) -> Source:
@@ -62,23 +67,18 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         parts: list[Part] = []
         unmasked = False  # as a test split is
         for number, table in enumerate(tables):
-            with _open(path_of(table)) as file:
-                columns = _columns(
-                    file.schema_arrow, path_of(table), options, found.classes or classes
-                )
+            with open_table(path_of(table), kind) as file:
+                columns = _columns(file.schema, path_of(table), options, found.classes or classes)
                 if columns.mask and not number:
                     unmasked = len(tables) < len(found.files) and _starts_empty(file, columns.mask)
                 columns = replace(columns, mask=None) if unmasked else columns
                 if not number and not label:
-                    _mention_columns(file.schema_arrow.names, columns, path_of(table), options)
+                    _mention_columns(file.schema.names, columns, path_of(table), options)
                 classes, label, first = columns.numbering.classes, columns.label or label, 0
-                for group in range(file.num_row_groups):
-                    about = file.metadata.row_group(group)
-                    place = path_of(table), table.name, group, number << ROW_BITS, first
-                    parts.append(
-                        RowGroupPart(*place, columns, about.num_rows, about.total_byte_size)
-                    )
-                    first += about.num_rows
+                for group, (rows, size) in enumerate(file.groups()):
+                    place = path_of(table), kind, table.name, group, number << ROW_BITS, first
+                    parts.append(RowGroupPart(*place, columns, rows, size))
+                    first += rows
         source = Source(parts, "", classes or None)
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
         if unmasked:
@@ -89,43 +89,99 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         source.captions_from = f"column {columns.caption!r}" if columns.caption else ""
         return source
 
-    splits = open_splits(found.files, open_split)
+    splits: dict[str, Source] = {}
+    by_file = open_splits(found, open_split)
+    for name, source in by_file.items():
+        for split, each in (_by_column(source, options) or {name: source}).items():
+            taken = split != name and (split in by_file or split in splits)
+            splits[f"{name}-{split}" if taken else split] = each
     labelled = f"labels from column {label!r}" if label else "no labels"
-    return Detected("parquet", f"parquet with {labelled}", splits)
+    ordered = {split: splits[split] for split in names.split_order(splits)}
+    return Detected(kind, f"{kind} with {labelled}", ordered)
+
+
+def _by_column(source: Source, options: SourceOptions) -> dict[str, Source]:
+    """The splits that a column makes of a source's rows. Empty unless there are several."""
+    parts = [part for part in source.parts if isinstance(part, RowGroupPart) and part.count]
+    if not parts:
+        return {}
+    first, asked = parts[0], bool(options.split_column)
+
+    def cells_of(column: str) -> Counter[str]:
+        """Only its name makes a column worth reading, as the table may lie on a server."""
+        probed = parts if simplify(column) in (*COLUMN_NAMES, *RARE_COLUMN_NAMES) else []
+        return Counter(cell for _, cells in _cells(probed, column) for cell in cells if cell)
+
+    if not (column := split_column(first.columns.scalars, cells_of, options, first.path)):
+        return {}
+    counts = [(part, Counter(cells)) for part, cells in _cells(parts, column)]
+    splits = CellSplits(column, set().union(*(cells for _, cells in counts)), asked)
+    chosen: dict[str, list[Part]] = defaultdict(list)
+    for part, cells in counts:
+        if not cells.keys() <= splits.by_cell.keys():
+            for row, cell in enumerate(next(_cells([part], column))[1], part.first):
+                splits.of(cell, f"Row {row} of {part.path}")
+        for split in {splits.by_cell[cell] for cell in cells}:
+            own = {cell: rows for cell, rows in cells.items() if splits.by_cell[cell] == split}
+            chosen[split].append(replace(part, wanted=(column, own)))
+    return {
+        split: replace(source, parts=own_parts, fingerprint=digest([source.fingerprint, split]))
+        for split, own_parts in chosen.items()
+        if len(chosen) > 1
+    }
+
+
+def _cells(parts: list["RowGroupPart"], column: str) -> Iterator[tuple["RowGroupPart", list[str]]]:
+    """Each part's values in a column, as text."""
+    for (path, kind), own in itertools.groupby(parts, lambda part: (part.path, part.kind)):
+        with open_table(path, kind) as file:
+            if column not in file.schema.names:
+                raise ShardkitError(
+                    f"{path} has no column {column!r}, as other files have. Pack it apart, or pass "
+                    "--split-column none."
+                )
+            for part in own:
+                batches = file.batches(part.group, 4096, [column])
+                yield part, [_text(cell) for each in batches for cell in each[0].to_pylist()]
+
+
+def _text(value: object) -> str:
+    return "" if value is None else trim(str(value))
 
 
 @dataclass
 class RowGroupPart(Part):
     path: str
+    kind: str
     name: str
     group: int
     base: int  # the number of the file's first row
     first: int  # the group's first row
     columns: Columns
-    count: int
+    rows: int
     size: int
+    wanted: tuple[str, Mapping[str, int]] | None = None  # a column, and the rows with each value
 
     def __post_init__(self) -> None:
         self.identity = digest(["rows", self.base, self.first])
+        self.count = sum(self.wanted[1].values()) if self.wanted else self.rows
 
     def prefetch(self) -> None:
-        if isinstance(self.path, RemotePath):
-            return
-        with _open(self.path) as file:
-            group = file.metadata.row_group(self.group)
-            for chunk in map(group.column, range(group.num_columns)):
-                offset = chunk.dictionary_page_offset or chunk.data_page_offset
-                prefetch_range(self.path, offset, chunk.total_compressed_size)
+        if not isinstance(self.path, RemotePath):
+            with open_table(self.path, self.kind) as file:
+                file.prefetch(self.group)
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
-        batch_size = min(1024, max(1, PART_BYTES * self.count // max(1, self.size)))
-        row = 0
-        with _open(self.path) as file:
-            for batch in file.iter_batches(batch_size, [self.group], use_threads=False):
-                passed = min(len(batch), max(0, start - row))
-                for offset, values in enumerate(batch.slice(passed).to_pylist(), row + passed):
-                    yield self._entry(self.first + offset, values)
-                row += len(batch)
+        batch_size = min(1024, max(1, PART_BYTES * self.rows // max(1, self.size)))
+        with open_table(self.path, self.kind) as file:
+            batches = file.batches(self.group, batch_size)
+            rows: Iterator[tuple[int, dict[str, Any]]] = enumerate(
+                (row for batch in batches for row in batch.to_pylist()), self.first
+            )
+            if self.wanted:
+                column, cells = self.wanted
+                rows = (each for each in rows if _text(each[1].pop(column)) in cells)
+            yield from itertools.starmap(self._entry, itertools.islice(rows, start, None))
 
     def _entry(self, row: int, values: dict[str, Any]) -> Item | Skip:
         data, path = _bytes_and_path(values.pop(self.columns.image))
@@ -169,20 +225,6 @@ class RowGroupPart(Part):
         return self.columns.numbering.label(value, f"Row {row} of {self.path}")
 
 
-@contextlib.contextmanager
-def _open(path: str) -> Iterator[Any]:
-    parquet, arrow = (require(name, "parquet", path) for name in ("pyarrow.parquet", "pyarrow"))
-    try:
-        # An open file, so that the path cannot be taken for a URL.
-        with open_file(path) as file:
-            yield parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    except (OSError, arrow.ArrowException, UnicodeError, OverflowError) as error:
-        raise ShardkitError(
-            f"{path} is not a whole parquet file ({str(error).strip()}). Download it again; in a "
-            "Git clone, run `git lfs pull`."
-        ) from None
-
-
 def _folder_around(path: str) -> FolderVolume:
     if not isinstance(path, RemotePath):
         return FolderVolume(os.path.dirname(path))
@@ -192,7 +234,7 @@ def _folder_around(path: str) -> FolderVolume:
 
 
 def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:
-    kinds = {field.name: str(field.type).replace("large_", "") for field in schema}
+    kinds = {field.name: _plain_type(field.type) for field in schema}
     binary = [
         name for name, kind in kinds.items() if re.match(r"binary|struct<.*\bbytes: binary", kind)
     ]
@@ -211,13 +253,21 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
         )
     image = image or binary[0]
     named = _class_names(schema)
-    single = r"u?int|string|bool|float|double|dictionary<values=string"
+    single = r"u?int|string|bool|float|double"
     scalars = [name for name, kind in kinds.items() if re.match(single, kind) and name != image]
     label = choose(scalars, options.label_column, LABEL_NAMES, "--label-column", path)
     if not label and not options.label_column and len(named.keys() & scalars) == 1:
         (label,) = named.keys() & scalars
     caption = caption_column([name for name in textual if name not in (image, label)])
-    return Columns(image, label, caption, Numbering.of(named.get(label or ""), classes, path), mask)
+    numbering = Numbering.of(named.get(label or ""), classes, path)
+    others = tuple(name for name in scalars if name not in (label, caption))
+    return Columns(image, label, caption, numbering, mask, others)
+
+
+def _plain_type(kind: Any) -> str:
+    """Without what only says how the values are laid out."""
+    plain = re.sub(r"dictionary<values=(\w+)[^>]*>", r"\1", str(kind))
+    return re.sub(r"large_|_view|fixed_size_", "", plain)
 
 
 def _mention_columns(every: list[str], used: Columns, path: str, options: SourceOptions) -> None:
@@ -236,8 +286,9 @@ def _mention_columns(every: list[str], used: Columns, path: str, options: Source
         )
 
 
-def _starts_empty(file: Any, column: str) -> bool:
-    batch = next(file.iter_batches(64, columns=[column], use_threads=False), None)
+def _starts_empty(file: TableFile, column: str) -> bool:
+    batches = (file.batches(group, 64, [column]) for group in range(len(file.groups())))
+    batch = next(itertools.chain.from_iterable(batches), None)
     values = batch.column(0).to_pylist() if batch else []
     return not any(any(_bytes_and_path(value)) for value in values)
 
@@ -261,13 +312,3 @@ def _bytes_and_path(value: Any) -> tuple[bytes | None, str]:
     else:
         data = path = value
     return (data if isinstance(data, bytes) else None), (path if isinstance(path, str) else "")
-
-
-def _refuse_mixed_configurations(files: Sequence[Member]) -> None:
-    """A repository may hold several datasets, each in a folder with its own train-00000-of-N."""
-    first = {f.name.rpartition("/")[0] for f in files if re.search(r"/train-0+-of-", f.name)}
-    if len(first) > 1:
-        raise ShardkitError(
-            f"{os.path.dirname(path_of(files[0]))} is one of several datasets there: "
-            f"{', '.join(sorted(first))}. Pack one of these folders."
-        )

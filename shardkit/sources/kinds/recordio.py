@@ -50,7 +50,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                 parts.append(RecordsPart(path, stem, base, start, size, share, classes, labelled))
         return Source(parts, "", classes or None, labels_from="each record" if labelled else "")
 
-    return Detected("recordio", "MXNet RecordIO", open_splits(found.files, open_split))
+    return Detected("recordio", "MXNet RecordIO", open_splits(found, open_split))
 
 
 @dataclass

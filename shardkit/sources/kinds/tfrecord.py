@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +39,6 @@ _KEY_NAMES = ("image/filename", "file_name", "filename", "id")
 # Names go first, as only some scripts count from 1. ImageNet has two classes with the text "crane".
 _LABEL_NAMES = (("imageclasssynset",), ("imageclasstext",), ("imageclasslabel",), *LABEL_NAMES)
 _NUMBER = "image/class/label"
-_SHARD = re.compile(r"(.*)\d{5}-of-(\d{5})(.*)")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Features:
 def open_files(found: Found, options: SourceOptions) -> Detected:
     by_folder = {os.path.dirname(path): path for path in map(path_of, found.files)}
     infos = {folder: _dataset_info(path) for folder, path in by_folder.items()}
-    _check_shards(found.files, sorted(folder for folder in infos if infos[folder]))
+    _refuse_several(sorted(folder for folder in infos if infos[folder]))
     labelled: list[Features] = []
 
     def open_split(files: list[Member]) -> Source:
@@ -82,7 +80,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         source.captions_from = f"feature {features.caption!r}" if features.caption else ""
         return source
 
-    return Detected("tfrecord", "TFRecord of tf.Example", open_splits(found.files, open_split))
+    return Detected("tfrecord", "TFRecord of tf.Example", open_splits(found, open_split))
 
 
 @dataclass
@@ -220,20 +218,13 @@ def _listed_count(path: str, about: Any) -> int | None:
     return None
 
 
-def _check_shards(files: Sequence[Member], folders: Sequence[str]) -> None:
-    """Their names say how many there are. `folders` are those that TFDS wrote."""
+def _refuse_several(folders: Sequence[str]) -> None:
+    """`folders` are those that TFDS wrote."""
     if len(folders) > 1:
         raise ShardkitError(
             f"These are different datasets, or versions of one: {', '.join(folders)}. Pack one of "
             "these folders."
         )
-    sets = Counter(match.groups() for file in files if (match := _SHARD.fullmatch(file.name)))
-    for (stem, total, end), count in sets.items():
-        if count < int(total):
-            warn(
-                f"The source has only {count:,} of the {int(total):,} files "
-                f"{stem}*-of-{total}{end}. Add the others, unless you meant to pack a part."
-            )
 
 
 def _single(example: Example, feature: str | None) -> Any:

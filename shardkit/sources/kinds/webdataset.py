@@ -74,7 +74,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         return source
 
     description = "packed datasets' shards" if ours else "WebDataset shards"
-    return Detected("webdataset", description, open_splits(found.files, open_split))
+    return Detected("webdataset", description, open_splits(found, open_split))
 
 
 def tar_of(file: Member) -> TarVolume:

@@ -3,6 +3,7 @@
     columns   which column of a table is the image, the label, the caption and the split
     folders   which folders are wrappers, splits, parts and classes
     rows      which image a row of a separate table means
+    splits    which split a file of many samples, or a row of a table, belongs to
     members   which files of a tar make a sample
     sanity    warnings of results that are rarely meant
 

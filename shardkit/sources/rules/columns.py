@@ -9,6 +9,7 @@ from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.sources.base import SourceOptions, spread
 from shardkit.sources.cells import Cells
 from shardkit.sources.names import is_image, is_url, split_named
+from shardkit.sources.rules import splits
 from shardkit.sources.rules.pairs import mentions_a_mask
 from shardkit.text import as_integer, fold, is_number
 
@@ -24,7 +25,6 @@ LABEL_NAMES = (
     ("classname", "labelname", "categoryname", "categoryid", "wnid", "synset", "species", "breed"),
 )
 CAPTION_NAMES = (("caption", "txt"), ("text", "prompt"))
-SPLIT_NAMES = ("split", "subset", "set")
 
 ENOUGH = 10  # the rows that it takes for values that all differ to mean something
 _PROBES = 100  # the values of a column that are looked for as files
@@ -47,9 +47,9 @@ def assign(
     others = [column for column in table if column != image]
     label = choose(others, options.label_column, LABEL_NAMES, "--label-column", title)
     others = [column for column in others if column != label]
+    split = split_column(others, table.__getitem__, options, title)
     if headed:
         caption = caption_column(others)
-        split = next((name for name in others if simplify(name) in SPLIT_NAMES), None)
         unused = [column for column in others if column != split]
         masks = [column for column in unused if mentions_a_mask(column)]
         if masks and not options.masks and _mostly(is_image, table[masks[0]]):
@@ -66,14 +66,27 @@ def assign(
         return Roles(image, label, caption, split)
 
     others = [column for column in others if table[column]]
-    split = next((c for c in others if all(map(split_named, table[c]))), None)
+    # Neither a label nor a caption, though they may make no splits.
+    of_splits = [column for column in others if all(map(split_named, table[column]))]
     if options.classes and not options.label_column and (image, others) == ("1", ["2"]):
         return Roles(image, "2", None, None)
     caption = next((column for column in others if are_sentences(table[column])), None)
-    others = [column for column in others if column not in (split, caption)]
+    others = [column for column in others if column not in (split, caption, *of_splits)]
     if others and not options.label_column:
         label = _unnamed_label(table, image, others, title)
+    split = split or (of_splits[0] if of_splits and not options.split_column else None)
     return Roles(image, label, caption, split)
+
+
+def split_column(
+    columns: Sequence[str],
+    cells_of: Callable[[str], Cells | Counter[str]],
+    options: SourceOptions,
+    title: str,
+) -> str | None:
+    if options.split_column:
+        return choose(columns, options.split_column, (), "--split-column", title)
+    return splits.find_column(columns, cells_of)
 
 
 def found_share(cells: Cells, exists: Exists) -> float:
@@ -151,11 +164,10 @@ def _unnamed_label(
     # A number and a name for the same class are counted alike, and come in the same order.
     if all(table[name].values() == table[first].values() for name in candidates):
         return first
-    choice = f"Choose with --label-column: {', '.join(candidates)} or none."
-    if (image, first) != ("1", "2"):
-        raise ShardkitError(f"Cannot tell which column of {title} holds the labels. {choice}")
-    warn(f"{title} has no header, and its labels are taken from column 2. {choice}")
-    return first
+    raise ShardkitError(
+        f"Cannot tell which column of {title} holds the labels. Choose with --label-column: "
+        f"{', '.join(candidates)} or none."
+    )
 
 
 def are_ids(cells: Cells | Counter[str]) -> bool:
@@ -212,7 +224,7 @@ def choose(
             )
         if found:
             return found[0]
-    if asked and (flag, asked.lower()) != ("--label-column", "none"):
+    if asked and not (asked.lower() == "none" and flag in ("--label-column", "--split-column")):
         raise UsageError(f"{title} has no {asked!r} for {flag}. It has: {', '.join(columns)}.")
     return None
 

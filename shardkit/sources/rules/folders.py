@@ -16,6 +16,7 @@ _IMAGE_FOLDERS = {"images", "imgs", "jpegimages"}
 _NOT_CLASSES = {*_IMAGE_FOLDERS, "image", "img", "jpg", "png", "data", "dataset", "unlabeled"}
 _COMPANIONS = re.compile(r"(annotation|mask|label|trimap|thumbnail|depth)s?|segmentation\w*|gt")
 _LABEL_FILE = re.compile(r"label|anno|train|test|(?<![a-z])val|setid|caption|metadata|truth")
+_SPLIT_TABLE = re.compile(r"(train\w+|data_?)?splits?|list_eval_partition")
 _PART = re.compile(
     r"(.*[^a-z])?(part|shard|chunk|batch|fold|volume|archive|download|images?|imgs?|photos|data"
     r"|train|val|test)[-_. ]*(?=\(?\d+\)?$)"
@@ -26,6 +27,33 @@ def are_parts(folders: Collection[str]) -> bool:
     """Named alike but for a number, with a word that does not name a class: `images_001`."""
     stems = {match and match.group() for match in (_PART.match(name.lower()) for name in folders)}
     return len(folders) > 1 and len(stems) == 1 and None not in stems
+
+
+def _alike_but_for_split(folders: Iterable[str]) -> dict[str, str]:
+    """`cars_train` and `cars_test` are splits. `bullet_train` and `test_tube` are not."""
+    alike = defaultdict(list)
+    for name in filter(names.split_in, folders):
+        alike[names.without_split(name)].append(name)
+    groups = (group for group in alike.values() if len({*map(names.split_in, group)}) > 1)
+    return {name: str(names.split_in(name)) for group in groups for name in group}
+
+
+def lists_of_splits(files: Iterable[str]) -> list[str]:
+    """Tables that say which split each image is in: train.txt beside test.txt, or splits.csv."""
+    stems = {
+        name: names.base_name(name).rpartition(".")[0].lower()
+        for name in files
+        if name.lower().endswith((*names.TABLE_SUFFIXES, ".txt", ".lst"))
+    }
+    named = {name: split for name in stems if (split := listed_split(name))}
+    if len(set(named.values())) > 1:
+        return sorted(named)
+    return sorted(name for name, stem in stems.items() if _SPLIT_TABLE.fullmatch(stem))
+
+
+def listed_split(file: str) -> str | None:
+    stem = names.base_name(file).rpartition(".")[0].lower()
+    return names.split_named(re.sub("list|labels?", "", stem))
 
 
 def is_metadata(name: str) -> bool:
@@ -101,6 +129,8 @@ class FolderLayout:
                 f"{counts.total() - loose:,} in folders such as {folders[0]!r}. Pass --kind flat "
                 "to pack all without labels, or --kind classes to pack the folders as classes."
             )
+        if self._kind != "classes":
+            self._refuse_splits_inside(prefix)
         if self._kind != "classes" and not self._classes:
             self._check_classes(prefix)
         below = (name[len(prefix) :] for name in self._all_folders if name.startswith(prefix))
@@ -126,14 +156,9 @@ class FolderLayout:
         """Empty if the folders are classes, of which "train" may be one."""
         folders = self._folders(root)
         named = {name: split for name in folders if (split := names.split_named(name))}
-        # `cars_train` and `cars_test` are splits. `bullet_train` and `test_tube` are not.
-        alike = defaultdict(list)
-        for name in folders:
-            if names.split_in(name):
-                alike[names.without_split(name)].append(name)
-        for group in alike.values():
-            if len({*map(names.split_in, group)}) > 1:
-                named |= {name: str(names.split_in(name)) for name in group}
+        named |= _alike_but_for_split(folders)
+        if named and all(map(names.any_split_in, folders)):  # `test_a` beside `train`
+            named = {name: name for name in folders} | named
         classes = {name for split in named for name in self._folders(f"{root}{split}/")}
         if named and len(classes) > 1:  # `holdout/`, with the classes of `train/`
             for name in folders:
@@ -191,8 +216,21 @@ class FolderLayout:
             )
         return {f"{inside}{name}/": name for inside in insides for name in self._folders(inside)}
 
+    def _refuse_splits_inside(self, prefix: str) -> None:
+        for name in self._folders(prefix):
+            inner = self._folders(f"{prefix}{name}/")
+            splits = names.split_order(filter(names.split_named, inner))
+            if len({*map(names.split_named, splits)}) > 1:
+                where = self._where(prefix)
+                raise ShardkitError(
+                    f"{where}/{name} holds the splits {' and '.join(splits)}, which would be "
+                    "packed together. Pack that folder, or if such folders are classes, each "
+                    f"split by a quoted pattern such as '{where}/*/{splits[0]}/**'. --kind classes "
+                    "joins them."
+                )
+
     def _check_classes(self, prefix: str) -> None:
-        """Refuse, or warn of, folders that do not look like classes."""
+        """Refuse folders that do not look like classes."""
         folders, where = self._folders(prefix), self._where(prefix)
         if len(folders) < 2:
             return
@@ -206,9 +244,11 @@ class FolderLayout:
         if main and any(_COMPANIONS.fullmatch(name.lower()) for name in folders):
             raise ShardkitError(f"{where} has its images in {main!r}, which is no class. {remedy}")
 
-        splits = [name for name in folders if names.split_named(name)]
+        splits = sorted({*filter(names.split_named, folders), *_alike_but_for_split(folders)})
         shared = set.intersection(*inner.values())
         hint = ""
+        if 5 * len(splits) < len(folders) and not any(inner[name] for name in splits):
+            splits = []  # among many classes, a train is a vehicle
         if main:
             hint = f"{main!r} is among them"
         elif len(splits) > 1 or (splits and len(inner[splits[0]]) > 1 and not all(inner.values())):
@@ -218,9 +258,9 @@ class FolderLayout:
         elif all(len(name) == 1 and {i[0] for i in inner[name]} == {name} for name in folders):
             hint = "they only sort other folders by their first letter"
         if hint:
-            warn(
-                f"The folders of {where} are taken for classes, but {hint}. Pass {flag} "
-                "if that is right, or else pack one folder or give the labels with --labels."
+            raise ShardkitError(
+                f"The folders of {where} may not be classes, as {hint}. Pass {flag} "
+                "if they are, or else pack one folder or give the labels with --labels."
             )
 
     def _holds_classes(self, prefix: str) -> bool:

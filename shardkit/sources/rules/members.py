@@ -36,6 +36,9 @@ def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
     samples = _group(members, ())
     alike = len({frozenset(sample) for _, sample in samples[:-1] or samples}) == 1
     several = len(samples) > 1 and all(len(sample) > 1 for _, sample in samples[:-1])
+    described = all(any(map(_is_description, sample)) for _, sample in samples[:-1] or samples)
+    if described and any("." in field and _is_image_field(field) for field in fields):
+        return True  # k.1.jpg, k.2.jpg and k.json
     if several and not any(re.match(r"\d+\.", field) for field in fields):  # not cat.1.jpg
         return (alike or numbered) and not any("/" in key for key, _ in samples if not numbered)
     return numbered and not any("." in field for field in fields) and "/" not in members[0].name
@@ -156,6 +159,10 @@ def json_object(data: bytes) -> dict:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _is_description(field: str) -> bool:
+    return field in names.SIDECAR_EXTENSIONS
 
 
 def _is_image_field(field: str) -> bool:

@@ -9,7 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from shardkit.errors import ShardkitError, warn
+from shardkit.errors import ShardkitError
 from shardkit.sources import names
 from shardkit.text import fold
 
@@ -25,18 +25,27 @@ def tails(path: str) -> Iterator[str]:
 
 
 def match(
-    rows: Collection[RowKey], splits: Mapping[str, Images], title: str, location: str
+    rows: Collection[RowKey],
+    splits: Mapping[str, Images],
+    title: str,
+    location: str,
+    named_for: str | None,
 ) -> dict[str, list[RowKey | None]]:
-    """The row of each image of each split."""
+    """The row of each image of each split. `named_for` is the split in the table's name."""
     index = _RowFinder(rows, names.archive_stem(os.path.abspath(location)))
-    own = names.split_in(names.base_name(title))
     found = {}
     for split, (prefix, images) in splits.items():
         folders = [names.base_name(index.root), *prefix.split("/")]
         named = split or next(filter(None, map(names.split_named, reversed(folders))), "")
         found[split] = [index.row_of(image, len(prefix), named) for image in images]
-        if not split and own and named not in ("", own) and any(found[split]):
-            warn(f"{title} is named for {own}, and {location} for {named}. Check --labels.")
+        if not split and named_for and named not in ("", named_for) and any(found[split]):
+            raise ShardkitError(
+                f"{title} is named for {named_for}, and {location} for {named}, whose images may "
+                "only have the same names. Check --labels, or pass --split-column none if it is "
+                "right."
+            )
+        if not named:
+            refuse_two_splits(rows, found[split], title)
 
     claimed = {split: {*filter(None, keys)} for split, keys in found.items()}
     for split, (prefix, images) in splits.items():
@@ -46,20 +55,20 @@ def match(
         found[split] = [None if key in theirs else key for key in found[split]]
         ours = {key for key in claimed[split] - theirs if key[0] != split}
         if rivals := [other for other in others if ours & claimed[other]]:
-            if own not in (split, *rivals):
+            if named_for not in (split, *rivals):
                 raise ShardkitError(
                     f"{title} lists {min(ours & claimed[rivals[0]])[1]!r}, and both {split} and "
                     f"{rivals[0]} have such an image. Start its paths with their split's folder, "
                     "or pack one split's folder with --labels."
                 )
-            found[split] = found[split] if split == own else [None] * len(images)
+            found[split] = found[split] if split == named_for else [None] * len(images)
         elif others and not claimed[split]:
             # Images that were moved here from another split have left their rows free.
             moved = [index.row_of(image, len(prefix), "") for image in images]
             taken = set().union(*claimed.values())
             if taken and all(moved) and taken.isdisjoint(moved):
                 found[split] = moved
-        _warn_of_namesakes(images, found[split], title)
+        _refuse_namesakes(images, found[split], title)
     return found
 
 
@@ -95,13 +104,21 @@ class _RowFinder:
         return by_tail
 
 
-def _warn_of_namesakes(images: Sequence[str], rows: Sequence[RowKey | None], title: str) -> None:
+def refuse_two_splits(rows: Collection[RowKey], used: Sequence[RowKey | None], title: str) -> None:
+    splits = {row[1]: row[0] for row in used if row and row[0]}
+    for split, path in rows if splits else ():
+        if splits.get(path, split) != split:
+            raise ShardkitError(
+                f"{title} puts {path!r} in both {splits[path]} and {split}. Keep one of its rows."
+            )
+
+
+def _refuse_namesakes(images: Sequence[str], rows: Sequence[RowKey | None], title: str) -> None:
     first: dict[RowKey, str] = {}
     for image, row in zip(images, rows, strict=True):
         other = first.setdefault(row, image) if row else image
         if other is not image and other.rpartition("/")[0] != image.rpartition("/")[0]:
-            warn(
-                f"One row of {title} names both {other!r} and {image!r}. If it means only one, "
-                "pack that image's folder with --labels."
+            raise ShardkitError(
+                f"One row of {title} names both {other!r} and {image!r}. Start its paths with "
+                "their folders, or pack one folder with --labels."
             )
-            return

@@ -36,7 +36,8 @@ def warn_of_odd_labels(
     if options.classes or options.kind == "classes":
         return
     remedy = f"Pass {without} for no labels, or confirm the classes with --classes."
-    named = Counter({classes[label]: count for label, count in used.items() if classes})
+    # A split with bare numbers may go past the names of another.
+    named = Counter({classes[label]: n for label, n in used.items() if label < len(classes)})
     if len(used) == 1 and labelled > 1:
         warn(f"All labelled samples of {where} have one class, {[*named, *used][0]!r}. {remedy}")
     elif not by_folder and named and are_sentences(named) and len(named) > 2:

@@ -21,6 +21,7 @@ from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import is_image
 from shardkit.sources.paths import open_file
+from shardkit.sources.text import decoded
 from shardkit.sources.volumes import Member, Tree, Volume, prefetch_range
 
 _LOCAL = struct.Struct("<4s22xHH")  # a member's own header: signature, name and extra lengths
@@ -36,6 +37,7 @@ class ZipVolume(Volume):
     """A member's `detail` holds its stored size, its method and its CRC."""
 
     path: str
+    encoding: str | None = None  # of names that are not Unicode
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Callable[[Member], bytes]]:
@@ -65,7 +67,8 @@ class ZipVolume(Volume):
         return tree
 
     def _add(self, entry: zipfile.ZipInfo, tree: Tree, data_end: int) -> None:
-        path, method, encrypted = _name(entry), entry.compress_type, entry.flag_bits & _ENCRYPTED
+        path, method = self._name(entry), entry.compress_type
+        encrypted = entry.flag_bits & _ENCRYPTED
         if len(path) > MAX_NAME_BYTES:
             raise self._damaged("its directory is damaged")
         if not 0 <= entry.header_offset <= data_end - entry.compress_size:
@@ -85,6 +88,23 @@ class ZipVolume(Volume):
             detail = entry.compress_size << 40 | method << 32 | entry.CRC
             tree.members.add(name, entry.file_size, self, entry.header_offset, detail)
 
+    def _name(self, entry: zipfile.ZipInfo) -> str:
+        """Many tools write UTF-8 without saying so. Windows writes a code page and backslashes."""
+        name, extra = entry.orig_filename, entry.extra
+        raw = b"" if entry.flag_bits & _UTF8 or name.isascii() else name.encode("cp437")
+        while len(extra) >= 4:  # `zipfile` reads this field only from Python 3.12 on
+            field, size = struct.unpack_from("<HH", extra)
+            if field == _UNICODE_FIELD:
+                raw = extra[9 : 4 + size] or raw
+            extra = extra[4 + size :]
+        try:
+            name = raw.decode() or name
+        except UnicodeError:
+            if self.encoding or is_image(name):  # another file's name is not stored
+                what = f"The name {raw!r} in {self.path} (Windows often writes cp437 or cp866)"
+                name = decoded(raw, self.encoding, what)
+        return name.replace("\\", "/")
+
     def _check_end(self) -> None:
         """`zipfile` does not say that an archive is cut short, nor notice that it is split."""
         with open_file(self.path) as file:
@@ -99,20 +119,6 @@ class ZipVolume(Volume):
         return ShardkitError(
             f"{self.path} is not a whole zip archive: {cause}. Download or copy it again."
         )
-
-
-def _name(entry: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 without saying so, and some on Windows write backslashes."""
-    name, extra = entry.orig_filename, entry.extra
-    raw = b"" if entry.flag_bits & _UTF8 or name.isascii() else name.encode("cp437")
-    while len(extra) >= 4:  # `zipfile` reads this field only from Python 3.12 on
-        field, size = struct.unpack_from("<HH", extra)
-        if field == _UNICODE_FIELD:
-            raw = extra[9 : 4 + size] or raw
-        extra = extra[4 + size :]
-    with contextlib.suppress(UnicodeDecodeError):
-        name = raw.decode() or name
-    return name.replace("\\", "/")
 
 
 def _read(file: BinaryIO, member: Member) -> bytes:

@@ -75,7 +75,7 @@ def test_zip_names_in_any_encoding(tmp_path):
         )
         archive.writestr(info, jpeg())
     data = buffer.getvalue().replace(b"a/UU", "a/é".encode()).replace(b"a/C", "a/ñ".encode("cp437"))
-    found = read(write_files(tmp_path, {"a.zip": data}) / "a.zip")
+    found = read(write_files(tmp_path, {"a.zip": data}) / "a.zip", encoding="cp437")
     assert [name for name, _ in found.labels] == [
         "a/é.jpg",
         "a/ñ.jpg",

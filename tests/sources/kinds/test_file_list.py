@@ -72,13 +72,7 @@ def test_other_columns_become_fields_and_splits(listing):
     text = 'image,Caption,w,split\nimg/c.jpg,"a, b\nc",3,Validation\nimg/c.jpg,,4,train\n'
     splits = read_splits(listing(text))
     assert list(splits) == ["train", "val"]
-    assert splits["val"].items[0].fields == {"txt": b"a, b\nc", "json": b'{"w": "3"}'}
-
-
-def test_an_odd_split_does_not_merge_the_splits_silently(listing):
-    text = "path,label,split\nimg/c.jpg,1,train\nimg/c.jpg,1,val\nimg/c.jpg,1,trian\n"
-    with pytest.warns(ShardkitWarning, match=r"line 4: 'trian' is not train, val or test"):
-        assert len(read(listing(text)).items) == 3
+    assert splits["val"].items[0].fields == {"txt": b"a, b\nc", "json": b'{"w": 3}'}
 
 
 @pytest.mark.parametrize("head", [b"\x89HDF\r\n\x1a\n", b"\xff" * 300])

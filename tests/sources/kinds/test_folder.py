@@ -113,7 +113,12 @@ def test_splits_share_one_class_list(tmp_path):
 
 def test_a_class_may_be_called_train(tmp_path):
     write_files(tmp_path, images("train/1.jpg", "test/1.jpg", "car/1.jpg"))
-    assert read(tmp_path).classes == ["car", "test", "train"]
+    with pytest.raises(ShardkitError, match="--kind classes"):
+        read(tmp_path)
+    assert read(tmp_path, kind="classes").classes == ["car", "test", "train"]
+    assert (
+        len(read(write_files(tmp_path, images(*(f"{n}/1.jpg" for n in "abcdefgh")))).classes) == 11
+    )
 
 
 def test_class_list_sets_the_order(tmp_path):

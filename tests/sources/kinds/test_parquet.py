@@ -70,3 +70,42 @@ def test_columns_that_are_not_used_are_mentioned(tmp_path):
     )
     with pytest.raises(ShardkitError, match="lists URLs"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("binary", "text"),
+    [
+        (pyarrow.binary_view(), pyarrow.string_view()),
+        (pyarrow.large_binary(), pyarrow.large_string()),
+        (pyarrow.binary(), pyarrow.dictionary(pyarrow.int8(), pyarrow.string())),
+    ],
+)
+@pytest.mark.parametrize("writer", [pyarrow.parquet.ParquetWriter, pyarrow.ipc.new_file])
+def test_every_layout_of_text_and_bytes(tmp_path, binary, text, writer):
+    schema = pyarrow.schema({"image": binary, "label": text, "caption": text})
+    with writer(tmp_path / "a", schema) as file:
+        file.write_table(pyarrow.table([[jpeg()], ["owl"], ["An owl"]], schema=schema))
+    (item,) = read(tmp_path / "a").items
+    assert (item.image, item.label, item.fields) == (jpeg(), "owl", {"txt": b"An owl"})
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    import datasets
+
+    features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=["z", "a"])}
+    columns = {"image": [{"bytes": jpeg(i), "path": None} for i in range(3)], "label": [1, 0, 1]}
+    table = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    whole = datasets.DatasetDict(seen=table, unseen=table.select([1]))
+    whole.save_to_disk(tmp_path, num_shards={"seen": 2, "unseen": 1})
+    datasets.load_from_disk(tmp_path).map(lambda row: row)  # leaves its cache there
+    seen, unseen = read_splits(tmp_path).values()
+    assert (seen.kind, seen.classes, labels(seen), labels(unseen)) == (
+        "arrow",
+        ["z", "a"],
+        [1, 0, 1],
+        [0],
+    )
+    assert [item.image for item in read(tmp_path / "seen").items] == [jpeg(i) for i in range(3)]
+    os.truncate(tmp_path / "unseen/data-00000-of-00001.arrow", 900)
+    with pytest.raises(ShardkitError, match="not a whole arrow file"):
+        read(tmp_path / "unseen")

@@ -151,7 +151,6 @@ def test_splits_must_label_alike(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"train-00001-of-00003": numbered(0)}, "only 1 of the 3 files"),
         ({"a.tfrec": numbered(0), "labels.txt": "0:owl"}, r"labels\.txt is not used"),
         ({"a.tfrec": tfrecord({"image": jpeg(), "label": [1, 2]})}, "no labels. It has: label"),
     ],

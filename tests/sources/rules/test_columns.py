@@ -71,8 +71,9 @@ def test_several_columns_that_may_be_labels(table):
         assert labels(read(table(PATHS, [640] * 12, [0.5, 0.25] * 6, NAMES))) == NUMBERS
     with pytest.raises(ShardkitError, match="--label-column: 1, 3 or none"):
         read(table(other, PATHS, NAMES))
-    with pytest.warns(ShardkitWarning, match="--label-column: 2, 3 or none"):
-        assert labels(read(table(PATHS, NUMBERS, other))) == NUMBERS
+    with pytest.raises(ShardkitError, match="--label-column: 2, 3 or none"):
+        read(table(PATHS, NUMBERS, other))
+    assert labels(read(table(PATHS, NUMBERS, other), label_column=2)) == NUMBERS
 
 
 def test_the_path_is_the_column_whose_files_exist(table):
@@ -110,6 +111,13 @@ def test_an_unclosed_quote(table, paths, odd):
     with pytest.raises(ShardkitError, match=f"line {min(odd) + 2}: a double quote is not closed"):
         read(table(paths, texts, header="id,caption\n"))
     assert captions(read(table(paths, texts, header="id\tcaption\n", separator="\t"))) == texts
+
+
+@pytest.mark.parametrize("paths", [PATHS, STEMS])
+@pytest.mark.parametrize("ending", ["see dawn.jpg", "p1.jpg", "nice, see dawn.jpg", "nice,p1.jpg"])
+def test_a_caption_of_two_lines_may_end_like_a_file_name(table, paths, ending):
+    texts = [*SENTENCES[:3], f"Dawn\n{ending}", *SENTENCES[4:]]
+    assert captions(read(table(paths, [f'"{t}"' for t in texts], header="id,caption\n"))) == texts
 
 
 def test_quotes_in_a_tsv_are_text_unless_all_follow_the_rules(table):

@@ -86,6 +86,10 @@ def test_parts_without_classes(source, tmp_path):
     [
         (animals("", "again/"), "holds its folders again in 'again'"),
         (images("images/a.jpg", "masks/a.png"), "its images in 'images', which is no class"),
+        (animals("photo/", "sketch/"), "each holds the same folders"),
+        (animals("train/") | {"predict/1.jpg": jpeg()}, "'train' may be a split"),
+        (images("box_train/a.jpg", "box_test/a.jpg", "query/a.jpg"), "'box_test' may be a split"),
+        (images("fox/train/a.jpg", "fox/test/a.jpg", "owl/b.jpg"), "the splits train and test"),
     ],
 )
 def test_folders_that_cannot_be_classes(source, files, message):
@@ -97,8 +101,6 @@ def test_folders_that_cannot_be_classes(source, files, message):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (animals("photo/", "sketch/"), "each holds the same folders"),
-        (animals("train/") | {"predict/1.jpg": jpeg()}, "'train' may be a split"),
         (animals("") | {"labels.csv": "id,label"}, "labels.csv in .* is not used"),
         (animals("") | {"train.txt": "fox/1"}, "train.txt in .* is not used"),
     ],
@@ -110,10 +112,13 @@ def test_doubtful_folders(source, files, message):
         read(source(files), kind="classes")
 
 
-def test_images_outside_the_splits_are_mentioned(source):
-    files = animals("train/", "test/") | images(*(f"extra/{i}.jpg" for i in range(9)))
-    with pytest.warns(ShardkitWarning, match="9 images .* are left out"):
-        assert len(read_splits(source(files))["train"].left_out) == 9
+@pytest.mark.parametrize(("splits", "outside"), [(("train/", "test/"), "extra/"), (("",), "")])
+@pytest.mark.parametrize("count", [8, 9])
+def test_more_than_a_few_images_outside_are_bad_files(source, splits, outside, count):
+    files = animals(*splits) | images(*(f"{splits[0]}fox/{i}.png" for i in range(9)))
+    files |= images(*(f"{outside}{i}.jpg" for i in range(count)))
+    first, *_ = read_splits(source(files)).values()
+    assert (len(first.left_out), len(first.errors)) == ((8, 0) if count == 8 else (0, 9))
 
 
 def test_a_file_in_two_splits(source):
@@ -140,7 +145,7 @@ def test_metadata_does_not_reach_namesakes_in_the_splits(source):
 
 def test_the_flag_that_is_named_keeps_the_splits(source, tmp_path):
     path = source(animals("train/photo/", "train/sketch/", "val/photo/", "val/sketch/"))
-    with pytest.warns(ShardkitWarning, match="Pass --classes with their names"):
+    with pytest.raises(ShardkitError, match="Pass --classes with their names"):
         read_splits(path)
     with no_warnings():
         classes = write_files(tmp_path, {"c.txt": "photo\nsketch\n"}) / "c.txt"

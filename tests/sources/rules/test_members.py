@@ -50,6 +50,18 @@ def test_fields_with_dots(tmp_path):
     assert [list(item.fields) for item in found.items] == [["right.jpg"]] * 2
 
 
+@pytest.mark.parametrize("counts", [(2, 1, 3), (1, 1, 2), (3,)])
+def test_samples_with_a_varying_number_of_images(tmp_path, counts):
+    files = {}
+    for key, count in zip("abc", counts, strict=False):
+        files |= images(*(f"{key}.{i + 1}.jpg" for i in range(count))) | {f"{key}.json": b"{}"}
+    found = read(shards(tmp_path, files) / "00000.tar")
+    assert [(item.name, sorted(item.fields)) for item in found.items] == [
+        (f"{key}.1.jpg", [*(f"{i + 1}.jpg" for i in range(1, count)), "json"])
+        for key, count in zip("abc", counts, strict=False)
+    ]
+
+
 def npy(value):
     np.save(file := io.BytesIO(), value)
     return file.getvalue()

@@ -10,7 +10,7 @@ from sources.helpers import (
     zip_bytes,
 )
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError
 
 TWINS = images("train/0.jpg", "train/1.jpg", "test/0.jpg", "test/1.jpg")
 
@@ -56,8 +56,11 @@ def test_one_split_by_itself(data):
         0,
         0,
     ]
-    with pytest.warns(ShardkitWarning, match="named for train, and .* for test"):
-        read(data / "test", labels=table(data, "0.jpg,1\n1.jpg,1\n", "train.csv"))
+    with pytest.raises(
+        ShardkitError, match=r"named for train, and .* for test.*--split-column none"
+    ):
+        read(data / "test", labels=(path := table(data, "0.jpg,1\n1.jpg,1\n", "train.csv")))
+    assert labels(read(data / "test", labels=path, split_column="none")) == [1, 1]
 
 
 def test_images_moved_to_another_split_keep_their_rows(tmp_path):
@@ -68,8 +71,10 @@ def test_images_moved_to_another_split_keep_their_rows(tmp_path):
 
 def test_a_row_that_names_two_files_or_none(tmp_path):
     data = write_files(tmp_path / "data", images("images/a.jpg", "masks/a.png"))
-    with pytest.warns(ShardkitWarning, match="names both 'images/a.jpg' and 'masks/a.png'"):
-        assert read(data, labels=table(data, "id,label\na,1\ngone,1\n")).left_out == ["gone"]
+    path = table(data, "id,label\na,1\ngone,1\n")
+    with pytest.raises(ShardkitError, match=r"names both 'images/a.jpg' and 'masks/a.png'"):
+        read(data, labels=path)
+    assert read(data / "images", labels=path).left_out == ["gone"]
 
 
 def test_captions_for_an_archive(tmp_path):
