@@ -10,12 +10,13 @@ _NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
 # Not `007` or a telephone number's `+49`, which would lose something.
 _QUANTITY = re.compile(
-    r"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?|[+-]?(0|[1-9][0-9]*)?\.[0-9]+|[+-]?inf",
-    re.IGNORECASE,
+    r"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?|[+-]?(0|[1-9][0-9]*)?\.[0-9]+|[+-]?inf"
 )
-_GROUPED = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_PLAIN_SIGNS = {0x2212: "-"} | {0xFEE0 + code: code for code in range(0x21, 0x7F)}  # full-width
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 EXACT_IN_FLOATS = 2**53
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?"}  # among numbers
+MISSING |= {"#div/0!", "#value!", "#num!", "#ref!"}
 
 
 def fold(text: str) -> str:
@@ -38,27 +39,32 @@ def as_integer(cell: str) -> int | None:
 
 def are_numbers(cells: Iterable[str], decimal_commas: bool = False) -> bool:
     """Whether a column has numbers, which `as_number` keeps, and else only gaps."""
-    found, commas = False, set[bool]()
-    for cell in cells:
-        if cell.lower() in MISSING:
+    found, grouped = False, set[tuple[str, bool]]()
+    for cell in map(_in_ascii, cells):
+        if cell in MISSING:
             continue
-        if decimal_commas and "," in cell:
-            commas.add(bool(_GROUPED.fullmatch(cell)))
+        if decimal_commas:
+            grouped |= {(mark, bool(_GROUPED.fullmatch(cell))) for mark in ".," if mark in cell}
             cell = cell.replace(",", ".")
         if not _QUANTITY.fullmatch(cell):
             return False
-        size, is_scientific = abs(float(cell)), "e" in cell.lower()
-        if cell[-1] not in "fF" and size >= (math.inf if is_scientific else EXACT_IN_FLOATS):
+        limit = math.inf if "e" in cell else EXACT_IN_FLOATS
+        if "inf" not in cell and abs(float(cell)) >= limit:
             return False
         found = True
-    return found and commas != {True}  # 1,234 may be over a thousand, unless 0,5 stands by it
+    # There, 1,234 and 1.234 may be over a thousand, unless the likes of 0,5 stand by them.
+    return found and all((mark, False) in grouped for mark, _ in grouped)
 
 
 def as_number(cell: str) -> int | float | None:
     """A cell of a column that `are_numbers` accepts. None for a gap."""
-    if cell.lower() in MISSING:
+    if (cell := _in_ascii(cell)) in MISSING:
         return None
     return int(cell) if cell.lstrip("-").isdigit() else float(cell.replace(",", "."))
+
+
+def _in_ascii(cell: str) -> str:
+    return cell.lower() if cell.isascii() else cell.translate(_PLAIN_SIGNS).lower()
 
 
 def byte_size(size: float) -> str:

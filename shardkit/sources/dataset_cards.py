@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.paths import RemotePath, read_if_there
-from shardkit.sources.volumes import Member, Tree
+from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import path_of
 
 _NAME = "README.md"
@@ -34,6 +34,20 @@ def declared_splits(files: Sequence[Member], tree: Tree) -> list[str] | None:
         if configs:
             return _only_config(configs, listed, card, is_whole=bool(inside))
     return None
+
+
+def refuse_declared_splits(images: Members, others: Members, location: str) -> None:
+    """For a folder of images that would be packed as one."""
+    for card in others.named(_NAME.__eq__):
+        found: dict[tuple[str, ...], str] = {}
+        for name, patterns in _configs(path_of(card)):
+            if any(splits := tuple(_split_of(image, patterns) for image in images.names())):
+                found[splits] = f"{name} has {', '.join(sorted(set(splits) - {''}))}"
+        if len(found) > 1 or any(len(set(splits) - {""}) > 1 for splits in found):
+            raise ShardkitError(
+                f"{location}/{_NAME} divides the images: {'; '.join(found.values())}. Pack each "
+                "one's folder by itself, or pass --split-column none to pack all together."
+            )
 
 
 def _only_config(

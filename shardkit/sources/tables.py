@@ -23,7 +23,7 @@ from shardkit.sources.rules import columns
 from shardkit.sources.rules.columns import Exists, Roles
 from shardkit.sources.rules.splits import CellSplits
 from shardkit.sources.text import Text, is_remark, trim
-from shardkit.text import are_numbers, as_number, fold
+from shardkit.text import as_number, fold
 
 _Record = tuple[int, dict[str, Any]]  # a line's number, and its values by column
 _Line = tuple[int, list[str]]
@@ -92,7 +92,8 @@ def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool =
     records = reader.records()
     if options.typed_cells and isinstance(reader, _Delimited):
         others = {column: table[column] for column in table if column not in roles}
-        records = _with_numbers(records, others, reader.has_decimal_commas)
+        numeric = columns.of_numbers(others, reader.has_decimal_commas, text.title)
+        records = _with_numbers(records, numeric)
     return Table(
         reader.form, text.title, roles, _rows(records, text.title, roles, splits, mask), mask
     )
@@ -108,11 +109,7 @@ def _mask_column(names: list[str], asked: str | None, title: str) -> str | None:
         raise
 
 
-def _with_numbers(
-    records: Iterable[_Record], table: Mapping[str, Cells], decimal_commas: bool
-) -> Iterator[_Record]:
-    """A column is numbers as a whole, or else text."""
-    numeric = [name for name, cells in table.items() if are_numbers(cells, decimal_commas)]
+def _with_numbers(records: Iterable[_Record], numeric: list[str]) -> Iterator[_Record]:
     for line, values in records:
         yield line, values | {column: as_number(values[column]) for column in numeric}
 

@@ -19,8 +19,9 @@ COLUMNS = {
     "code": (["12", "007", "3"], None),
     "long": (["1", "2", "12345678901234567891"], None),
     "phone": (["+49301", "+49302", "+49303"], None),
-    "mixed": (["1", "2", "two"], None),
-    "hash": (["1", "2", "12e999"], None),
+    "mixed": (["1", "one", "two"], None),
+    "typed": (["\u22121", "\uff12", "#DIV/0!"], [-1, 2, None]),
+    "hash": (["1", "3e999", "12e999"], None),
     "none": (["", "NA", ""], None),
 }
 CAT = "кошка на стене"
@@ -69,7 +70,9 @@ def test_a_dataset_that_stores_its_cells_as_text(tmp_path, monkeypatch):
 
 def test_decimal_commas_and_json_strings(tmp_path):
     columns = {"score": ["0,5", "1,250", "2"], "price": ["1,250", "2,500", "3"]}
-    dataset = pack(listed(tmp_path, columns, ";"), tmp_path / "a")
+    with pytest.warns(shardkit.ShardkitWarning, match="'price' .* as text.*'1,250'"):
+        shardkit.pack(listed(tmp_path, columns, ";"), tmp_path / "a", workers=0, shuffle=False)
+    dataset = Dataset(tmp_path / "a")
     assert dataset.column("score").tolist() == [0.5, 1.25, 2]
     assert dataset.column("price").tolist() == columns["price"]
     write_files(tmp_path, {"l.jsonl": '{"path": "0.jpg", "label": 1, "zip": "12345"}'})

@@ -31,6 +31,7 @@ from shardkit.sources.base import (
     stamp_of,
 )
 from shardkit.sources.containers import TarPart
+from shardkit.sources.dataset_cards import refuse_declared_splits
 from shardkit.sources.files import FileSample, FileSplit, Sidecars, left_out, skip_parts
 from shardkit.sources.kinds import NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.label_files import (
@@ -222,6 +223,8 @@ class _Folders:
 
     def _find_split_lists(self, whole: _SplitFolder) -> None:
         """Lists such as meta/train.txt make splits, if they plainly name every image."""
+        if not self._in_archive:
+            refuse_declared_splits(whole.images, self._others, self.location)
         if lists := lists_of_splits(self._others.names()):  # train.txt may be train.jpg's caption
             stems = {name.rpartition(".")[0] for name in whole.images.names()}
             lists = lists_of_splits(name for name in lists if name.rpartition(".")[0] not in stems)

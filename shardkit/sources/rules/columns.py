@@ -11,7 +11,7 @@ from shardkit.sources.cells import Cells
 from shardkit.sources.names import is_image, is_url, split_named
 from shardkit.sources.rules import splits
 from shardkit.sources.rules.pairs import mentions_a_mask
-from shardkit.text import as_integer, fold, is_number
+from shardkit.text import are_numbers, as_integer, fold, is_number
 
 # In order of trust. Two names of the same rank in one table are ambiguous.
 IMAGE_NAMES = (
@@ -28,6 +28,7 @@ CAPTION_NAMES = (("caption", "txt"), ("text", "prompt"))
 
 ENOUGH = 10  # the rows that it takes for values that all differ to mean something
 _PROBES = 100  # the values of a column that are looked for as files
+_LIKE_A_NUMBER = re.compile(r"[-(]?([1-9]\d{0,2}([,.\xa0\u202f]\d{3})+|0|[1-9]\d*)([.,]\d+)?[-)]?")
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese has no spaces
 
 Exists = Callable[[str], bool]
@@ -87,6 +88,21 @@ def split_column(
     if options.split_column:
         return choose(columns, options.split_column, (), "--split-column", title)
     return splits.find_column(columns, cells_of)
+
+
+def of_numbers(table: Mapping[str, Cells], decimal_commas: bool, title: str) -> list[str]:
+    """A column is numbers as a whole, or else text."""
+    numeric = [name for name, cells in table.items() if are_numbers(cells, decimal_commas)]
+    for name in (name for name in table if name not in numeric):
+        cells = table[name]
+        if _mostly(lambda cell: bool(_LIKE_A_NUMBER.fullmatch(cell)), cells):
+            odd = (cell for cell in cells if not are_numbers([cell, "0"], decimal_commas))
+            if not (cell := next(odd, next(iter(cells)))).lstrip("+").isdigit():  # else it is an id
+                warn(
+                    f"Column {name!r} of {title} is kept as text, because of values such as "
+                    f"{cell[:60]!r}. For numbers, write each one plainly, as in -1234.5."
+                )
+    return numeric
 
 
 def found_share(cells: Cells, exists: Exists) -> float:

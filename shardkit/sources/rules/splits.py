@@ -25,7 +25,7 @@ _ANY_SHARD = ("data", "part", "shard", "chunk")  # the names of shards that are 
 _RARE_SPLIT = re.compile(r"(public|private)test|restval|query|gallery|extra|unlabell?ed")
 
 
-class _Place(NamedTuple):
+class _SplitPlace(NamedTuple):
     split: str = ""
     owner: str = ""  # the folder above the name that tells it
     folder: str = ""  # that name, if it is a folder's
@@ -59,23 +59,23 @@ def of_files(files: Sequence[str], location: str, apart: bool) -> list[str]:
     return spelled
 
 
-def _place(file: str) -> _Place:
+def _place(file: str) -> _SplitPlace:
     if partition := _PARTITION.search(file):
-        return _Place(partition[1], file[: partition.start()])
+        return _SplitPlace(partition[1], file[: partition.start()])
     *folders, base = pieces = file.split("/")
     found = [names.any_split_in(piece) for piece in pieces]
-    place = _Place()
+    place = _SplitPlace()
     if split := next(filter(None, reversed(found)), None):
         depth = found.index(split)
-        place = _Place(split, "/".join(folders[:depth]), "".join(folders[depth : depth + 1]))
+        place = _SplitPlace(split, "/".join(folders[:depth]), "".join(folders[depth : depth + 1]))
     hub = _HUB_SHARD.match(base)
     name = (hub[1] or hub[2]) if hub else ""
     if name and name.lower() not in _ANY_SHARD and (found[-1] or not split):
-        return _Place(name, place.owner if split else "/".join(folders))
+        return _SplitPlace(name, place.owner if split else "/".join(folders))
     return place
 
 
-def _by_folders(places: list[_Place], files: Sequence[str]) -> list[_Place]:
+def _by_folders(places: list[_SplitPlace], files: Sequence[str]) -> list[_SplitPlace]:
     """Beside `train/`, `later/` is a split too, and `test_a/` and `test_b/` are two."""
     owners = {place.owner for place in places if place.folder}
     if len(owners) != 1:
@@ -85,13 +85,13 @@ def _by_folders(places: list[_Place], files: Sequence[str]) -> list[_Place]:
     named = {place.folder: place.split for place in places if place.folder}
     uses = Counter(named.values())
 
-    def own(place: _Place, file: str) -> _Place:
+    def own(place: _SplitPlace, file: str) -> _SplitPlace:
         folder, slash, _ = file.removeprefix(start).partition("/")
         shared = (
             place.folder and uses[place.split] > 1 and not (len(uses) == 1 and are_parts(named))
         )
         is_split = slash and file.startswith(start) and (shared or not place.split)
-        return _Place(folder, owner, folder) if is_split else place
+        return _SplitPlace(folder, owner, folder) if is_split else place
 
     return list(map(own, places, files))
 
@@ -115,7 +115,7 @@ def find_column(
     for name in COLUMN_NAMES:
         for column in (column for column in columns if fold(column) == name):
             cells = cells_of(column)
-            if any(map(_is_split, cells)) or (name == "split" and len(cells) > 1):
+            if any(map(names.split_named, cells)) or (name == "split" and len(cells) > 1):
                 return column
     return next((column for column in columns if _holds_splits(cells_of(column))), None)
 

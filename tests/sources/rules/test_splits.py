@@ -98,6 +98,14 @@ def test_splits_and_configurations_of_a_readme(tmp_path):
     assert sizes(tmp_path / "small") == sizes(tmp_path / "small/*") == {"train": 2, "unseen": 1}
 
 
+def test_a_readme_that_divides_a_folder_of_images(tmp_path):
+    card = CARD.replace("small/a*", "a/**").replace("small/b.parquet", "b/*") + "---"
+    write_files(tmp_path, images("a/1.jpg", "b/2.jpg") | {"README.md": card})
+    with pytest.raises(ShardkitError, match="small has train, unseen"):
+        read(tmp_path)
+    assert (sizes(tmp_path / "a"), sizes(tmp_path, split_column="none")) == ({"": 1}, {"": 2})
+
+
 @pytest.mark.parametrize("name", ["train-00001-of-00003.parquet", "a.tfrecord-00001-of-00003"])
 def test_a_numbered_set_must_be_whole_unless_a_part_is_chosen(tmp_path, name):
     with pytest.raises(ShardkitError, match=r"only 1 of the 3 files.*quoted pattern"):
