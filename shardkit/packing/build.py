@@ -39,7 +39,7 @@ from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.destination import Destination
-from shardkit.packing.fields import check_field_names
+from shardkit.packing.fields import check_field_names, check_one_split
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
@@ -172,6 +172,7 @@ class Build:
         images, fields = split_fields(base.fields, base.origin) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
         check_field_names({*fields, *notes.fields})
+        check_one_split(notes.splits)
         schema = Schema(sorted({*fields, *notes.fields}), labelled, labels, box_labels)
         old, earlier = list(base.shards) if base else [], list[Earlier]()
         if base:

@@ -38,7 +38,7 @@ from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
 from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.class_lists import read_classes
-from shardkit.sources.names import TAR_SUFFIXES, is_clutter
+from shardkit.sources.names import TAR_SUFFIXES, any_split_in, is_clutter, split_order
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.sources.volumes.tar import is_compressed
 from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
@@ -237,6 +237,12 @@ class _Tars:
             raise ShardkitError(
                 f"There is no tar in {folder.location}. Check the path"
                 + (", or index each folder in it by itself." if inside else ".")
+            )
+        splits = split_order({split for name in sizes if (split := any_split_in(name))})
+        if pattern == "*" and len(splits) > 1:
+            raise ShardkitError(
+                f"{folder.location} holds the splits {' and '.join(splits)}. Index each by a "
+                f"quoted pattern such as '*{splits[0]}*.tar', into an --output of its own."
             )
         tars = cls(folder, sizes)
         tars._check()

@@ -16,7 +16,7 @@ from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.annotate import annotate
-from shardkit.packing.fields import check_field_names, text_as_utf8
+from shardkit.packing.fields import check_field_names, check_one_split, splits_named, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
@@ -248,6 +248,9 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         fields |= text_as_utf8(fields, settings.options.encoding, item.title or item.name)
     notes.fields.update(fields)
     check_field_names(notes.fields)
+    if fields and settings.options.split_column != "none":
+        notes.splits |= splits_named(fields)
+        check_one_split(notes.splits)
     notes.extensions.add(image.extension)
     return PackedSample(item.name, item.label, image, fields)
 

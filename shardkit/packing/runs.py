@@ -55,6 +55,7 @@ class Notes:
     top_label: int = -1  # the highest integer label
     extensions: set[str] = field(default_factory=set)  # of the images
     fields: set[str] = field(default_factory=set)
+    splits: set[str] = field(default_factory=set)  # those that the `json` fields name
     annotations: dict[str, int] = field(default_factory=dict)  # the samples with each
     box_names: set[str] = field(default_factory=set)
     top_box_label: int = -1
@@ -78,6 +79,7 @@ class Notes:
         self.top_label = max(self.top_label, other.top_label)
         self.extensions |= other.extensions
         self.fields |= other.fields
+        self.splits |= other.splits
         self.fingerprints += other.fingerprints
         self.box_names |= other.box_names
         self.top_box_label = max(self.top_box_label, other.top_box_label)
@@ -178,6 +180,7 @@ def load_run(folder: Folder, name: str) -> Run | None:
     notes.skips = [Skip(**skip) for skip in vars(notes)["skips"]]
     notes.label_names, notes.fields = set(notes.label_names), set(notes.fields)
     notes.extensions, notes.box_names = set(notes.extensions), set(notes.box_names)
+    notes.splits = set(notes.splits)
     return Run(name, np.frombuffer(tail, ROW, rows).copy(), notes)
 
 

@@ -24,6 +24,7 @@ from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, without_secrets
 
 _FOLDER_KINDS = ("classes", "flat")  # these apply to a folder or an archive
+_KINDS_WITH_COLUMNS = ("list", "parquet", "arrow", "archive")  # the last with `--labels`
 _LARGEST_POINTER = 1024
 
 _Contents = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
@@ -112,6 +113,8 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
         raise UsageError(f"--labels does not apply to {location}, a source of the kind {kind}.")
     if kind == "list" and len(found.files) > 1:
         raise UsageError(f"A source of the kind list is a single file, and {location} is not.")
+    if options.split_column not in (None, "none") and kind not in _KINDS_WITH_COLUMNS:
+        raise UsageError(f"--split-column cannot split {location}, a source of the kind {kind}.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
     detected = _open(kind, found, options)
     by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves

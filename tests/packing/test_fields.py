@@ -9,6 +9,9 @@ from sources.helpers import images, jpeg, no_warnings, tar_bytes, write_files, z
 import shardkit
 from shardkit import Dataset, ShardkitError
 from shardkit.packing import job
+from shardkit.packing.index import index_tars
+from shardkit.packing.options import PackOptions
+from shardkit.progress import Progress
 from shardkit.sources.base import SourceOptions
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 
@@ -110,6 +113,23 @@ def test_a_field_name_for_each_sample_is_refused(tmp_path):
     samples = ({"image": jpeg(), f"note{i}": b"x"} for i in range(300))
     with pytest.raises(ShardkitError, match="more than 256 fields"):
         pack(samples, tmp_path / "out")
+
+
+def test_samples_that_name_their_splits_are_not_packed_together(tmp_path):
+    samples = [{"image": jpeg(), "split": split} for split in ("train", "Validation")]
+    with pytest.raises(ShardkitError, match=r"train and val.*--split-column none"):
+        pack(samples, tmp_path / "out")
+    assert pack(samples, tmp_path / "out", split_column="none").column("split")[1] == "Validation"
+
+
+def test_tars_of_several_splits_are_indexed_apart(tmp_path):
+    write_files(
+        tmp_path, {f"{split}-0.tar": tar_bytes(images("a.jpg")) for split in ("train", "val")}
+    )
+    with pytest.raises(ShardkitError, match=r"train and val.*--output"):
+        index_tars(str(tmp_path), PackOptions(), Progress(False))
+    found = index_tars(f"{tmp_path}/*train*.tar", PackOptions(), Progress(False), f"{tmp_path}/t")
+    assert found["samples"] == 1
 
 
 def test_a_split_with_bare_numbers_beside_one_with_names():
