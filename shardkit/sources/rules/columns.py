@@ -9,8 +9,9 @@ from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.sources.base import SourceOptions, spread
 from shardkit.sources.cells import Cells
 from shardkit.sources.names import is_image, is_url, split_named
+from shardkit.sources.rules import splits
 from shardkit.sources.rules.pairs import mentions_a_mask
-from shardkit.text import as_integer, fold, is_number
+from shardkit.text import are_numbers, as_integer, fold, is_number
 
 # In order of trust. Two names of the same rank in one table are ambiguous.
 IMAGE_NAMES = (
@@ -24,10 +25,10 @@ LABEL_NAMES = (
     ("classname", "labelname", "categoryname", "categoryid", "wnid", "synset", "species", "breed"),
 )
 CAPTION_NAMES = (("caption", "txt"), ("text", "prompt"))
-SPLIT_NAMES = ("split", "subset", "set")
 
 ENOUGH = 10  # the rows that it takes for values that all differ to mean something
 _PROBES = 100  # the values of a column that are looked for as files
+_LIKE_A_NUMBER = re.compile(r"[-(]?([1-9]\d{0,2}([,.\xa0\u202f]\d{3})+|0|[1-9]\d*)([.,]\d+)?[-)]?")
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese has no spaces
 
 Exists = Callable[[str], bool]
@@ -47,9 +48,9 @@ def assign(
     others = [column for column in table if column != image]
     label = choose(others, options.label_column, LABEL_NAMES, "--label-column", title)
     others = [column for column in others if column != label]
+    split = split_column(others, table.__getitem__, options, title)
     if headed:
         caption = caption_column(others)
-        split = next((name for name in others if simplify(name) in SPLIT_NAMES), None)
         unused = [column for column in others if column != split]
         masks = [column for column in unused if mentions_a_mask(column)]
         if masks and not options.masks and _mostly(is_image, table[masks[0]]):
@@ -66,14 +67,42 @@ def assign(
         return Roles(image, label, caption, split)
 
     others = [column for column in others if table[column]]
-    split = next((c for c in others if all(map(split_named, table[c]))), None)
+    # Neither a label nor a caption, though they may make no splits.
+    of_splits = [column for column in others if all(map(split_named, table[column]))]
     if options.classes and not options.label_column and (image, others) == ("1", ["2"]):
         return Roles(image, "2", None, None)
     caption = next((column for column in others if are_sentences(table[column])), None)
-    others = [column for column in others if column not in (split, caption)]
+    others = [column for column in others if column not in (split, caption, *of_splits)]
     if others and not options.label_column:
         label = _unnamed_label(table, image, others, title)
+    split = split or (of_splits[0] if of_splits and not options.split_column else None)
     return Roles(image, label, caption, split)
+
+
+def split_column(
+    columns: Sequence[str],
+    cells_of: Callable[[str], Cells | Counter[str]],
+    options: SourceOptions,
+    title: str,
+) -> str | None:
+    if options.split_column:
+        return choose(columns, options.split_column, (), "--split-column", title)
+    return splits.find_column(columns, cells_of)
+
+
+def of_numbers(table: Mapping[str, Cells], decimal_commas: bool, title: str) -> list[str]:
+    """A column is numbers as a whole, or else text."""
+    numeric = [name for name, cells in table.items() if are_numbers(cells, decimal_commas)]
+    for name in (name for name in table if name not in numeric):
+        cells = table[name]
+        if _mostly(lambda cell: bool(_LIKE_A_NUMBER.fullmatch(cell)), cells):
+            odd = (cell for cell in cells if not are_numbers([cell, "0"], decimal_commas))
+            if not (cell := next(odd, next(iter(cells)))).lstrip("+").isdigit():  # else it is an id
+                warn(
+                    f"Column {name!r} of {title} is kept as text, because of values such as "
+                    f"{cell[:60]!r}. For numbers, write each one plainly, as in -1234.5."
+                )
+    return numeric
 
 
 def found_share(cells: Cells, exists: Exists) -> float:
@@ -151,11 +180,10 @@ def _unnamed_label(
     # A number and a name for the same class are counted alike, and come in the same order.
     if all(table[name].values() == table[first].values() for name in candidates):
         return first
-    choice = f"Choose with --label-column: {', '.join(candidates)} or none."
-    if (image, first) != ("1", "2"):
-        raise ShardkitError(f"Cannot tell which column of {title} holds the labels. {choice}")
-    warn(f"{title} has no header, and its labels are taken from column 2. {choice}")
-    return first
+    raise ShardkitError(
+        f"Cannot tell which column of {title} holds the labels. Choose with --label-column: "
+        f"{', '.join(candidates)} or none."
+    )
 
 
 def are_ids(cells: Cells | Counter[str]) -> bool:
@@ -212,7 +240,7 @@ def choose(
             )
         if found:
             return found[0]
-    if asked and (flag, asked.lower()) != ("--label-column", "none"):
+    if asked and not (asked.lower() == "none" and flag in ("--label-column", "--split-column")):
         raise UsageError(f"{title} has no {asked!r} for {flag}. It has: {', '.join(columns)}.")
     return None
 
