@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import warnings
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
 from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
+from shardkit.reading.agreement import Watch
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of
@@ -24,7 +26,7 @@ from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed
-from shardkit.reading.ranks import Ranks, warn_if_undivided
+from shardkit.reading.ranks import Ranks
 from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.waiting import Opening
@@ -33,6 +35,7 @@ _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
 )
+_READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
 
 
 def _changeable(name: str) -> property:
@@ -75,6 +78,7 @@ class Reader:
         threads: Decode threads. By default, this rank's share of the usable cores.
         buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
         rank, world_size: By default from torch.distributed, else RANK and WORLD_SIZE.
+        group: A ProcessGroup or DeviceMesh of the ranks that divide the data, if not all do.
         max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
         page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
         timeout: Seconds after which a stuck read is an error, while opening too. None: never.
@@ -113,6 +117,7 @@ class Reader:
         buffer_bytes: int = 512 << 20,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         max_pixels: int | None = None,
         page_cache: str = "auto",
         timeout: float | None = 300.0,
@@ -158,9 +163,9 @@ class Reader:
         self._fields = FieldOptions(source, fields, timeout)
         self._decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
         order = OrderOptions(source, shuffle, seed, drop_last, drawn)
-        self._planner = Planner(
-            source, order, Ranks(rank, world_size), self._fetch, spec.size, spec.buckets, opening
-        )
+        ranks = Ranks(rank, world_size, group)
+        self._planner = Planner(source, order, ranks, self._fetch, spec.size, spec.buckets, opening)
+        _READERS[id(self)] = self
         self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
         self._closed = False
@@ -265,6 +270,7 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
+        self._planner.ranks.check_launch()
         position = self._passes.position
         return self._planner.schedule(position).steps_after(position.epoch, ())
 
@@ -343,7 +349,8 @@ class Reader:
         self._check_open()
         _check_no_transforms(self._dataset, refuse=self._made_dataset)
         _check_dataloader_worker(is_copy=self._pid != os.getpid())
-        warn_if_undivided(self._planner.ranks.world_size)
+        self._planner.ranks.check_launch()
+        self._planner.ranks.check_model_is_whole()
         pipeline, start = self._running_pipeline(), self._passes.upcoming
         if start and not this.endless:
             with pipeline.turn:  # start reading now
@@ -352,6 +359,7 @@ class Reader:
 
     def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
         planner, began, delivered = self._planner, 0, 0
+        watch = Watch(this, lambda: [each._planner for each in list(_READERS.values())])
         try:
             while delivered != count:
                 self._check_open()
@@ -360,6 +368,7 @@ class Reader:
                 pipeline = self._running_pipeline()
                 with pipeline.turn:
                     if (position := self._passes.ask(this)) is None:
+                        watch.at_end()
                         return
                     if began != this.began or planner is not self._planner:
                         if began == this.began and position.history:
@@ -371,6 +380,7 @@ class Reader:
                             raise UsageError(f"{self!r} has no batches in an epoch.")
                         self._passes.delivered(this, position.next_epoch())
                         continue
+                    watch.before_batch(planner, schedule, position)
                     prefetcher = pipeline.prefetcher_at(schedule, position)
                     batches = [prefetcher.next_batch()]
                     self._passes.delivered(this, prefetcher.position)

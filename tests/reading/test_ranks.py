@@ -2,10 +2,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from shardkit import Reader, ShardkitWarning, UsageError
+from shardkit import Reader, UsageError
 from shardkit.reading import ranks
 
 SRUN = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
@@ -48,11 +49,52 @@ def test_three_gloo_ranks_stay_in_step(uneven, tmp_path):
     assert results[0][0] == [[3, 3, [1.0]]] * 2
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("subject", ["meshes", "agreement"])
+def test_cases_on_four_gloo_ranks(uneven, subject):
+    command = [sys.executable, "-m", f"support.on_ranks.{subject}", uneven]
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    job = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, timeout=280, check=False)
+    assert job.returncode == 0
+
+
 def test_the_environment_gives_the_rank_and_arguments_override_it(uneven, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert next(iter(Reader(uneven, 4))).indices[0] == 52
     assert len(Reader(uneven, 1, world_size=1)) == 103
+
+
+def test_half_of_the_arguments_is_refused_unless_the_rest_is_certain(uneven, monkeypatch):
+    made_early = Reader(uneven, 1, rank=0)
+    assert len(made_early) == 103
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(UsageError, match="rank=0 needs `world_size` too"):
+        iter(made_early)
+    with pytest.raises(UsageError, match="world_size=2 needs `rank` too"):
+        Reader(uneven, 1, world_size=2)
+    assert len(Reader(uneven, 1, world_size=4)) == 26
+    with pytest.raises(UsageError, match=r"`group` needs torch\.distributed"):
+        Reader(uneven, 1, group=object())
+
+
+def test_accelerates_variables_tell_of_a_split_model(uneven, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "PARALLELISM_CONFIG_SP_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert len(list(Reader(uneven, 1))) == 26
+    monkeypatch.setenv("ACCELERATE_USE_PARALLELISM_CONFIG", "true")
+    with pytest.raises(UsageError, match=r"Accelerate has sp_size=2.* `group`"):
+        iter(Reader(uneven, 1))
+
+
+def test_the_machine_is_shared_by_processes_that_do_not_divide_the_data(monkeypatch):
+    monkeypatch.setattr(ranks, "usable_cores", lambda pid=0: 64)
+    monkeypatch.setattr(ranks, "memory_for_cache", lambda: 1000)
+    assert (ranks.share_of_cores(1), ranks.fits_in_cache(500, 1, 200)) == (64, True)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (ranks.share_of_cores(1), ranks.fits_in_cache(500, 1, 200)) == (32, False)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +121,13 @@ def test_ranks_share_the_cores(uneven, monkeypatch, variables, world_size, threa
     "variables", [SRUN, OPEN_MPI, MPIRUN_IN_SLURM, {"PMI_RANK": "1", "PMI_SIZE": "2"}]
 )
 @pytest.mark.filterwarnings("error")
-def test_a_launcher_gives_a_warning_or_the_rank(uneven, monkeypatch, variables):
+def test_under_a_launcher_a_reader_needs_the_world_size(uneven, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     reader = Reader(uneven, 1)  # silent, as the process group may yet start
-    with pytest.warns(ShardkitWarning, match="2 processes, and every one reads the whole"):
-        assert len(list(reader)) == 103
+    for use in (iter, len, lambda reader: reader.steps(1)):
+        with pytest.raises(UsageError, match=r"started 2 processes.* pass world_size=2"):
+            use(reader)
     assert next(iter(Reader(uneven, 4, world_size=2))).indices[0] == 52
     assert len(list(Reader(uneven, 1, world_size=1))) == 103
     with pytest.raises(UsageError, match="needs `rank` too"):
