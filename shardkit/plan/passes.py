@@ -1,7 +1,7 @@
 """The rules of passes: where each iterator starts, and which one a checkpoint saves.
 
 A pass is a *look* until it is asked for a second batch, and a *loop* from then on. Passes that
-follow one another share a *track*. One that begins beside an open loop gets another track, which
+follow one another share a *lane*. One that begins beside an open loop gets another lane, which
 leaves no trace once that loop goes on.
 """
 
@@ -22,14 +22,14 @@ class Pass:
     began: int = 0
     start: Position = _NOWHERE
     position: Position = _NOWHERE  # of its next batch
-    track: "_Track | None" = None
+    lane: "_Lane | None" = None
 
     @property
     def is_over(self) -> bool:
         return not self.endless and self.position.epoch != self.start.epoch
 
 
-class _Track:
+class _Lane:
     def __init__(self, start: Position) -> None:
         self.loop: Pass | None = None
         self.looks: list[Pass] = []  # since the loop last moved
@@ -78,108 +78,108 @@ class Passes:
     @property
     def position(self) -> Position:
         """What a checkpoint saves."""
-        own = self._tracks[0]
+        own = self._lanes[0]
         return lead.position if (lead := own.lead) else own.rest
 
     @property
     def upcoming(self) -> Position | None:
         """Where a new loop starts. None if it would run beside another."""
-        own = self._tracks[0]
+        own = self._lanes[0]
         return None if own.open_loop else own.upcoming
 
     @property
     def is_under_way(self) -> bool:
         """Whether an iterator has delivered some of an epoch, and may go on."""
-        return self._tracks[0].lead is not None and bool(self.position.history)
+        return self._lanes[0].lead is not None and bool(self.position.history)
 
     @property
     def epochs_aside(self) -> int:
         """How many have been read since the open loop last moved."""
-        if not (self._tracks[1:] and self._tracks[0].open_loop):
+        if not (self._lanes[1:] and self._lanes[0].open_loop):
             return 0
-        return self._tracks[1].rest.epoch - self.position.epoch - 1
+        return self._lanes[1].rest.epoch - self.position.epoch - 1
 
     def load(self, position: Position) -> None:
-        self._tracks = [_Track(position)]
+        self._lanes = [_Lane(position)]
         self._moved = self._loaded = self._tick()
 
     def set_epoch(self, epoch: int) -> None:
         """An open loop runs to its end, as a DataLoader's would."""
-        own, now = self._tracks[0], self.position
+        own, now = self._lanes[0], self.position
         if epoch != now.epoch:
-            self._tracks, self._moved = [_Track(now.start_of(epoch))], self._tick()
+            self._lanes, self._moved = [_Lane(now.start_of(epoch))], self._tick()
             return
         start = own.upcoming if own.upcoming.epoch == epoch else now.start_of(epoch)
         if loop := own.open_loop:  # it may be the caller, or an iterator that was only kept
             own.looks, own.loop = [loop], None
         own.settle(own.rest if loop else start, start)
-        self._tracks = [own]
+        self._lanes = [own]
 
     def make(self, endless: bool = False) -> Pass:
         return Pass(self._tick(), endless)
 
     def ask(self, asking: Pass) -> Position | None:
         """Where its next batch is, or None at its end."""
-        track = asking.track
-        if track is None or (asking.endless and asking.began < self._moved):
+        lane = asking.lane
+        if lane is None or (asking.endless and asking.began < self._moved):
             self._begin(asking)
             return asking.position
         if asking.began < self._loaded:
             return None
-        if asking in track.looks or asking in track.overtaken:
-            track.promote(asking)
+        if asking in lane.looks or asking in lane.overtaken:
+            lane.promote(asking)
         self._follow(asking)
         return None if asking.is_over else asking.position
 
     def delivered(self, by: Pass, after: Position) -> None:
-        assert by.track
+        assert by.lane
         is_first, by.position = by.position == by.start, after
         if is_first and not by.endless:
-            by.track.count_look(by)
+            by.lane.count_look(by)
         self._follow(by)
 
     def failed(self, loop: Pass) -> None:
         """The next pass tries the same samples again."""
-        if (track := loop.track) and track.loop is loop and not loop.endless:
+        if (lane := loop.lane) and lane.loop is loop and not loop.endless:
             past = loop.start.past.after(loop.start.epoch)
-            track.settle(track.rest, replace(loop.start, past=past))
+            lane.settle(lane.rest, replace(loop.start, past=past))
 
     def __reduce__(self) -> tuple[type["Passes"], tuple[Position]]:
         """A copy has no iterators, so it is like a reader that loaded this one's state."""
         return Passes, (self.position,)
 
     def _begin(self, new: Pass) -> None:
-        track = self._free_track(new)
-        new.track, new.began = track, self._tick()
-        new.start = new.position = track.start_for(new)
+        lane = self._free_lane(new)
+        new.lane, new.began = lane, self._tick()
+        new.start = new.position = lane.start_for(new)
         if new.endless:
-            track.promote(new)
+            lane.promote(new)
 
-    def _free_track(self, new: Pass) -> _Track:
+    def _free_lane(self, new: Pass) -> _Lane:
         depth = 0
         while True:
-            track = self._tracks[depth]
-            for look in track.looks:
+            lane = self._lanes[depth]
+            for look in lane.looks:
                 if look.is_open and look.made < new.made < look.began:  # as zip() makes them
-                    track.promote(look)
+                    lane.promote(look)
                     self._follow(look)
                     break
             depth += 1
-            if not (loop := track.open_loop):
-                del self._tracks[depth:]
-                return track
-            if depth == len(self._tracks):
-                self._tracks.append(_Track(loop.position.aside()))
+            if not (loop := lane.open_loop):
+                del self._lanes[depth:]
+                return lane
+            if depth == len(self._lanes):
+                self._lanes.append(_Lane(loop.position.aside()))
 
     def _follow(self, loop: Pass) -> None:
-        track, here = loop.track, loop.position
-        if not (track and track.loop is loop):
+        lane, here = loop.lane, loop.position
+        if not (lane and lane.loop is loop):
             return
-        track.looks = []
-        track.settle(here, here if loop.endless or loop.is_over else here.next_epoch())
-        if track in self._tracks:  # it takes the place of any loop beside which it has outlived
-            before = self._tracks[: self._tracks.index(track)]
-            self._tracks = [*(each for each in before if each.open_loop), track]
+        lane.looks = []
+        lane.settle(here, here if loop.endless or loop.is_over else here.next_epoch())
+        if lane in self._lanes:  # it takes the place of any loop beside which it has outlived
+            before = self._lanes[: self._lanes.index(lane)]
+            self._lanes = [*(each for each in before if each.open_loop), lane]
 
     def _tick(self) -> int:
         self._time += 1

@@ -183,7 +183,7 @@ def test_no_sample_changes_sides_when_its_dataset_grows(other, tmp_path, stratif
     sides, first = [], 0
     for count in (200, 1, 1, 1, 1, 1, 1, 1, 93):
         numbers, first = range(first, first + count), first + count
-        rows = [{"image": picture(4, 4, i), "label": i % 4, "key": str(i)} for i in numbers]
+        rows = [{"image": picture(4, 4, i), "label": "abcd"[i % 4], "key": str(i)} for i in numbers]
         pack(rows, tmp_path / "out", append=bool(sides), workers=0)
         grown = Dataset(tmp_path / "out")
         both = [each.split(0.8, stratify=stratify) for each in (grown, other + grown)]

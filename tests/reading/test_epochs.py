@@ -185,7 +185,8 @@ def test_the_dataset_can_be_set_between_epochs(make, uneven):
     reader = make(fields="txt")
     assert len(epoch(reader, 0)) == len(reader) == 4
     again = resumed(make(), reader.state_dict())  # whose weights are not known any more
-    assert epoch(again, 1) == (second := epoch(reader, 1))
+    second = epoch(reader, 1)
+    assert epoch(again, 1) == second
     counts = np.bincount([number for numbers, _ in second for number in numbers], minlength=103)
     assert counts.tolist() == [number % 3 for number in range(103)]
     for _ in zip(range(2), reader, strict=False):

@@ -222,7 +222,8 @@ class Loops(RuleBasedStateMachine):
             reader.set_epoch(epoch)
         self.set_epoch(epoch)
         for _ in range(2):
-            assert (ours := list(self.ours)) == list(unbroken)
+            ours = list(self.ours)
+            assert ours == list(unbroken)
             self.finished(ours, list(self.oracle))
 
     @rule(batch_size=st.sampled_from([2, 3]), side=st.sampled_from([4, 5]), half=st.booleans())
@@ -266,8 +267,8 @@ def test_a_reader_keeps_what_a_dataloader_keeps(run):
         (Position, "draw_seed", lambda self, seed: seed),
         (Position, "aside", lambda self: Position(self.epoch, (), self.past)),
         (Position, "start_of", lambda self, epoch: Position(epoch, (), Past())),
-        (passes._Track, "start_for", lambda self, new: self.rest),
-        (passes._Track, "count_look", lambda self, look: self.looks.append(look)),
+        (passes._Lane, "start_for", lambda self, new: self.rest),
+        (passes._Lane, "count_look", lambda self, look: self.looks.append(look)),
     ],
     ids=["replays", "lockstep", "forgets", "goes on after a break", "looks for ever"],
 )
