@@ -26,5 +26,6 @@ class Progress:
             smoothing=0.05,  # work arrives in lumps
             mininterval=0.2 if self._live else 30,  # spare log files
             maxinterval=60,
+            position=None if self._live else 0,  # a nested bar would move the cursor
             disable=not self._shown,
         )

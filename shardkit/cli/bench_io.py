@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from shardkit.bench.recipes.standard import STANDARD
-from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, parse_storage_options
+from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, TimeoutFlag, storage_from_flags
 from shardkit.errors import UsageError
 from shardkit.option import parse_bytes
+from shardkit.storage.waiting import TIMEOUT
 
 
 def bench_io(
@@ -43,6 +44,7 @@ def bench_io(
         str | None, typer.Option(metavar="FILE", help="Draw throughput and memory over time.")
     ] = None,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     as_json: JsonFlag = False,
 ) -> None:
     """Find out whether the disk, decoding or augmentation will hold training back."""
@@ -56,7 +58,9 @@ def bench_io(
     options = BenchOptions(seconds, ranks, epochs, target, room, recipe)
     chart = None if plot is None else PictureFile("--plot", plot, (".png", ".svg", ".pdf", ".jpg"))
     with contextlib.redirect_stdout(sys.stderr):  # a recipe's own code may print
-        results = measure(paths, options, parse_storage_options(storage_options), progress=True)
+        results = measure(
+            paths, options, storage_from_flags(storage_options, timeout), progress=True
+        )
     if as_json:
         print(json.dumps(report.as_dict(results)))
     else:

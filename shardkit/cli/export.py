@@ -5,10 +5,18 @@ from typing import Annotated
 
 import typer
 
-from shardkit.cli.shared import JsonFlag, QuietFlag, StorageFlag, parse_storage_options, show
+from shardkit.cli.shared import (
+    JsonFlag,
+    QuietFlag,
+    StorageFlag,
+    TimeoutFlag,
+    show,
+    storage_from_flags,
+)
 from shardkit.inspection import export as exporting
 from shardkit.progress import Progress
 from shardkit.storage import open_store
+from shardkit.storage.waiting import TIMEOUT
 from shardkit.text import counted
 
 
@@ -24,11 +32,12 @@ def export(
         bool, typer.Option("--overwrite", help="Replace such files where they differ.")
     ] = False,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     quiet: QuietFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the index files that DALI, wids and open_clip want, beside the shards."""
-    root = open_store(dataset, parse_storage_options(storage_options))
+    root = open_store(dataset, storage_from_flags(storage_options, timeout))
     names = [name.strip() for name in readers.split(",")]
     files = exporting.export(root, names, overwrite, Progress(not quiet))
     if as_json:

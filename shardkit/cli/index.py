@@ -9,14 +9,16 @@ from shardkit.cli.shared import (
     JsonFlag,
     QuietFlag,
     StorageFlag,
-    parse_storage_options,
+    TimeoutFlag,
     show,
+    storage_from_flags,
     with_flags,
 )
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing.index import index_tars
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
+from shardkit.storage.waiting import TIMEOUT
 from shardkit.text import byte_size, counted
 
 _SHARED = (
@@ -45,13 +47,14 @@ def index(
         bool, typer.Option("--overwrite", help="Replace an earlier index.")
     ] = False,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     quiet: QuietFlag = False,
     as_json: JsonFlag = False,
     **given: Any,
 ) -> None:
     """Make existing WebDataset tars readable by Reader, without copying or changing them."""
     options = PackOptions(overwrite=overwrite, **given)
-    storage = parse_storage_options(storage_options)
+    storage = storage_from_flags(storage_options, timeout)
     result = index_tars(source, options, Progress(not quiet), output, storage)
     if as_json:
         print(json.dumps(result))

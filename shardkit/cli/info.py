@@ -8,19 +8,33 @@ from typing import Annotated, Any
 
 import typer
 
-from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, parse_storage_options, show
+from shardkit.cli.shared import (
+    JsonFlag,
+    PictureFile,
+    StorageFlag,
+    TimeoutFlag,
+    show,
+    storage_from_flags,
+)
+from shardkit.errors import UsageError
+from shardkit.format.index import index_in
 from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
 from shardkit.reading.dataset import Dataset, index_of
-from shardkit.text import byte_size, columns, counted
+from shardkit.storage import open_store
+from shardkit.storage.waiting import TIMEOUT
+from shardkit.text import byte_size, columns, counted, lines
 
 _CLASSES_SHOWN = 12
 _BAR = 24
 
 
 def info(
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
+    dataset: Annotated[
+        str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
+    ],
     preview: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw a contact sheet: labels, masks, boxes.")
     ] = None,
@@ -28,12 +42,24 @@ def info(
         bool, typer.Option("--exact", help="Count all samples, even past ten million.")
     ] = False,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset holds: samples, classes, image sizes, shards and pack options."""
     suffixes = ".png", ".jpg", ".jpeg", ".webp"
     sheet = None if preview is None else PictureFile("--preview", preview, suffixes)
-    opened = Dataset(dataset, storage_options=parse_storage_options(storage_options))
+    options = storage_from_flags(storage_options, timeout)
+    root = open_store(dataset, options)
+    if splits := find_splits(root):
+        if sheet:
+            raise UsageError(f"--preview draws one split. Name it: {root.describe(splits[0])}.")
+        found = {name: summarise(index_in(root.child(name)), exact) for name in splits}
+        if as_json:
+            print(json.dumps({"path": root.location, "splits": found}))
+        else:
+            print("\n\n".join(lines(*columns(list(_rows(each)))) for each in found.values()))
+        return
+    opened = Dataset(dataset, storage_options=options)
     summary = summarise(index_of(opened), exact)
     if as_json:
         print(json.dumps(summary))
@@ -112,10 +138,10 @@ def _classes(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         [str(label), (name or "")[:40], f"{samples:,}", _bar(samples, max(counts))]
         for label, name, samples in map(itemgetter("label", "name", "samples"), labels)
     ]
-    lines = columns(table, right=(0, 2))
+    rows = columns(table, right=(0, 2))
     if hidden > 0:
-        lines.insert(half, f"... {hidden:,} more, which --json lists")
-    yield from (("", f"  {line}") for line in lines)
+        rows.insert(half, f"... {hidden:,} more, which --json lists")
+    yield from (("", f"  {line}") for line in rows)
 
 
 def _bar(count: int, most: int) -> str:

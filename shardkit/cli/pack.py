@@ -11,13 +11,15 @@ from shardkit.cli.shared import (
     JsonFlag,
     QuietFlag,
     StorageFlag,
-    parse_storage_options,
+    TimeoutFlag,
     show,
+    storage_from_flags,
     with_flags,
 )
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.packing import pack as packing
 from shardkit.packing.options import OPTIONS
+from shardkit.storage.waiting import TIMEOUT
 from shardkit.text import byte_size, counted
 
 
@@ -40,12 +42,13 @@ def pack(
         typer.Option(metavar="FILE", help="Read options from a .toml, .yaml or .json file."),
     ] = None,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     quiet: QuietFlag = False,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
     """Resize and shuffle a source of images into tar shards. Run it again to carry on."""
-    options["storage_options"] = parse_storage_options(storage_options)
+    options["storage_options"] = storage_from_flags(storage_options, timeout)
     try:
         result = packing.pack(source, dest, config=config, progress=not quiet, **options)
     except KeyboardInterrupt:

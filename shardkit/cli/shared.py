@@ -11,6 +11,7 @@ import typer
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.option import Option, SwitchOption, flag
 from shardkit.packing.options import OPTIONS
+from shardkit.storage.waiting import with_timeout
 from shardkit.text import lines
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -22,6 +23,10 @@ StorageFlag = Annotated[
         metavar="KEY=VALUE|JSON",
         help="Settings for a URL, such as anon=true. May be repeated.",
     ),
+]
+TimeoutFlag = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="Give up on a read from a server that takes longer."),
 ]
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "username", "profile", "project")
 
@@ -61,6 +66,10 @@ def _flag(option: Option[Any, Any]) -> inspect.Parameter:
 def show(*report: str) -> None:
     """Print a result's lines, with the names in them escaped."""
     print(lines(*report))
+
+
+def storage_from_flags(flags: list[str] | None, timeout: float) -> dict[str, Any]:
+    return dict(with_timeout(parse_storage_options(flags), timeout))
 
 
 def parse_storage_options(flags: list[str] | None) -> dict[str, Any]:

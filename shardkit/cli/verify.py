@@ -8,33 +8,53 @@ from typing import Annotated
 
 import typer
 
-from shardkit.cli.shared import JsonFlag, QuietFlag, StorageFlag, parse_storage_options, show
+from shardkit.cli.shared import (
+    JsonFlag,
+    QuietFlag,
+    StorageFlag,
+    TimeoutFlag,
+    show,
+    storage_from_flags,
+)
 from shardkit.format.checking import Verification
 from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.inspection import verify as verifying
+from shardkit.inspection.splits import find_splits
 from shardkit.storage import open_store
+from shardkit.storage.waiting import TIMEOUT
 from shardkit.text import byte_size, counted
 
 _LINES_PER_FILE = 50
 
 
 def verify(
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A packed dataset.")],
+    dataset: Annotated[
+        str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
+    ],
     decode: Annotated[
         bool, typer.Option("--decode", help="Decode every image, mask and list of boxes too.")
     ] = False,
     storage_options: StorageFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
     quiet: QuietFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check every byte of a dataset, and name what is damaged."""
-    store = open_store(dataset, parse_storage_options(storage_options))
-    result = verifying.verify(store, decode, progress=not quiet)
+    root = open_store(dataset, storage_from_flags(storage_options, timeout))
+    results = {}
+    for split in find_splits(root) or [""]:
+        results[split] = verifying.verify(
+            root.child(split), decode, not quiet, expected=bool(split)
+        )
+        if not as_json:
+            show(*_lines(results[split]))
+    ok = all(each.ok for each in results.values())
     if as_json:
-        print(json.dumps({"ok": result.ok, **dataclasses.asdict(result)}))
-    else:
-        show(*_lines(result))
-    if not result.ok:
+        found = {
+            name: {"ok": each.ok, **dataclasses.asdict(each)} for name, each in results.items()
+        }
+        print(json.dumps(found.get("") or {"ok": ok, "path": root.location, "splits": found}))
+    if not ok:
         raise typer.Exit(1)
 
 

@@ -2,13 +2,15 @@
 
 import bisect
 import contextlib
+import functools
+import hashlib
 import os
 import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,10 +20,12 @@ from shardkit.format.manifest import Manifest, Shard, load_manifest
 from shardkit.format.pinning import OtherIndex, PinnedIndex
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
+from shardkit.storage.cache import BlockCache, CachedStore
 from shardkit.storage.store import ShortRead, Unavailable
 from shardkit.storage.stream import FileStream
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 INDEX_NAME = "index.bin"
 
@@ -29,12 +33,12 @@ INDEX_NAME = "index.bin"
 MARK = np.dtype([("sample", "<i8"), ("position", "<i8")])
 
 _REMEDY = "`shardkit verify` lists all damage."
-_CACHED = f"The shard's cached copy is dropped, so try again. If that fails, {_REMEDY}"
 _REPLACED = "The dataset has been changed or replaced since it was opened: open it again."
 _PREFETCH_LIMIT = 128 << 20
 _MARKS_PER_READ = 1 << 20
 # A cache repeats the manifest's sizes. Beyond this, only a byte that arrives proves one.
 _TRUSTED_BYTES = 16 << 20
+_HASHED_AT_OPENING = 8 << 20
 
 CACHE_BYTES = 100 << 30
 
@@ -43,11 +47,30 @@ class DamagedIndex(DataError):
     cause: str  # without the file and the remedy
 
 
+class _DamagedSizes(DataError):
+    pass
+
+
 def section_ends(manifest: Manifest) -> tuple[int, int, int]:
     """Where the records, the marks and the names end."""
     records = manifest.samples * RECORD.itemsize
     marks = records + manifest.index.marks * MARK.itemsize
     return records, marks, marks + manifest.index.names_size
+
+
+def _again_if_cached(
+    read: "Callable[Concatenate[Index, P], T]",
+) -> "Callable[Concatenate[Index, P], T]":
+    """Damage drops the cached copy, which may date from a server's bad moment."""
+
+    @functools.wraps(read)
+    def reading(index: "Index", /, *arguments: P.args, **options: P.kwargs) -> T:
+        if index.store.keeps_copies:
+            with contextlib.suppress(DamagedIndex, _DamagedSizes):
+                return read(index, *arguments, **options)
+        return read(index, *arguments, **options)
+
+    return reading
 
 
 class Index:
@@ -74,6 +97,34 @@ class Index:
         self._own_store = self._pinned = PinnedIndex(self.store, size, sha256, manifest)
         with self._reading():
             self._pinned.pin(self.name)
+
+    @_again_if_cached
+    def check_identity(self) -> None:
+        """Refuse another dataset's index, where it is small enough to be read whole.
+
+        A damaged one is left to the reads that meet the damage, so that the rest can be rescued.
+        """
+        if (size := section_ends(self.manifest)[-1]) > _HASHED_AT_OPENING:
+            return
+        with self._reading():
+            digest = hashlib.sha256(self._own_store.read(self.name, 0, size)).hexdigest()
+        if digest == self.manifest.index.sha256:
+            return
+        self._own_store.distrust(self.name)
+        if self._is_sound_in_itself():
+            where = self.store.describe(self.name)
+            raise DamagedIndex(
+                f"{where} is not the index that the manifest describes. If a dataset is being "
+                f"copied there, let that finish. {_REMEDY}"
+            )
+
+    def _is_sound_in_itself(self) -> bool:
+        with contextlib.suppress(DamagedIndex):
+            for first, records in self.blocks(1 << 16):
+                self.names(first, records)
+            self.marks()
+            return True
+        return False
 
     def read_through(self, wrap: Callable[[Store], Store]) -> None:
         self.store, self._own_store = wrap(self.store), wrap(self._own_store)
@@ -109,6 +160,7 @@ class Index:
         """As `records(...)["label"]`. No read or allocation relies on one, so the seals will do."""
         return self._checked_records(start, stop, lambda *_: True)["label"]
 
+    @_again_if_cached
     def names(self, first: int, records: np.ndarray) -> Iterator[str]:
         """The source's own names for the samples with these records, numbered from `first`."""
         start, size = int(records[0]["name_offset"]), int(records["name_size"].sum())
@@ -117,13 +169,16 @@ class Index:
             with self._reading():
                 data = self._own_store.read(self.name, self._names_at + start, size)
         entries = records[["name_offset", "name_size", "name_checksum"]].tolist()
+        names = []
         for sample, (offset, length, checksum) in enumerate(entries, first):
             name = data[offset - start : offset - start + length]
             if zlib.crc32(name) != checksum:
                 shard = self.shard_of(sample)
                 raise self._damaged(f"the name of sample {sample} in shard {shard.name} is wrong")
-            yield name.decode(errors="surrogateescape")
+            names.append(name.decode(errors="surrogateescape"))
+        return iter(names)
 
+    @_again_if_cached
     def original_sizes(self, start: int, stop: int) -> np.ndarray:
         """N,2 int64: the upright source pictures' heights and widths, for any range of samples.
 
@@ -147,8 +202,9 @@ class Index:
                 raise DataError(f"Cannot read {where}: {error}.") from error
             self.store.distrust(self.sizes_name)
             cause = "it is missing" if isinstance(error, FileNotFoundError) else cause
-            raise DataError(f"Cannot read {where}: {cause}. {self._remedy()}") from error
+            raise _DamagedSizes(f"Cannot read {where}: {cause}. {self._remedy()}") from error
 
+    @_again_if_cached
     def marks(self) -> np.ndarray:
         """Checked piece by piece, so that memory is spent only on marks that are really there."""
         data, step = bytearray(), _MARKS_PER_READ * MARK.itemsize
@@ -199,12 +255,24 @@ class Index:
         self, sample: int, span: memoryview, checksum: int, parse: Callable[[memoryview], T]
     ) -> T:
         """What `parse` makes of a sample's tar members, or the error that names their damage."""
-        if zlib.crc32(span) != checksum:
+        if zlib.crc32(span) != checksum and not self.fetch_again(sample, span):
             raise self.sample_error(sample, "its checksum does not match")
         try:
             return parse(span)
         except ValueError:
             raise self.sample_error(sample, "its tar headers are damaged") from None
+
+    def fetch_again(self, sample: int, span: memoryview) -> bool:
+        """Refill a sample's damaged bytes, if they came through a cache. True if that mends it."""
+        if not self.store.keeps_copies:
+            return False
+        shard, (record,) = self.shard_of(sample), self.records(sample, sample + 1)
+        for _ in range(2):  # the first from the cache, which a neighbour may have had renewed
+            span[:] = self.read_shard(shard, int(record["offset"]), len(span))
+            if zlib.crc32(span) == record["checksum"]:
+                return True
+            self.store.distrust(shard.name)
+        return False
 
     def prefetch(self) -> None:
         """Read a modest index in one sweep, which saves a hard disk a seek for every chunk."""
@@ -221,9 +289,8 @@ class Index:
         return f"sample {sample}{name} in shard {self.store.describe(self.shard_of(sample).name)}"
 
     def sample_error(self, sample: int, cause: str) -> DataError:
-        cached = self.store.distrust(self.shard_of(sample).name)
-        remedy = self._remedy(_CACHED if cached else _REMEDY)
-        return DataError(f"Cannot read {self.describe(sample)}: {cause}. {remedy}")
+        self.store.distrust(self.shard_of(sample).name)
+        return DataError(f"Cannot read {self.describe(sample)}: {cause}. {self._remedy()}")
 
     def read_error(self, shard: Shard, offset: int, error: OSError) -> DataError:
         """Name the first sample that a failed read from `offset` on has cost."""
@@ -257,6 +324,7 @@ class Index:
             raise self.read_error(shard, 0, error) from error
         self._checked.add(shard.name)
 
+    @_again_if_cached
     def _checked_records(
         self, start: int, stop: int, possible: Callable[[np.ndarray, Shard], np.ndarray | bool]
     ) -> np.ndarray:
@@ -313,8 +381,8 @@ class Index:
             return self._pinned is not None and self._pinned.manifest_changed()
         return False
 
-    def _remedy(self, otherwise: str = _REMEDY) -> str:
-        return _REPLACED if self._replaced() else otherwise
+    def _remedy(self) -> str:
+        return _REPLACED if self._replaced() else _REMEDY
 
     def _damaged(self, cause: str) -> DataError:
         self._own_store.distrust(self.name)
@@ -342,26 +410,30 @@ def open_index(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int = CACHE_BYTES,
 ) -> Index:
-    """The manifest never comes from the cache, so a dataset that was replaced is seen to be."""
     if isinstance(cache_bytes, bool) or not (
         isinstance(cache_bytes, Real) and 0 < cache_bytes < 2**62
     ):
         raise UsageError(f"`cache_bytes` must be a positive number, not {cache_bytes!r}.")
     store = open_store(location, storage_options)
+    if cache_dir is not None and not isinstance(store, LocalStore):
+        return index_in(store, BlockCache(cache_dir, int(cache_bytes)))
+    index = index_in(store)
+    if cache_dir is not None or cache_bytes != CACHE_BYTES:
+        unused = "cache_bytes" if cache_dir is None else "cache_dir"
+        message = f"`{unused}` has no effect: the cache needs a URL and a `cache_dir`."
+        warnings.warn(message, ShardkitWarning, stacklevel=3)
+    return index
+
+
+def index_in(store: Store, cache: BlockCache | None = None) -> Index:
+    """The manifest never comes from the cache, so a dataset that was replaced is seen to be."""
     manifest, stored = load_manifest(store)
     index = Index(store, manifest)
     index.pin(stored)
-    if cache_dir is None or isinstance(store, LocalStore):
-        if cache_dir is not None or cache_bytes != CACHE_BYTES:
-            unused = "cache_bytes" if cache_dir is None else "cache_dir"
-            message = f"`{unused}` has no effect: the cache needs a URL and a `cache_dir`."
-            warnings.warn(message, ShardkitWarning, stacklevel=3)
-        return index
-    from shardkit.storage.cache import BlockCache, CachedStore
-
-    sizes = dict(zip(manifest.table.names, manifest.table.sizes.tolist(), strict=True))
-    sizes[index.name] = section_ends(manifest)[-1]
-    sizes[index.sizes_name] = manifest.samples * ENTRY_BYTES
-    cache, identity = BlockCache(cache_dir, int(cache_bytes)), bytes(stored)
-    index.read_through(lambda remote: CachedStore(remote, cache, identity, sizes))
+    if cache:
+        sizes = dict(zip(manifest.table.names, manifest.table.sizes.tolist(), strict=True))
+        sizes[index.name] = section_ends(manifest)[-1]
+        sizes[index.sizes_name] = manifest.samples * ENTRY_BYTES
+        index.read_through(lambda remote: CachedStore(remote, cache, bytes(stored), sizes))
+    index.check_identity()
     return index

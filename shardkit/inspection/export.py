@@ -1,6 +1,7 @@
 """`shardkit export`: the index files of other libraries, for a dataset or a folder of splits."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,12 @@ import numpy as np
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions, tar
 from shardkit.format.index import Index
-from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
+from shardkit.format.manifest import Manifest, Shard, read_manifest
+from shardkit.format.permissions import dataset_permissions
+from shardkit.inspection.splits import find_splits
 from shardkit.progress import Progress
-from shardkit.sources.names import split_order
 from shardkit.storage import Folder
+from shardkit.storage.permissions import Permissions
 
 DEFAULT_READERS = ("dali", "wids", "open_clip")
 READERS = (*DEFAULT_READERS, "timm", "huggingface")
@@ -28,8 +31,10 @@ def export(root: Folder, readers: Iterable[str], overwrite: bool, progress: Prog
         raise UsageError(f"--for takes {', '.join(READERS)}, not {unknown[0]!r}.")
     written = []
     try:
-        for folder, name, data in _files(root, _splits(root), wanted, progress):
-            _write(folder, name, data, overwrite)
+        splits = {name: read_manifest(root.child(name)) for name in find_splits(root) or [""]}
+        permissions_in = functools.cache(dataset_permissions)
+        for folder, name, data in _files(root, splits, wanted, progress):
+            _write(folder, name, data, overwrite, permissions_in(folder))
             written.append(folder.describe(name))
     except OSError as error:
         if isinstance(error, ShardkitError):
@@ -38,20 +43,6 @@ def export(root: Folder, readers: Iterable[str], overwrite: bool, progress: Prog
             f"Cannot export into {root.location}: {error.strerror or error}."
         ) from error
     return written
-
-
-def _splits(root: Folder) -> dict[str, Manifest]:
-    try:
-        return {"": read_manifest(root)}
-    except NoDataset:
-        found = {}
-        with contextlib.suppress(NotADirectoryError):
-            for name in split_order(n for n, size in root.entries().items() if size is None):
-                with contextlib.suppress(NoDataset):
-                    found[name] = read_manifest(root.child(name))
-        if not found:
-            raise
-        return found
 
 
 def _files(
@@ -113,7 +104,9 @@ def _as_read(index: Index, first: int, records: np.ndarray) -> Iterator[list[Mem
         yield [(name, offset + at, size) for name, at, size in kept]
 
 
-def _write(folder: Folder, name: str, data: bytes, overwrite: bool) -> None:
+def _write(
+    folder: Folder, name: str, data: bytes, overwrite: bool, permissions: Permissions | None
+) -> None:
     with contextlib.suppress(FileNotFoundError):
         if folder.size(name) == len(data) and folder.read(name, 0, len(data)) == data:
             return
@@ -123,4 +116,6 @@ def _write(folder: Folder, name: str, data: bytes, overwrite: bool) -> None:
                 "--overwrite to replace it."
             )
     with folder.writing(name) as file:
+        if permissions:
+            permissions.give_to(file.fileno())
         file.write(data)

@@ -15,7 +15,7 @@ from shardkit.format.checking import (
     check_dataset,
     raise_if_unavailable,
 )
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_manifest
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, read_manifest
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
@@ -31,11 +31,21 @@ from shardkit.storage.store import Unavailable
 _SIDE = 512  # a larger picture is shrunk as it is decoded, so a false size costs no memory
 
 
-def verify(store: Store, decode: bool = False, progress: bool = False) -> Verification:
-    """Damage is a result. Only a missing dataset or a server that does not answer is an error."""
+def verify(
+    store: Store, decode: bool = False, progress: bool = False, *, expected: bool = False
+) -> Verification:
+    """Damage is a result. A server that does not answer is an error.
+
+    So is a missing manifest, unless other files have shown that a dataset is `expected` there.
+    """
     try:
         try:
             manifest = read_manifest(store)
+        except NoDataset:
+            if not expected:
+                raise
+            cause = f"{store.describe(MANIFEST_NAME)} is missing. Restore it, or pack again."
+            return Verification(store.location, damaged=[DamagedFile(MANIFEST_NAME, [cause])])
         except DataError as error:
             raise_if_unavailable(error)
             return Verification(store.location, damaged=[DamagedFile(MANIFEST_NAME, [str(error)])])

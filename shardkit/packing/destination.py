@@ -20,6 +20,7 @@ from shardkit.format.manifest import (
     name_after,
     read_manifest,
 )
+from shardkit.format.permissions import dataset_permissions
 from shardkit.format.record import SIZES_NAME
 from shardkit.packing.gather import shard_name
 from shardkit.packing.options import PackOptions, changes, with_own_options
@@ -154,6 +155,8 @@ class Destination:
         new = self.path if self.path and not self.path.exists() else None
         try:
             with self.workspace.locked():
+                if permissions := dataset_permissions(self.folder):
+                    permissions.guard(Path(self.workspace.folder.location))
                 try:
                     yield
                 finally:
@@ -295,9 +298,12 @@ class Destination:
     def _transfer(self, folder: Folder, files: Mapping[str, str], split: str) -> None:
         """`files` gives, for each name in the split, the file's name in `folder`."""
         target = self.folder.child(split)
+        permissions = dataset_permissions(target, self.folder)
 
         def transfer(name: str) -> None:
             self.workspace.check_lock(ask=False)
+            if permissions:
+                permissions.give_to(Path(folder.location, files[name]))
             folder.transfer(files[name], target, name)
 
         self.workspace.check_lock()

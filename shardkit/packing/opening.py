@@ -17,6 +17,7 @@ from shardkit.sources.base import SourceOptions
 from shardkit.sources.paths import size_and_time
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
+from shardkit.storage.waiting import only_timeout
 
 
 class MapStyle(Protocol):
@@ -52,7 +53,8 @@ class OpenSource:
         elif is_url(path := os.fspath(source)):
             # The options are DEST's first: one service's credentials must not go to another.
             ours = dest.path or dest.location.startswith(f"{split_urls(path)[0].scheme}:")
-            self.detected = open_source(path, self.options, storage if ours else None)
+            storage = storage if ours else only_timeout(storage)
+            self.detected = open_source(path, self.options, storage)
         else:
             path = os.path.expanduser(path)
             self.landmark = _landmark(path, dest)

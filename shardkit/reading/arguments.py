@@ -46,7 +46,7 @@ def check_dataset_assignment(dataset: Any, name: str, value: Any) -> None:
     """The same labels in another form, such as a tensor, are fine."""
     if name in ("targets", "class_to_idx") and not same(value, getattr(dataset, name)):
         raise UsageError(_RELABEL)
-    if name in ("storage_options", "cache_dir", "cache_bytes", "loader"):
+    if name in ("storage_options", "cache_dir", "cache_bytes", "timeout", "loader"):
         raise UsageError(f"Setting `{name}` on a Dataset would have no effect. Make a new one.")
 
 

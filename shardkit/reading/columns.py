@@ -5,7 +5,6 @@ import hashlib
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_colu
 from shardkit.progress import Progress
 from shardkit.reading.composition import Component, Composition
 from shardkit.storage import LocalStore
+from shardkit.storage.cache import cache_folder
 
 _EXACT_IN_FLOATS = 2**53
 
@@ -47,23 +47,22 @@ def _read(component: Component, name: str) -> tuple[set[str], list[np.ndarray]]:
     except DamagedColumns as error:
         remedy = "The shards are read instead; `shardkit pack --repair` rebuilds it."
         warnings.warn(f"{error} {remedy}", ShardkitWarning, stacklevel=4)
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardkit")
-    # Not in a folder of its own: `cache_dir` counts those as blocks, and evicts them.
-    cache = LocalStore(component.cache_dir or usual)
     file_name = f"{hashlib.sha256(index.manifest.encode()).hexdigest()[:32]}.columns"
-    with contextlib.suppress(FileNotFoundError, DamagedColumns):
-        return _pieces(component, ColumnFile(cache, index.manifest, file_name), name)
     try:
-        cache.make()
+        cache = LocalStore(cache_folder(component.cache_dir))
+        with contextlib.suppress(FileNotFoundError, DamagedColumns):
+            return _pieces(component, ColumnFile(cache, index.manifest, file_name), name)
         with (
             cache.writing(file_name) as file,
             Progress(True).bar("Reading columns", index.manifest.size, "B") as bar,
         ):
+            os.fchmod(file.fileno(), 0o600)
             write_columns(file, index.manifest.index.sha256, scan_columns(index, bar.update))
     except OSError as error:
         raise ShardkitError(
-            f"Cannot keep the columns of {index.store.location} in {cache.location}: "
-            f"{error.strerror or error}. Set XDG_CACHE_HOME to a folder that can be written to."
+            f"Cannot keep the columns of {index.store.location} in "
+            f"{component.cache_dir or '~/.cache'}: {error.strerror or error}. Set `cache_dir` or "
+            "XDG_CACHE_HOME to a folder that can be written to."
         ) from error
     return _pieces(component, ColumnFile(cache, index.manifest, file_name), name)
 

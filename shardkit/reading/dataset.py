@@ -26,6 +26,7 @@ from shardkit.reading.columns import read_column
 from shardkit.reading.composition import Component, Composition
 from shardkit.reading.keys import Keys
 from shardkit.storage import StorageOptions
+from shardkit.storage.waiting import TIMEOUT, with_timeout
 
 _RECORDS_PER_READ = 4096
 _BYTES_PER_READ = 8 << 20
@@ -68,9 +69,10 @@ class Dataset(StoredDataset):
         storage_options: StorageOptions = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
+        timeout: float | None = TIMEOUT,
     ) -> None:
         self.transform, self.target_transform = transform, target_transform
-        index = open_index(path, storage_options, cache_dir, cache_bytes)
+        index = open_index(path, with_timeout(storage_options, timeout), cache_dir, cache_bytes)
         self._source = Composition.of(index, cache_dir)
 
     @property

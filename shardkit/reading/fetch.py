@@ -16,6 +16,7 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Shard
+from shardkit.imaging import native
 from shardkit.plan.extents import SEEK_BYTES
 from shardkit.plan.order import Window
 from shardkit.reading import memory, threads
@@ -158,6 +159,7 @@ class Fetcher:
                     yield from self._sifted(file, offsets[first:end], sizes[first:end], out)
 
         self._read_shards(list(reads()))
+        self._mend_cached(runs, records, buffer, places)
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
 
@@ -265,6 +267,26 @@ class Fetcher:
             samples = piece.tolist()
             span = samples[0][0], samples[-1][0] + samples[-1][1] - samples[0][0]
             yield _Read(file, *span, functools.partial(read, *span, samples))
+
+    def _mend_cached(
+        self, runs: list[_Run], records: np.ndarray, buffer: np.ndarray, places: np.ndarray
+    ) -> None:
+        """Fetch again what a cache had wrong. The decoders report what stays wrong."""
+
+        def mend(index: Index, samples: np.ndarray, rows: slice) -> None:
+            entries = records[rows][["size", "checksum"]].tolist()
+            spans = zip(samples.tolist(), places[rows].tolist(), entries, strict=True)
+            for sample, place, (size, checksum) in spans:
+                span = buffer.data[place : place + size]
+                if native.crc32(span) != checksum and not index.fetch_again(sample, span):
+                    return
+
+        first = 0
+        for file, samples in runs:
+            rows, first = slice(first, first + len(samples)), first + len(samples)
+            if file.index.store.keeps_copies:
+                offset = int(records["offset"][rows.start])
+                self._watched(file, offset, functools.partial(mend, file.index, samples, rows))
 
     def _read_shards(self, reads: list[_Read]) -> None:
         """Several at once from a server, the page cache or an SSD; the rest in turn, from here."""

@@ -130,7 +130,7 @@ class Reader:
         opening = Opening(timeout)
         self._made_dataset = not isinstance(dataset, Dataset)
         if not isinstance(dataset, Dataset):
-            making = partial(Dataset, dataset, **self._storage)
+            making = partial(Dataset, dataset, timeout=timeout, **self._storage)
             dataset = opening.step(open_store(dataset, storage_options).location, making)
         elif storage_options or cache_dir is not None or cache_bytes != CACHE_BYTES:
             raise UsageError(
@@ -257,7 +257,8 @@ class Reader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pipeline": None}
+        storage = self._storage | {"storage_options": None}  # the dataset guards their secrets
+        return {**vars(self), "_pipeline": None, "_storage": storage}
 
     def _argument(self, name: str) -> Any:
         """Its value, from whichever group has it."""

@@ -1,6 +1,6 @@
 """Keeps what was read from a remote dataset on a local disk, for all processes that share it.
 
-    CACHE_DIR/shardkit-blocks/
+    CACHE_DIR/shardkit-blocks/     for its owner alone; other users get shardkit-blocks-UID
         ledger                 how many bytes the blocks take; its lock guards every change
         incoming               the block being written
         DATASET/FILE/NUMBER    a block and its CRC-32, under digests of the manifest and the name
@@ -21,6 +21,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from shardkit.errors import UsageError, warn
+from shardkit.storage.permissions import open_private, private_folder
 from shardkit.storage.store import Store
 
 BLOCK_BYTES = 1 << 20
@@ -28,8 +29,28 @@ _CHECKSUM_BYTES = 4
 _EVICTED_AT_ONCE = 64 * BLOCK_BYTES
 
 
+def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
+    """A folder for this user alone, in `cache_dir` or the usual place. Raises OSError."""
+    if cache_dir is None:
+        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        return private_folder(Path(os.path.expanduser(home), "shardkit"))
+    given = Path(os.path.abspath(os.path.expanduser(cache_dir)))
+    given.mkdir(parents=True, exist_ok=True)  # other users may share it
+    folder = given / "shardkit-blocks"
+    if folder.exists() and folder.stat().st_uid != os.geteuid():
+        folder = given / f"shardkit-blocks-{os.geteuid()}"
+    private_folder(folder)
+    for exposed in given.glob(f"{'[0-9a-f]' * 32}.columns"):  # as `acf97a0` left them
+        with contextlib.suppress(OSError):
+            exposed.chmod(0o600)
+            exposed.rename(folder / exposed.name)
+    return folder
+
+
 class CachedStore(Store):
     """`sizes` are those of the files to cache, and `identity` changes when any of them does."""
+
+    keeps_copies = True
 
     def __init__(
         self, remote: Store, cache: "BlockCache", identity: bytes, sizes: Mapping[str, int]
@@ -69,9 +90,8 @@ class CachedStore(Store):
             part = blocks[start][max(offset - start, 0) : stop - start]
             out[max(start - offset, 0) :][: len(part)] = part
 
-    def distrust(self, name: str) -> bool:
+    def distrust(self, name: str) -> None:
         self._cache.drop(self._folder_of(name))
-        return True
 
     def _folder_of(self, name: str) -> Path:
         return self._folder / _digest(os.fsencode(name))
@@ -82,11 +102,10 @@ class BlockCache:
     it can only overstate. It is recounted when a process first finds the cache full."""
 
     def __init__(self, folder: str | os.PathLike[str], limit: int) -> None:
-        self.root = Path(os.path.abspath(os.path.expanduser(folder)), "shardkit-blocks")
         self._limit = limit
         self._recounted = self._warned = False
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
+            self.root = cache_folder(folder)
         except OSError as error:
             raise UsageError(f"Cannot use the cache_dir {folder}: {error.strerror}.") from None
 
@@ -108,9 +127,10 @@ class BlockCache:
             ledger.set(ledger.used + size)
             incoming = self.root / "incoming"
             try:
-                with open(incoming, "wb") as file:
+                with open(incoming, "wb", opener=open_private) as file:
                     file.writelines([data, checksum])
-                path.parent.mkdir(parents=True, exist_ok=True)
+                private_folder(path.parents[1])
+                private_folder(path.parent)
                 incoming.replace(path)
             except OSError:
                 incoming.unlink(missing_ok=True)
@@ -145,8 +165,8 @@ class BlockCache:
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator["_Ledger"]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        fd = os.open(self.root / "ledger", os.O_CREAT | os.O_RDWR, 0o666)
+        private_folder(self.root)  # it may have been deleted
+        fd = open_private(self.root / "ledger", os.O_CREAT | os.O_RDWR)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             try:

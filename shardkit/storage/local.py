@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from shardkit.storage import machine, page_cache
+from shardkit.storage.permissions import Permissions
 from shardkit.storage.store import Folder, ShortRead, Taken, Versions
 
 UNFINISHED = ".tmp"  # ends the name of a file that is being written, or whose writer was killed
@@ -104,7 +105,10 @@ class LocalStore(Folder):
             self.sync()
 
     def transfer(self, name: str, target: Self, new_name: str) -> None:
-        os.replace(Path(self.location, name), Path(target.location, new_name))
+        old, new = Path(self.location, name), Path(target.location, new_name)
+        if replaced := Permissions.of(new):
+            replaced.give_to(old)
+        os.replace(old, new)
 
     def remove(self, name: str) -> None:
         Path(self.location, name).unlink(missing_ok=True)

@@ -36,18 +36,50 @@ def memory_for_cache(root: Path = Path("/")) -> int | None:
 @functools.cache
 def may_seek(device: int, root: Path = Path("/")) -> bool:
     """False if a file system's device is known to be an SSD or memory."""
-    number = f"{os.major(device)}:{os.minor(device)}"
-    for mount in _text(root / "proc/self/mountinfo").splitlines():
-        if mount.split()[2] == number and mount.partition(" - ")[2].startswith(_IN_MEMORY):
-            return False
-    disk = root / "sys/dev/block" / number
-    if os.path.exists(disk / "partition"):
-        disk /= ".."
+    if _file_system(device, root) in _IN_MEMORY:
+        return False
+    disk = _disk(device, root)
     # A loop device calls itself solid whenever it cannot see what its file lies on.
-    return _words(disk / "queue/rotational") != ["0"] or os.path.exists(disk / "loop")
+    return not disk or _words(disk / "queue/rotational") != ["0"] or os.path.exists(disk / "loop")
 
 
-_IN_MEMORY = ("tmpfs ", "ramfs ")
+@functools.cache
+def is_local_disk(device: int, root: Path = Path("/")) -> bool:
+    """Whether the kernel reads this file system straight from a block device."""
+    return _disk(device, root) is not None and _file_system(device, root) != "fuseblk"
+
+
+@functools.cache
+def longest_read_ahead(device: int, root: Path = Path("/")) -> int:
+    """In bytes. Linux quietly cuts a longer request short."""
+    limits = _words(root / "sys/class/bdi" / _number(device) / "read_ahead_kb")
+    if disk := _disk(device, root):
+        limits += _words(disk / "queue/read_ahead_kb") + _words(disk / "queue/max_sectors_kb")
+    return (max(map(int, limits), default=0) or _USUAL_READ_AHEAD_KB) << 10
+
+
+def _disk(device: int, root: Path) -> Path | None:
+    """Its folder in sysfs. A number alone proves none: Lustre and GPFS make theirs up."""
+    disk = root / "sys/dev/block" / _number(device)
+    if not os.path.exists(disk) or _file_system(device, root) in _CLUSTERED:
+        return None
+    return disk / ".." if os.path.exists(disk / "partition") else disk
+
+
+def _file_system(device: int, root: Path) -> str:
+    for mount in _text(root / "proc/self/mountinfo").splitlines():
+        if mount.split()[2] == _number(device):
+            return mount.partition(" - ")[2].partition(" ")[0]
+    return ""
+
+
+def _number(device: int) -> str:
+    return f"{os.major(device)}:{os.minor(device)}"
+
+
+_USUAL_READ_AHEAD_KB = 128
+_CLUSTERED = ("lustre", "gpfs")
+_IN_MEMORY = ("tmpfs", "ramfs")
 _UNRECLAIMABLE = ("anon", "total_rss")  # as cgroups 2 and 1 call it
 
 

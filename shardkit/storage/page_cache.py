@@ -10,8 +10,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from shardkit.storage import machine
+
 CAN_ADVISE = hasattr(os, "posix_fadvise")
-_LARGEST_REQUEST = 1 << 20  # Linux quietly shortens a larger one to the device's limit
+_LARGEST_REQUEST = 1 << 20
 _LIBC = ctypes.PyDLL(None)  # keeps the GIL, as the calls are brief
 
 
@@ -20,9 +22,12 @@ def request(fd: int, offset: int, size: int) -> None:
     if CAN_ADVISE:
         with contextlib.suppress(OSError):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead past the range
-            for start in range(offset, offset + size, _LARGEST_REQUEST):
-                length = min(_LARGEST_REQUEST, offset + size - start)
-                os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
+            # The gaps after cut requests would be read out of order, which on FUSE makes gcsfuse
+            # and mountpoint-s3 start their download again.
+            step = min(_LARGEST_REQUEST, machine.longest_read_ahead(os.fstat(fd).st_dev))
+            first, stop = offset - offset % mmap.PAGESIZE, offset + size  # the limit is in pages
+            for start in range(first, stop, step):
+                os.posix_fadvise(fd, start, min(step, stop - start), os.POSIX_FADV_WILLNEED)
 
 
 def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
@@ -58,7 +63,7 @@ def read_around(fd: int, offset: int, out: memoryview) -> bool:
     small requests, so that a few ranks overflow the disk's queue and are let in by turns, with a
     seek each. Huge pages in `out` make large ones.
     """
-    if not (hasattr(os, "O_DIRECT") and os.major(os.fstat(fd).st_dev)):
+    if not (hasattr(os, "O_DIRECT") and machine.is_local_disk(os.fstat(fd).st_dev)):
         return False
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     try:

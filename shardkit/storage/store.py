@@ -19,6 +19,7 @@ class Store(ABC):
 
     location: str  # for messages, so free of secrets
     parallel_reads = 1  # a second reader turns a hard disk's streaming into seeking
+    keeps_copies = False  # so damaged bytes may be sound if they are fetched again
 
     @abstractmethod
     def size(self, name: str) -> int: ...
@@ -46,9 +47,8 @@ class Store(ABC):
     def prefetch(self, name: str, size: int) -> None:  # noqa: B027
         """Hint that many small reads of the file's first `size` bytes will follow."""
 
-    def distrust(self, name: str) -> bool:
-        """Bytes of this file were found damaged: drop any copy. True if this store keeps copies."""
-        return False
+    def distrust(self, name: str) -> None:  # noqa: B027
+        """Bytes of this file were found damaged: drop any copy."""
 
     def read_scattered(self, name: str, offset: int, outs: Sequence[memoryview]) -> Versions:
         """Fill several buffers with consecutive bytes. Gives the versions read, if it can tell."""

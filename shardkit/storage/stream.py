@@ -57,7 +57,7 @@ class FileStream:
         if self._held and at + size < len(self._held[0]):  # as nearly all do, it lies in one block
             self.position += size
             return self._held[0][at : at + size]
-        return memoryview(b"".join(self._take(size)))
+        return memoryview(bytearray().join(self._take(size)))
 
     def peek(self, offset: int, size: int) -> bytes:
         """Bytes further on, without moving. Everything up to them is held in memory."""

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import ShardkitError, warn
+from shardkit.storage.sending import sending_secrets
 from shardkit.text import lines
 from shardkit.workers.build import PACKAGE, run_on_build, this_build
 from shardkit.workers.pool import WorkerDied, WorkerPool
@@ -51,7 +52,7 @@ class RayPool(WorkerPool):
         ticket = next(self._tickets)
         self._tasks[ticket] = task
         checked = functools.partial(run_on_build, this_build(), task)
-        with contextlib.suppress(ConnectionError):  # `collect` reports it
+        with sending_secrets(), contextlib.suppress(ConnectionError):  # `collect` reports it
             self._connection.send(ticket)
             self._connection.send_bytes(pickle.dumps(checked, 5))
 

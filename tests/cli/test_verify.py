@@ -198,3 +198,16 @@ def test_verify_then_repair_then_verify(tmp_path):
     assert run(*pack, "--repair").code == 0
     assert run("verify", train, "--decode").code == 0
     assert {path.name: path.read_bytes() for path in train.iterdir()} == before
+
+
+def test_a_folder_of_splits_is_taken_split_by_split(tmp_path):
+    for split in "train", "val", "test":
+        write_dataset(tmp_path / split, [3])
+    assert run("verify", tmp_path).out.count("is sound") == 3
+    assert list(run("info", tmp_path, "--json").json["splits"]) == ["train", "val", "test"]
+    assert str(tmp_path / "val") in run("info", tmp_path).out
+    flip(tmp_path / "train/shard-000000.tar", 600)
+    (tmp_path / "val/manifest.json").unlink()
+    result = run("verify", tmp_path, "--json")
+    sound = {name: each["ok"] for name, each in result.json["splits"].items()}
+    assert (result.code, sound) == (1, {"train": False, "val": False, "test": True})

@@ -12,7 +12,7 @@ import pytest
 from shardkit import RandomResizedCrop, Reader
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import fetch, memory, pipeline, ranks
-from shardkit.storage import LocalStore, page_cache
+from shardkit.storage import LocalStore, machine, page_cache
 from shardkit.storage.machine import may_seek, memory_for_cache, usable_cores
 from shardkit.storage.store import ShortRead
 
@@ -223,3 +223,31 @@ def test_a_read_around_the_cache_takes_any_alignment(copy, offset, place):
     os.truncate(copy / name, offset + 4096)
     with pytest.raises(ShortRead, match=f"{offset + 4096:,}"):
         store.stream_into(name, offset, out.data, keep_cached=False)
+
+
+def test_network_and_fuse_mounts_are_no_disks_and_have_their_own_read_ahead(tmp_path):
+    files = {
+        "proc/self/mountinfo": "1 1 1273:181606 / /scratch rw - lustre mds:/scratch rw\n"
+        "2 1 0:50 / /bucket rw - fuse.gcsfuse bucket rw\n3 1 8:0 / / rw - ext4 /dev/sda rw",
+        "sys/class/bdi/0:50/read_ahead_kb": "256\n",
+        "sys/dev/block/8:0/queue/max_sectors_kb": "1280\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    devices = os.makedev(1273, 181606), os.makedev(0, 50), os.makedev(8, 0)
+    assert [machine.is_local_disk(each, tmp_path) for each in devices] == [False, False, True]
+    assert [machine.longest_read_ahead(each, tmp_path) >> 10 for each in devices] == [
+        128,
+        256,
+        1280,
+    ]
+
+
+def test_a_range_is_requested_in_pieces_that_linux_does_not_cut(copy, monkeypatch):
+    asked = []
+    monkeypatch.setattr(machine, "longest_read_ahead", lambda device: 1 << 17)
+    monkeypatch.setattr(os, "posix_fadvise", lambda *call: asked.append(call[1:3]))
+    with open(copy / "index.bin") as file:
+        page_cache.request(file.fileno(), 100, 1 << 18)
+    assert asked[1:] == [(0, 1 << 17), (1 << 17, 1 << 17), (1 << 18, 100)]

@@ -132,3 +132,12 @@ def test_files_count_one_by_one_so_a_new_manifest_stops_nothing(twins, tmp_path)
     (folder / "manifest.json").write_bytes(dataclasses.replace(manifest, skipped=1).encode())
     (folder / "index.bin").touch()
     assert list(dataset) == list(Dataset(twins[0]))
+
+
+def test_the_old_manifest_with_the_new_index_does_not_open(twins, place, tmp_path):
+    open_dataset, put = place
+    mixed = shutil.copytree(twins[1], tmp_path / "mixed")
+    shutil.copy(twins[0] / "manifest.json", mixed)
+    put(mixed)
+    with pytest.raises(DataError, match="not the index that the manifest describes"):
+        open_dataset()

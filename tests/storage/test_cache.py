@@ -5,10 +5,11 @@ import sys
 import time
 
 import pytest
-from support.pictures import write_dataset
+from support.pictures import write_dataset, write_folder
 from support.servers import Front, files
 
-from shardkit import DataError, Dataset, Reader, ShardkitWarning, UsageError
+from shardkit import DataError, Dataset, Reader, ShardkitWarning, UsageError, pack
+from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore, cache
 
 BLOCK = 4096
@@ -109,13 +110,32 @@ def test_damaged_blocks_and_a_removed_cache_are_fetched_again(web, tmp_path):
     assert [sample.fields for sample in dataset] == wanted
 
 
-@pytest.mark.parametrize("name", ["shard-000001.tar", "index.bin"])
-def test_bytes_that_arrived_wrong_do_not_stay(web, tmp_path, name):
+def through_a_reader(location, **options):
+    with Reader(location, 8, **options) as reader:
+        return [(b.images.tobytes(), b.keys, b.original_sizes.tolist()) for b in reader]
+
+
+@pytest.mark.parametrize("use", [read, through_a_reader])
+@pytest.mark.parametrize("name", [".tar", "index.bin", "original-sizes.bin"])
+def test_bytes_that_were_cached_wrong_are_fetched_again(web, tmp_path, name, use):
+    write_folder(tmp_path / "source", 30, (16, 16))
+    folder, options = tmp_path / "web/b", {"cache_dir": tmp_path / "cache"}
+    pack(tmp_path / "source", folder, workers=0, shard_size="20KB")
+    store = index_of(Dataset(f"{web.url}/b", **options)).store
     web.fault = lambda _, target: "flip" if name in target else None
-    with pytest.raises(DataError, match="cached copy is dropped" if "shard" in name else name):
-        read(f"{web.url}/a", cache_dir=tmp_path / "cache")
+    for path in folder.glob(f"*{name}"):
+        store.distrust(path.name)
+        assert store.read(path.name, 0, path.stat().st_size) != path.read_bytes()
     web.fault = lambda *_: None
-    assert read(f"{web.url}/a", cache_dir=tmp_path / "cache") == read(tmp_path / "web/a")
+    assert use(f"{web.url}/b", **options) == use(folder)
+
+
+@pytest.mark.parametrize("use", [read, through_a_reader])
+@pytest.mark.parametrize("name", ["shard-000001.tar", "index.bin"])
+def test_bytes_that_keep_arriving_wrong_are_an_error(web, tmp_path, name, use):
+    web.fault = lambda _, target: "flip" if name in target else None
+    with pytest.raises(DataError, match=name):
+        use(f"{web.url}/a", cache_dir=tmp_path / "cache")
 
 
 def test_a_cache_that_cannot_be_written_only_warns(web, tmp_path):

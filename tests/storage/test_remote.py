@@ -1,11 +1,13 @@
 import asyncio
 import base64
+import json
 import os
 import pickle
 import ssl
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import warnings
 
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.in_process import shardkit_command
 from support.pictures import write_dataset
 from support.servers import Front, deaf_address, files, forward, gcs_server, now_and_then, s3_server
 
@@ -314,3 +317,22 @@ def test_the_flag_takes_pairs_and_json():
     with pytest.raises(UsageError) as caught:
         parse_storage_options(['{"secret": "hunter=2"'])
     assert "hunter" not in str(caught.value)
+
+
+@pytest.mark.parametrize("fault", ["hang", "drip"])
+def test_a_dataset_and_the_commands_time_out(served, fault):
+    front, url, options = served
+    dataset = Dataset(url, storage_options=options, timeout=1)
+    front.fault = lambda *_: fault
+    with pytest.raises(DataError, match=r"stuck for 1 s.*timeout"):
+        dataset[0]
+    flags = "--timeout=0.2", "--storage-options", json.dumps(options)
+    for command in "info", "verify", "export":
+        assert "stuck for 0.2 s" in shardkit_command(command, url, *flags).err
+
+
+def test_a_readers_own_timeout_stands_above_its_datasets(web):
+    dataset = Dataset(f"{web.url}/a%20set", timeout=0.4)
+    web.fault = lambda _, target: time.sleep(0.6) if "shard-000001" in target else None
+    with Reader(dataset, 100, crop=RandomResizedCrop(8), timeout=None) as reader:
+        assert len(next(iter(reader)).indices) == 100

@@ -10,6 +10,8 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from shardkit.errors import ShardkitError
+from shardkit.storage.cache import cache_folder
+from shardkit.storage.permissions import private_folder
 
 _IMAGING = Path(__file__).parents[1]
 _KERNELS = _IMAGING / "cuda" / "kernels"
@@ -23,15 +25,14 @@ def device_code(capability: int) -> bytes:
     sources = sorted([*_IMAGING.glob("kernel/*.h"), *_KERNELS.iterdir()])
     inputs = options, checked(nvrtc.nvrtcVersion()), [source.read_bytes() for source in sources]
     name = hashlib.sha256(repr(inputs).encode() + Path(__file__).read_bytes()).hexdigest()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(home, "shardkit", "kernels", name)
     with contextlib.suppress(OSError):
+        path = cache_folder() / "kernels" / name
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
             return stored[_DIGEST_SIZE:]
     code, _ = compile_source(_ENTRY, options)
     with contextlib.suppress(OSError):  # a read-only home costs a compilation at each start
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = private_folder(cache_folder() / "kernels") / name
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)  # all ranks may be writing it

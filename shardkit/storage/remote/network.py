@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.storage import waiting
+from shardkit.storage.remote.access import Access
 from shardkit.storage.remote.clients import raise_if_passing
 from shardkit.storage.urls import WEB, Url
 
@@ -51,29 +52,27 @@ class Network:
         finally:
             future.cancel()  # on Ctrl-C
 
-    def connect(
-        self, url: Url, options: Mapping[str, Any], sockets: int, *, renew: bool = False
-    ) -> Connection:
+    def connect(self, url: Url, access: Access, sockets: int, *, renew: bool = False) -> Connection:
         """Stores with equal options share a connection, which takes a tenth of a second to make.
 
         With `renew`, one whose credentials or proxies have changed is replaced.
         """
-        key = url.scheme, url.login, url.host, dict(options), sockets
+        key = url.scheme, url.login, url.host, dict(access.options), sockets
         with self._lock:
             if not self._thread.is_alive():
                 self._thread.start()
             known = next((each for each in self._made if each.key == key), None)
             if known and not renew:
                 return known
-            now = _surroundings(url, options)
+            now = _surroundings(url, access.options)
             if known and known.surroundings == now:
                 return known
-            made = Connection(key, self._filesystem(url, dict(options), sockets), now)
+            made = Connection(key, self._filesystem(url, access, sockets), now)
             self._made = [each for each in self._made if each is not known] + [made]
             return made
 
-    def _filesystem(self, url: Url, options: dict[str, Any], sockets: int) -> Any:
-        kind = filesystem_class(url)
+    def _filesystem(self, url: Url, access: Access, sockets: int) -> Any:
+        kind, options = filesystem_class(url), dict(access.options)
         if kind.async_impl:
             options["loop"] = self._loop
         try:
@@ -89,8 +88,9 @@ class Network:
                 options = kind._get_kwargs_from_urls(url.with_secrets()) | options
             made = kind(**{**options, "skip_instance_cache": True, "use_listings_cache": False})
         except Exception as error:
+            cause = url.scrub(access.scrub(str(error)))
             raise ShardkitError(
-                f"Cannot connect to {url}: {url.scrub(str(error))}. Check the storage options."
+                f"Cannot connect to {url}: {cause}. Check the storage options."
             ) from None
         if url.scheme == "s3":
             made.retries = 1  # or three layers of retries would multiply

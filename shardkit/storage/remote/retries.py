@@ -55,6 +55,7 @@ class Retries:
         *,
         renew: Callable[[], bool],
         progress: Callable[[], int],
+        scrub: Callable[[str], str],
     ) -> T:
         """`renew` says whether credentials are new. A rise of `progress` resets the count."""
         retry, reached = 0, progress()
@@ -66,7 +67,7 @@ class Retries:
             except (ShardkitError, Unavailable):
                 raise
             except Exception as error:
-                failure = _understand(error, url, seconds)
+                failure = _understand(error, seconds, lambda text: url.scrub(scrub(text)))
             denied = isinstance(failure.error, PermissionError)
             if renew() and denied and retry <= self._limit:
                 retry += 1
@@ -112,7 +113,7 @@ class _Answer:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
-def _understand(error: Exception, url: Url, timeout: float) -> _Failure:
+def _understand(error: Exception, timeout: float, scrub: Callable[[str], str]) -> _Failure:
     if isinstance(error, ShortRead):
         return _Failure(ShortRead(error.end))
     chain = list(_causes(error))
@@ -147,7 +148,7 @@ def _understand(error: Exception, url: Url, timeout: float) -> _Failure:
         return _Failure(OSError(f"the server answers {answer}"))
     if isinstance(error, TimeoutError):
         return _Failure(TimeoutError(f"the server sent nothing for {timeout:g} s"), passing=True)
-    text = url.scrub(str(error)).rstrip(".") or type(error).__name__
+    text = scrub(str(error)).rstrip(".") or type(error).__name__
     if any(isinstance(each, _MISUSE) for each in chain) or kinds.intersection(_WRONG_OPTIONS):
         return _Failure(OSError(f"{text}; check the URL and the storage options"))
     return _Failure(ConnectionError(text), True, bool(kinds.intersection(_UNREACHABLE)))

@@ -135,7 +135,7 @@ class RemoteStore(Requester, Folder):
 
     def _write_in_parts(self, url: Url, size: int, read: Callable[[int, int], bytes]) -> bool:
         """False if the file is left to fsspec, as it is for gcsfs to check its `consistency`."""
-        checked = self._options.get("consistency", "none") != "none"
+        checked = self._access.options.get("consistency", "none") != "none"
         if url.scheme == "s3":
             multipart.upload(self, url, size, read)
         elif url.scheme == "gs" and size > multipart.PART_BYTES and not checked:

@@ -22,6 +22,7 @@ from typing import IO, Any, NoReturn
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
 from shardkit.reading.decode.transform.worker import TransformOptions
+from shardkit.storage.sending import sending_secrets
 
 START_METHOD = "SHARDKIT_START_METHOD"
 _TRACEBACK_SECONDS = 0.2
@@ -52,7 +53,8 @@ def pickled_for_spawning(options: TransformOptions) -> bytes | None:
     import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(options))
+        with sending_secrets():  # the transform may read a Dataset of its own
+            return bytes(cloudpickle.dumps(options))
     except Exception as error:
         raise UsageError(
             f"`transform` cannot be sent to a new process: {error}. "
