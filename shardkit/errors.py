@@ -2,15 +2,18 @@
 
 import warnings
 
-from shardkit.text import printable
+from shardkit.text import hide_url_secrets, printable
 
 
 class _Escaped(Exception):
-    """Its text is safe to print, whatever names it holds. `args` has them as they are."""
+    """Its text is safe to print, whatever names and URLs it holds. `args` has them as they are."""
 
     def __str__(self) -> str:
         alone = len(self.args) == 1 and isinstance(self.args[0], str)
-        return str(printable(self.args[0] if alone else super().__str__()))
+        return hide_url_secrets(str(printable(self.args[0] if alone else super().__str__())))
+
+    def __repr__(self) -> str:
+        return hide_url_secrets(super().__repr__())
 
 
 class ShardkitError(_Escaped):

@@ -7,6 +7,13 @@ from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
+_LOGIN = re.compile(r"(://|\bhttps?:/)[^/\s]+@")  # a Path makes one slash of two
+_QUERY = re.compile(r"(\bhttps?:/[^\s?]{0,2048})\?[^\s'\"]*[^\s'\".,:;)]")
+
+
+def hide_url_secrets(text: str) -> str:
+    """Without the logins and queries of the URLs in it."""
+    return _QUERY.sub(r"\1?...", _LOGIN.sub(r"\1", text))
 
 
 def fold(text: str) -> str:

@@ -11,7 +11,7 @@ import typer
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.option import Option, SwitchOption, flag
 from shardkit.packing.options import OPTIONS
-from shardkit.storage.waiting import with_timeout
+from shardkit.storage.waiting import TIMEOUT, with_timeout
 from shardkit.text import lines
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -26,7 +26,11 @@ StorageFlag = Annotated[
 ]
 TimeoutFlag = Annotated[
     float,
-    typer.Option(metavar="SECONDS", help="Give up on a read from a server that takes longer."),
+    typer.Option(
+        metavar="SECONDS",
+        help="Give up on a read from a server that takes longer.",
+        show_default=f"{TIMEOUT:g}",
+    ),
 ]
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "username", "profile", "project")
 

@@ -55,6 +55,11 @@ def _files(
     for split, manifest in splits.items():
         folder = root.child(split)
         with_bad_samples = "indexed" in manifest.origin and manifest.skipped
+        if with_bad_samples and "wids" in wanted and wanted != set(DEFAULT_READERS):
+            raise ShardkitError(
+                f"wids cannot read {folder.location}, whose tars hold samples that the index "
+                "leaves out. `shardkit pack` makes clean shards of them."
+            )
         if with_bad_samples and wanted != {"dali"}:
             warn(
                 f"The tars in {folder.location} hold samples that the index leaves out. Of the "

@@ -25,6 +25,7 @@ from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
 from shardkit.sources.paths import RemotePath, open_file
+from shardkit.text import hide_url_secrets
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
 PART_BYTES = 8 << 20
@@ -154,6 +155,11 @@ class Skip:
     name: str
     reason: str  # a lower-case clause without an absolute path: "the file is empty"
     error: bool = True  # False if left out for its extension, which `--max-errors` does not count
+
+    def __post_init__(self) -> None:
+        """A list may name signed URLs."""
+        for part in "name", "reason":
+            object.__setattr__(self, part, hide_url_secrets(getattr(self, part)))
 
 
 def entry_size(entry: Item | Skip) -> int:

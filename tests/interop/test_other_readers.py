@@ -159,6 +159,8 @@ def test_dali_passes_over_what_an_index_left_out(tmp_path):
         export(open_store(tmp_path), DEFAULT_READERS, False, QUIET)
     assert dali_reads(tmp_path, ["jpg", "cls"]) == [sample.fields for sample in Dataset(tmp_path)]
     assert len(Dataset(tmp_path)) == 5 and not (tmp_path / "wids.json").exists()
+    with pytest.raises(ShardkitError, match="wids cannot read"):
+        export(open_store(tmp_path), ["wids"], False, QUIET)
 
 
 def test_wids(splits, tmp_path):

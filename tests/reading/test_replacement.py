@@ -14,6 +14,7 @@ from support.servers import Front, files, s3_server
 from shardkit import DataError, Dataset, Reader, pack
 from shardkit.format import index as index_module
 from shardkit.format.manifest import read_manifest
+from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore, cache
 
 COUNT = 60
@@ -79,7 +80,10 @@ def test_a_dataset_and_its_pickle_refuse_the_new_and_take_the_old_again(twins, p
     pickled = pickle.dumps(dataset)
     put(twins[1])
     for each in dataset, pickle.loads(pickled):
-        for read in lambda d: d[30], lambda d: d.targets, list:
+        reads = [lambda d: d[30], list, lambda d: d.targets]
+        if index_of(each).store.keeps_copies:  # it has had the whole index since the opening
+            assert reads.pop()(each) == [sample.label for sample in truth]
+        for read in reads:
             with pytest.raises(DataError, match="replaced since it was opened"):
                 read(each)
     assert list(open_dataset()) == list(Dataset(twins[1]))

@@ -14,7 +14,8 @@ import cloudpickle
 import pytest
 import yaml
 from packing.offline import confined, offline
-from support.pictures import write_dataset
+from support.in_process import shardkit_command
+from support.pictures import write_dataset, write_folder
 from support.servers import Front, files, forward, s3_server
 
 from shardkit import DataError, Dataset, Reader, ShardkitError
@@ -110,6 +111,21 @@ def test_a_librarys_message_does_not_quote_an_option(guarded):
     with pytest.raises(ShardkitError, match=r"proxy|URL") as caught:
         Dataset(f"{guarded.url}/set", storage_options={"proxy": f"me:{SECRET}@127.0.0.1:x"})
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("flag", ["--classes", "--labels", "--masks", "--boxes", "--config", None])
+def test_a_url_in_place_of_a_file_is_named_without_them(guarded, tmp_path, flag):
+    url = f"{guarded.url.replace('//', f'//me:{SECRET}@')}/a.jpg?sig={SECRET}"
+    write_folder(tmp_path / "source", 3, (16, 16))
+    if flag:
+        shown = shardkit_command("pack", tmp_path / "source", tmp_path / "out", flag, url).err
+    else:
+        rows = ["path", *map(str, (tmp_path / "source").rglob("*.jpg")), url]
+        (tmp_path / "list.csv").write_text("\n".join(rows))
+        flags = "--workers=0", "--max-errors=1"
+        shown = shardkit_command("pack", tmp_path / "list.csv", tmp_path / "out", *flags).err
+        shown += (tmp_path / "out/skipped.jsonl").read_text()
+    assert "/a.jpg" in shown and SECRET not in shown
 
 
 RAY_JOB = """

@@ -57,8 +57,7 @@ class RemoteStore(Requester, Folder):
         return self._at(dataclasses.replace(self.url, path=path)) if self.url.path else None
 
     def entries(self) -> dict[str, int | None]:
-        if self.url.scheme in WEB:
-            raise UsageError(f"{self.location} can only be read. Give a folder or a bucket.")
+        self._refuse_web()
         try:
             listing = self._call("ls", "", detail=True, seconds=10 * self._timeout)
         except FileNotFoundError:
@@ -74,6 +73,7 @@ class RemoteStore(Requester, Folder):
 
     @contextlib.contextmanager
     def writing(self, name: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+        self._refuse_web()
         with tempfile.TemporaryDirectory(prefix="shardkit-") as folder:
             with open(Path(folder, "upload"), "xb", buffering=1 << 20) as file:
                 yield file
@@ -129,6 +129,10 @@ class RemoteStore(Requester, Folder):
         """`map`, with the waits for the server overlapping."""
         with ThreadPoolExecutor(self.parallel_reads) as pool:
             return list(pool.map(work, items))
+
+    def _refuse_web(self) -> None:
+        if self.url.scheme in WEB:
+            raise UsageError(f"{self.location} can only be read. Give a folder or a bucket.")
 
     def _create(self, name: str, data: bytes) -> None:
         self._call("pipe_file", name, data, seconds=self.seconds_to_send(len(data)), mode="create")
