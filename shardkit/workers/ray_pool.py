@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import ShardkitError, warn
-from shardkit.storage.sending import sending_secrets
+from shardkit.storage.access import sending_secrets
 from shardkit.text import lines
 from shardkit.workers.build import PACKAGE, run_on_build, this_build
 from shardkit.workers.pool import WorkerDied, WorkerPool

@@ -19,9 +19,8 @@ from support.pictures import write_dataset, write_folder
 from support.servers import Front, files, forward, s3_server
 
 from shardkit import DataError, Dataset, Reader, ShardkitError
-from shardkit.storage import open_store
-from shardkit.storage.remote import access
-from shardkit.storage.sending import sending_secrets
+from shardkit.storage import access, open_store
+from shardkit.storage.access import sending_secrets
 
 SECRET = "S3CRET"
 
@@ -83,6 +82,8 @@ def test_a_spawned_process_gets_them_and_a_later_one_names_the_cause(guarded):
     with Reader(f"{guarded.url}/set", 4, storage_options=options) as reader:
         batch = next(iter(reader))
         assert SECRET.encode() not in pickle.dumps([signed, signed[0], signed.keys, reader, batch])
+    with pickle.loads(pickle.dumps(reader)) as copied:
+        copied.dataset = f"{guarded.url}/set"  # with the options that the first was given
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for dataset in signed, reader.dataset:
             assert pool.submit(operator.getitem, dataset, 3).result() == signed[3]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.storage import waiting
-from shardkit.storage.remote.access import Access
+from shardkit.storage.access import Access
 from shardkit.storage.remote.clients import raise_if_passing
 from shardkit.storage.urls import WEB, Url
 

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from shardkit.errors import UsageError
 from shardkit.storage import waiting
-from shardkit.storage.remote.access import Access
+from shardkit.storage.access import Access
 from shardkit.storage.remote.clients import Client, Redirects, S3Client, client_for
 from shardkit.storage.remote.network import Connection, filesystem_class, network
 from shardkit.storage.remote.retries import Retries
@@ -68,7 +68,9 @@ class Requester:
             refused = isinstance(error, PermissionError) or not self._retries.answered
             if not (refused and self._access.withheld and self._access.usable):
                 raise
-            cause = f"{error.strerror or error}. {self._lack()}, or set them in the environment"
+            cause = (
+                f"{error.strerror or error}. {self._access.lack}, or set them in the environment"
+            )
             if isinstance(error, Unavailable):
                 raise Unavailable(cause) from None
             raise PermissionError(errno.EACCES, cause) from None
@@ -125,14 +127,8 @@ class Requester:
 
     def _connect(self, renew: bool = False) -> Connection:
         if not self._access.usable:
-            raise Unavailable(self._lack())
+            raise Unavailable(self._access.lack)
         return network().connect(self.url, self._access, 2 * self.parallel_reads, renew=renew)
-
-    def _lack(self) -> str:
-        return (
-            "This dataset comes from a pickle, which leaves out what may be secret "
-            f"({', '.join(self._access.withheld)}). Open it again with those"
-        )
 
 
 def _take(options: dict[str, Any], name: str, default: float, least: float) -> float:

@@ -22,7 +22,7 @@ from typing import IO, Any, NoReturn
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
 from shardkit.reading.decode.transform.worker import TransformOptions
-from shardkit.storage.sending import sending_secrets
+from shardkit.storage.access import sending_secrets
 
 START_METHOD = "SHARDKIT_START_METHOD"
 _TRACEBACK_SECONDS = 0.2

@@ -5,17 +5,18 @@ random ticket for the rest. The ticket is good in this process, its forks and it
 `multiprocessing` sends to another process, and what is pickled while `sending_secrets`, is whole.
 """
 
+import contextlib
 import dataclasses
 import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
-from shardkit.storage.remote import ray_job
-from shardkit.storage.sending import secrets_wanted
+from shardkit.storage import ray_job
 from shardkit.storage.urls import WEB, Url
 
 # Without these, a request goes to the same address, with the environment's credentials or none.
@@ -33,6 +34,18 @@ _SETTINGS = {
 _ADDRESSES = {"endpoint_url", "endpoint", "proxy", *WEB}  # the last as keys of botocore's `proxies`
 _GCS_METHODS = ("anon", "google_default", "cache", "cloud", "browser")  # as values of `token`
 
+_SENDING = ContextVar("sending_secrets", default=False)
+
+
+@contextlib.contextmanager
+def sending_secrets() -> Iterator[None]:
+    """For a worker of our own. What is pickled meanwhile must not be stored."""
+    token = _SENDING.set(True)
+    try:
+        yield
+    finally:
+        _SENDING.reset(token)
+
 
 @dataclass(frozen=True, repr=False)
 class Access:
@@ -49,6 +62,13 @@ class Access:
     def of(cls, url: Url, options: Mapping[str, Any]) -> Self:
         return cls(options, url.login, url.query, url.scheme)
 
+    @property
+    def lack(self) -> str:
+        return (
+            "This copy comes from a pickle, which leaves out what may be secret "
+            f"({', '.join(self.withheld)}). Open the dataset again with those"
+        )
+
     def scrub(self, message: str) -> str:
         """Another library's message, which may quote an option."""
         for _, value in _divide(self.options)[1]:
@@ -60,7 +80,7 @@ class Access:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if secrets_wanted():
+        if _SENDING.get():
             return _whole(self)
         public = self._without_secrets()
         if public.withheld == self.withheld:
