@@ -10,7 +10,7 @@ import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions, tar
-from shardkit.format.index import Index
+from shardkit.format.index import Index, index_in
 from shardkit.format.manifest import Manifest, Shard, read_manifest
 from shardkit.format.permissions import dataset_permissions
 from shardkit.inspection.splits import find_splits
@@ -71,7 +71,7 @@ def _files(
         if "wids" in wanted and not with_bad_samples:
             yield folder, companions.WIDS_NAME, companions.wids_index(manifest)
         if "dali" in wanted:
-            index = Index(folder, manifest)
+            index = index_in(folder)
             with progress.bar(f"Listing {split}".strip(), len(manifest.shards), " shards") as bar:
                 for shard, start, stop in index.by_shard(0, index.samples):
                     yield folder, companions.dali_name(shard.name), _dali(index, shard, start, stop)
