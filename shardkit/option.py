@@ -3,6 +3,7 @@
 Its keyword, its flag, its key in a config file and its row in the docs all follow from that field.
 """
 
+import math
 import os
 import re
 from abc import ABC, abstractmethod
@@ -72,6 +73,19 @@ class BytesOption(Option[int | str, int]):
         return size if size and size >= 1000 else None  # "256" is a slip
 
 
+class RangeOption(Option[str | Sequence[float] | None, tuple[float, float] | None]):
+    accepts = str | Sequence[float]
+    expected = "two numbers, the lower first, such as 0,4095"
+
+    def parse(self, value: Any) -> tuple[float, float] | None:
+        try:
+            ends = value.strip("[]() ").split(",") if isinstance(value, str) else value
+            low, high = map(float, ends)
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return (low, high) if 0 < high - low < math.inf else None
+
+
 class SwitchOption(Option[Value, Value]):
     accepts, expected = bool, "true or false"
 
@@ -138,6 +152,8 @@ def flag(name: str) -> str:
 
 
 def show(value: object, none: str = "not given") -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(str(each).removesuffix(".0") for each in value)
     words = {None: none, True: "on", False: "off"}
     return words[value] if value is None or isinstance(value, bool) else str(value)
 

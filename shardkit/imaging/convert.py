@@ -8,14 +8,22 @@ import functools
 import io
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, features
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, features
 
 from shardkit.errors import ShardkitError
 from shardkit.format.record import MAX_PIXELS, MAX_SIDE
-from shardkit.imaging.headers import UPRIGHT, exif_orientation, jpeg_header, without_png_metadata
+from shardkit.imaging import depth
+from shardkit.imaging.headers import (
+    UPRIGHT,
+    exif_orientation,
+    jpeg_header,
+    png_orientation,
+    without_png_metadata,
+)
 
 LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
 
@@ -35,7 +43,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_TIFF_BITS_PER_SAMPLE = 258
 # Within MAX_PIXELS, a longer picture is still over MAX_SIDE when it is one pixel thin.
 _LONGEST_SOURCE_SIDE = math.isqrt(MAX_PIXELS * (MAX_SIDE + 1))
 
@@ -48,30 +55,65 @@ class IrregularJpeg(Exception):
     """libjpeg-turbo refused the file or warned about it. The text is its first complaint."""
 
 
+@dataclass(frozen=True)
+class PixelRules:
+    """How a picture becomes 8-bit RGB."""
+
+    range: depth.Range | None = None  # of deep pixels, if not their type's
+    note: depth.Note = depth.unheard
+    # To make again what release acf97a0 stored, which kept metadata and JPEG masks' ringing, and
+    # did not heed EXIF in a PNG's text.
+    as_acf97a0: bool = False
+
+
+USUAL = PixelRules()
+
+
 def decode_rgb(data: bytes | memoryview) -> np.ndarray:
     """The first frame, upright and laid on white: H,W,3 uint8. The array may be read-only."""
     return decode_reduced(data, 0)[0]
 
 
-def decode_reduced(data: bytes | memoryview, side: int) -> tuple[np.ndarray, tuple[int, int]]:
+def decode_reduced(
+    data: bytes | memoryview, side: int, rules: PixelRules = USUAL
+) -> tuple[np.ndarray, tuple[int, int]]:
     """Like `decode_rgb`, with the full upright width and height.
 
     Unless `side` is 0, a JPEG is decoded at 1/2, 1/4 or 1/8 scale if no side falls below it.
     """
     with failures_as_bad_image():
-        image = open_image(data)
-        check_size(*image.size)
-        size = image.size
-        if side and image.format in ("JPEG", "MPO"):
-            image.draft(None, (side, side))
-        image.load()
-        if image.format == "TIFF":  # Pillow has turned it already
-            return np.asarray(_to_rgb(image)), image.size
-        orientation = exif_orientation(image.info.get("exif") or b"")
-        image = _to_rgb(image)
+        file = open_image(data)
+        check_size(*file.size)
+        size = file.size
+        if side and file.format in ("JPEG", "MPO"):
+            file.draft(None, (side, side))
+        image = _to_rgb(file, data, rules)
+        if file.format == "TIFF":  # Pillow has turned it already
+            return np.asarray(image), image.size
+        orientation = orientation_in(file, data, rules)
         if orientation != UPRIGHT:
             image = image.transpose(_TURNS[orientation])
         return np.asarray(image), (size[::-1] if orientation >= 5 else size)
+
+
+def orientation_in(image: Image.Image, data: bytes | memoryview, rules: PixelRules) -> int:
+    """The EXIF orientation of the file `data`, which is open as `image`."""
+    if image.format == "TIFF":
+        found = image.getexif().get(ExifTags.Base.Orientation)
+        return found if found in _TURNS else UPRIGHT
+    if image.format == "PNG":
+        if not rules.as_acf97a0:
+            return png_orientation(data)
+        image.load()  # it may follow the pixels
+    return exif_orientation(image.info.get("exif") or b"")
+
+
+def is_lossless(image: Image.Image, data: bytes) -> bool:
+    """Whether the file `data`, which is open as `image`, has the pixels that it was given."""
+    if image.format == "WEBP":
+        return b"VP8L" in data and b"VP8 " not in data
+    lossy = image.format in ("JPEG", "MPO", "AVIF", "JPEG2000")
+    return not lossy and "jpeg" not in str(image.info.get("compression"))
 
 
 @functools.cache
@@ -104,7 +146,7 @@ def check_size(width: int, height: int) -> None:
         raise BadImage("the image has no pixels")
 
 
-def open_image(data: bytes | memoryview) -> Image.Image:
+def open_image(data: bytes | memoryview) -> ImageFile.ImageFile:
     """`Image.open`, less its pixel limit, which is lower than ours and a global setting."""
     prefix = bytes(data[:16])
     if not prefix:
@@ -118,8 +160,29 @@ def open_image(data: bytes | memoryview) -> Image.Image:
                     raise BadImage(f"{header.precision}-bit JPEG is not supported")
                 if name == "PNG":  # Pillow refuses large metadata, which is never used
                     data = without_png_metadata(data)
-                return factory(io.BytesIO(data), "")
+                try:
+                    return factory(io.BytesIO(data), "")
+                except SyntaxError:
+                    if name == "TIFF":
+                        _refuse_tiff_pixels(data)
+                    raise
     raise BadImage(_what_else(prefix))
+
+
+def _refuse_tiff_pixels(data: bytes | memoryview) -> None:
+    """Pillow takes a TIFF for damaged if it has no mode for its bands and their type."""
+    file = io.BytesIO(data)
+    tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if data[2] == 43 else 8))
+    file.seek(tags.next)
+    tags.load(file)
+    bands = tags.get(ExifTags.Base.SamplesPerPixel, 1)
+    bits = tags.get(ExifTags.Base.BitsPerSample, (1,))[0]
+    kind = {1: "uint", 2: "int", 3: "float"}.get(tags.get(ExifTags.Base.SampleFormat, (1,))[0])
+    if bands > 1 or bits > 8:
+        raise BadImage(
+            f"a {bands}-band TIFF of {kind or 'complex'}{bits} is not supported: "
+            "save it as RGB of 8 or 16 bits, or as one band of up to 32"
+        )
 
 
 def _what_else(prefix: bytes) -> str:
@@ -150,37 +213,22 @@ def failures_as_bad_image() -> Iterator[None]:
         raise BadImage(f"the image is damaged: {error or type(error).__name__}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, data: bytes | memoryview, rules: PixelRules) -> Image.Image:
+    """`image` is the file `data`, and is not loaded yet."""
+    note, is_tiff = rules.note, image.format == "TIFF"
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1) > len(image.getbands()):
+        note("band", "")
     if image.mode[0] in "IF":
-        image = _to_eight_bits(image)
+        image = depth.grey_to_eight_bits(image, data, rules.range, note)
+    elif depth.has_deep_colour(image, data):
+        image = depth.colour_to_eight_bits(image, lambda: open_image(data), rules.range, note)
+    image.load()
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        depth.note_opacity(layer.getchannel("A"), not is_tiff, note)
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which Pillow's own conversion would clip to white."""
-    values = np.asarray(image)
-    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16:
-        twelve = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE) == (12,)
-        grey = (values >> (4 if twelve else 8)).astype(np.uint8)
-    else:
-        grey = _stretch(values)
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey)
-
-
-def _stretch(values: np.ndarray) -> np.ndarray:
-    """Floats and wide integers have no fixed range: try the usual two, then the picture's own."""
-    with np.errstate(invalid="ignore"):
-        values = np.nan_to_num(values.astype(np.float64), copy=False, posinf=0, neginf=0)
-    low, high = values.min(), values.max()
-    if low >= 0 and high <= 255:
-        low, high = 0, (1 if high <= 1 else 255)
-    return np.rint((values - low) * (255 / ((high - low) or 1))).astype(np.uint8)
 
 
 def encode(pixels: np.ndarray, format: str, quality: int, restart_mcus: int | None) -> bytes:

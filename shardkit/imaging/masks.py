@@ -1,15 +1,23 @@
 """A source's mask as numbers, and turning and resizing it as its image is."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from PIL.ImageFile import ImageFile
 
-from shardkit.imaging.convert import BadImage, check_size, failures_as_bad_image, open_image
-from shardkit.imaging.headers import UPRIGHT, exif_orientation, jpeg_header
+from shardkit.imaging.convert import (
+    USUAL,
+    BadImage,
+    PixelRules,
+    check_size,
+    failures_as_bad_image,
+    open_image,
+    orientation_in,
+)
+from shardkit.imaging.depth import unscaled_top
+from shardkit.imaging.headers import UPRIGHT, jpeg_header
 
-_ORIENTATION_TAG = 0x0112
+_JPEG_BLOCK = 8
 _PNG_BITS = 24  # where its header has them
 # What makes a picture of each EXIF orientation upright: swap the axes, then mirror x, mirror y.
 TURNS = {
@@ -27,16 +35,25 @@ TURNS = {
 class ReadMask(NamedTuple):
     values: np.ndarray  # H,W uint8 or uint16
     turned: bool  # by an EXIF orientation of its own
-    lossy: bool
+    lossy: bool  # so that its true values are lost
 
 
-def read_mask(data: bytes) -> ReadMask:
-    """Palette indices and grey values stay the numbers that the file holds. Raises BadImage."""
+class OtherSize(BadImage):
+    """Its argument is the mask's width and height."""
+
+
+def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) -> ReadMask:
+    """Palette indices and grey values stay the numbers that the file holds. Raises BadImage.
+
+    It is decoded only if it has its image's `sides`, in either order.
+    """
     with failures_as_bad_image():
         image = open_image(data)
         check_size(*image.size)
-        top = _unscaled_top(image)
-        orientation = _orientation(image, data)
+        if sorted(image.size) != sorted(sides):
+            raise OtherSize(image.size)
+        top = unscaled_top(image)
+        orientation = orientation_in(image, data, rules)
         values = np.asarray(image)
     if image.mode not in ("1", "L", "P", "F", "LA", "RGB", "RGBA") and image.mode[0] != "I":
         raise BadImage(f"it is in colour ({image.mode})")
@@ -45,9 +62,24 @@ def read_mask(data: bytes) -> ReadMask:
     if top:
         values = np.rint(values * (top / (255 if top < 256 else 65_535)))
     values = as_numbers(values)
+    lossy = image.format in ("JPEG", "MPO")
+    if lossy and not rules.as_acf97a0 and _was_black_and_white(values):
+        values, lossy = np.where(values < 128, np.uint8(0), np.uint8(255)), False
     if image.format != "TIFF":  # which Pillow has turned already
         values = turn(values, orientation)
-    return ReadMask(values, orientation != UPRIGHT, image.format in ("JPEG", "MPO"))
+    return ReadMask(values, orientation != UPRIGHT, lossy)
+
+
+def _was_black_and_white(values: np.ndarray) -> bool:
+    """Whether each of a JPEG's blocks is all black, all white, or has an edge between the two."""
+    rows, columns = (np.arange(0, side, _JPEG_BLOCK) for side in values.shape)
+    low, high = (
+        extreme.reduceat(extreme.reduceat(values, rows), columns, axis=1)
+        for extreme in (np.minimum, np.maximum)
+    )
+    black, white, edge = high < 4, low > 251, (low < 64) & (high > 191)
+    is_one_black = len({*low[black].tolist(), *high[black].tolist()}) < 2  # and no low classes
+    return bool((black | white | edge).all()) and is_one_black
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:
@@ -70,12 +102,12 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
     return values.astype(np.uint8 if high < 256 else np.uint16, copy=False)
 
 
-def orientation_of(data: bytes) -> int:
+def orientation_of(data: bytes, rules: PixelRules = USUAL) -> int:
     """The EXIF orientation that decoding this image applies. Raises BadImage."""
     if header := jpeg_header(data):
         return header.orientation
     with failures_as_bad_image():
-        return _orientation(open_image(data), data)
+        return orientation_in(open_image(data), data, rules)
 
 
 def turn(values: np.ndarray, orientation: int) -> np.ndarray:
@@ -90,21 +122,3 @@ def resize_mask(values: np.ndarray, width: int, height: int) -> np.ndarray:
         for old, new in zip(values.shape, (height, width), strict=True)
     )
     return values.take(rows, axis=0).take(columns, axis=1)
-
-
-def _orientation(image: Image.Image, data: bytes) -> int:
-    if image.format == "TIFF":
-        found = image.getexif().get(_ORIENTATION_TAG)
-        return found if found in TURNS else UPRIGHT
-    if image.format == "PNG" and (b"eXIf" in data or b"Xtexif" in data):
-        image.load()  # it may follow the pixels
-    return exif_orientation(image.info.get("exif") or b"")
-
-
-def _unscaled_top(image: Image.Image) -> int:
-    """The highest value of a file whose range Pillow stretches, or else 0."""
-    arguments = image.tile[0].args if isinstance(image, ImageFile) and image.tile else None
-    if image.format == "PPM" and isinstance(arguments, tuple) and image.mode in ("L", "I", "RGB"):
-        return int(arguments[-1]) if len(arguments) == 2 else 0
-    raw = arguments[0] if isinstance(arguments, tuple) else arguments
-    return {"L;2": 3, "L;4": 15}.get(str(raw)[:3], 0)

@@ -4,18 +4,19 @@ A photo with an EXIF orientation has two frames: its pixels as they lie in the f
 Where the two differ in size, an annotation's own size tells which it was drawn on.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from shardkit.format.annotations import encode_boxes, encode_mask
 from shardkit.format.shard import StoredImage
-from shardkit.imaging.convert import BadImage
+from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.imaging.headers import UPRIGHT
-from shardkit.imaging.masks import TURNS, orientation_of, read_mask, resize_mask, turn
+from shardkit.imaging.masks import TURNS, OtherSize, orientation_of, read_mask, resize_mask, turn
 from shardkit.packing.transcode import strict_and_quiet_pillow
 from shardkit.sources.base import Boxes, Item, Mask
 from shardkit.sources.containers import image_extension
@@ -25,44 +26,28 @@ Size = tuple[int, int]  # width, height
 
 _YOLO_LINE = re.compile(rb"\d{1,5}([ \t]+[01](\.\d+)?){4}\s*(\n|$)")
 _GREY_OR_PALETTE = (b"\0", b"\3")  # as a PNG's header has them
-
-# What may be wrong and yet is packed. Each is a warning, of so many {samples}. A key may be
-# followed by a space and a {field}.
-WARNINGS = {
-    "turned": "{samples} an EXIF orientation, and no size tells whether the annotations were drawn "
-    "before or after it was applied. They are turned with the image. Look at `shardkit info "
-    "--preview`, and pass --drawn-on raw if they fit, or else --drawn-on upright.",
-    "upright": "{samples} an EXIF orientation, and YOLO's files state no size. The boxes are taken "
-    "as drawn on the upright picture, as Ultralytics takes them. Look at `shardkit info "
-    "--preview`, and pass --drawn-on upright if they fit, or else --drawn-on raw.",
-    "lossy": "{samples} a JPEG as the mask, whose compression makes up values along every edge. "
-    "They are stored as they decode.",
-    "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",
-    "outside": "{samples} a box that lies more outside the image than inside, and is clipped. "
-    "Check that the boxes belong to these images, at this size.",
-    "tiny": "{samples} boxes only within the first pixel. Boxes count in pixels, not from 0 to 1.",
-    "mask": "{samples} a field {field} that looks like a mask. It is stored at its old size, and "
-    "no longer fits the image. To resize it too, name its column or member with --masks.",
-    "voc": "{samples} Pascal VOC's boxes in a field {field}, which no longer fit the image. "
-    "To move them with it, give their folder as --boxes.",
-    "yolo": "{samples} YOLO's boxes in a field {field}, which is stored as a caption. To pack them "
-    "as boxes, give their folder as --boxes.",
-}
+_SHAPE = re.compile(
+    r"(?i)(.*[\W_])?(b?box(es)?(_?2d)?|bndbox|bounding_?box(es)?|(key)?points(_[xy])?|polygons?|"
+    r"segmentation|landmarks)"
+)
+_EDGE = re.compile(r"(?i)[xy]_?(min|max|[12])")
+_MAY_HAVE_A_SHAPE = re.compile(rb"box|point|polygon|segment|landmark|[xy]_?(min|max|[12])")
+_NUMBER = re.compile(r"(?<![\w.])\d+(\.\d+)?(e-?\d+)?")  # a table's cell may be text
 
 
 def annotate(
-    item: Item, image: StoredImage, drawn_on: str | None, note: Callable[[str], None]
+    item: Item, image: StoredImage, drawn_on: str | None, rules: PixelRules
 ) -> dict[str, bytes]:
-    """The members to store. `note` is told keys of `WARNINGS`. Raises BadImage."""
+    """The members to store. `rules` is told of `findings`. Raises BadImage."""
     height, width = image.original or (image.height, image.width)
     if item.fields and (height, width) != (image.height, image.width):
         for key in _stale_fields(item.fields, height, width):
-            note(key)
+            rules.note(key, "")
     if not item.annotations:
         return {}
     with strict_and_quiet_pillow():
-        orientation = item.turned_by or orientation_of(item.image)
-        frames = _Frames((width, height), orientation, drawn_on, note)
+        orientation = item.turned_by or orientation_of(item.image, rules)
+        frames = _Frames((width, height), orientation, drawn_on, rules)
         return {
             name: move(value, frames, image)
             for kind, move in _MOVES.items()
@@ -71,36 +56,32 @@ def annotate(
         }
 
 
-def describe_warnings(warnings: Mapping[str, tuple[int, str]]) -> list[str]:
-    """`warnings` has the number of samples for each kind, and the name of one."""
-    messages = []
-    for key, (count, name) in sorted(warnings.items()):
-        kind, _, field = key.partition(" ")
-        samples = f"{name} and {count - 1:,} more have" if count > 1 else f"{name} has"
-        messages.append(WARNINGS[kind].format(samples=samples, field=repr(field)))
-    return messages
-
-
 @dataclass
 class _Frames:
     upright: Size
     orientation: int
     drawn_on: str | None  # "raw" or "upright", once the user or a size has told
-    note: Callable[[str], None]
+    rules: PixelRules
+    noted: set[str] = field(default_factory=set)
+
+    def note(self, kind: str) -> None:
+        if kind not in self.noted:
+            self.noted.add(kind)
+            self.rules.note(kind, "")
 
     @property
     def raw(self) -> Size:
         return self.upright[::-1] if TURNS[self.orientation][0] else self.upright
 
-    def turn_for(self, size: Size | None, what: str, usually_upright: bool = False) -> int:
+    def turn_for(self, size: Size | None, what: str, boxes: Boxes | None = None) -> int:
         """The orientation to apply to an annotation that was drawn at this size."""
         if size and size not in (self.raw, self.upright):
             raise self.other_size(size, what)
         if size and self.raw != self.upright:
             self.drawn_on = "raw" if size == self.raw else "upright"
-        if self.orientation != UPRIGHT and not self.drawn_on:
-            self.note("upright" if usually_upright else "turned")
-        upright = self.drawn_on == "upright" if self.drawn_on else usually_upright
+        if self.orientation != UPRIGHT and not (self.drawn_on or (boxes and boxes.upright)):
+            self.note("turned")  # only a repair goes on from here
+        upright = self.drawn_on == "upright" if self.drawn_on else boxes and boxes.relative
         return UPRIGHT if upright else self.orientation
 
     def other_size(self, size: Size, what: str) -> BadImage:
@@ -111,7 +92,9 @@ class _Frames:
 def _mask(mask: Mask, frames: _Frames, image: StoredImage) -> bytes:
     title = f"its mask {mask.name}".rstrip()
     try:
-        values, turned, lossy = read_mask(mask.data)
+        values, turned, lossy = read_mask(mask.data, frames.upright, frames.rules)
+    except OtherSize as error:
+        raise frames.other_size(error.args[0], f"{title} is") from None
     except BadImage as error:
         raise BadImage(f"{title}: {error}") from None
     size = values.shape[1], values.shape[0]
@@ -132,7 +115,7 @@ def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
     if not sound.all():
         shown = ", ".join(f"{value:g}" for value in corners[sound.argmin()].flat)
         raise BadImage(f"its box ({shown}) is not x1, y1, x2, y2 with x1 <= x2 and y1 <= y2")
-    orientation = frames.turn_for(boxes.size, "its boxes are for", boxes.relative)
+    orientation = frames.turn_for(boxes.size, "its boxes are for", boxes)
     if not boxes.relative:
         if 0 < corners.max() <= 1 < min(frames.upright):
             frames.note("tiny")
@@ -162,9 +145,30 @@ def _stale_fields(fields: Mapping[str, bytes], height: int, width: int) -> Itera
             yield f"yolo {name}"
         elif name == "xml" and b"<bndbox>" in data:
             yield f"voc {name}"
+        elif name.endswith("json") and _has_pixel_places(data):
+            yield f"json {name}"
         elif (mentions_a_mask(name) and image_extension(data)) or (
             data[12:16] == b"IHDR"
             and data[16:24] == width.to_bytes(4) + height.to_bytes(4)
             and data[25:26] in _GREY_OR_PALETTE
         ):
             yield f"mask {name}"
+
+
+def _has_pixel_places(data: bytes) -> bool:
+    """Whether JSON has a shape, as under `bbox`, with a number over 2. Lower ones are relative."""
+    try:
+        left = [(json.loads(data), "")] if _MAY_HAVE_A_SHAPE.search(data.lower()) else []
+    except (ValueError, RecursionError):
+        return False
+    while left:
+        value, key = left.pop()
+        if _EDGE.fullmatch(key) or _SHAPE.fullmatch(key):
+            numbers = [float(each[0]) for each in _NUMBER.finditer(str(value))]
+            if max(numbers, default=0) > 2 and (len(numbers) > 1 or _EDGE.fullmatch(key)):
+                return True
+        elif isinstance(value, dict):
+            left += ((each, name[-40:]) for name, each in value.items())
+        elif isinstance(value, list):
+            left += ((each, "") for each in value)
+    return False

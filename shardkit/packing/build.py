@@ -30,8 +30,8 @@ from shardkit.format.index import INDEX_NAME, Index
 from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, name_after
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
-from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.destination import Destination
+from shardkit.packing.findings import deep_pictures, describe_warnings, stop_if_wrong
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
@@ -43,7 +43,13 @@ from shardkit.packing.limits import (
     write_skips,
 )
 from shardkit.packing.opening import OpenSource
-from shardkit.packing.options import PackOptions, restart_mcus_of, with_options_of
+from shardkit.packing.options import (
+    DEEP_PICTURES,
+    PackOptions,
+    deep_pictures_of,
+    restart_mcus_of,
+    with_options_of,
+)
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
 from shardkit.packing.runs import Notes, Resized
 from shardkit.packing.sifting import (
@@ -108,6 +114,7 @@ class Build:
         # Without a filter, the workers can read the source themselves.
         self.filter = ItemFilter(self._sift) if base or not self.labels.keeps_numbers else None
         self.resized = Resized(excused=frozenset(self._old_skips))
+        self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
         self._expected = expected_entries(source)
         self._room_checked = not context.dest.path  # a bucket does not fill
 
@@ -215,6 +222,8 @@ class Build:
             write_skips(work.folder, in_order(skips))
             names.append(SKIPPED_NAME)
         origin = manifest.origin | {"left_out": sum(not skip.error for skip in skips)}
+        if deep := self._deep_before + deep_pictures(self.resized.notes.warnings):
+            origin[DEEP_PICTURES] = deep
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
     def _sift(self, item: Item) -> Item | None:
@@ -232,6 +241,7 @@ class Build:
     def _watch(self, work: SplitWork) -> None:
         """After each run. The room is judged once, by the first results."""
         resized, expected = self.resized, self._expected
+        self._check_findings(final=False)
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0)
         if resized.samples and not self._room_checked:
@@ -242,6 +252,11 @@ class Build:
                 read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
                 share = read / max(1, sum(part.size for part in self._source.parts))
             warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
+
+    def _check_findings(self, final: bool) -> None:
+        found, samples = self.resized.notes.warnings, self.resized.samples
+        samples += self._base.samples if self._base else 0
+        stop_if_wrong(found, samples, final=final, sound_deep=self._deep_before)
 
     def _check_errors(self, work: SplitWork, files: int) -> None:
         if not (problem := too_many_errors(self.resized.bad, files, self._options.max_errors)):
@@ -264,6 +279,7 @@ class Build:
             title = title if self._source.repeatable else "The samples"
             problem = f"{title}: There is no readable image to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
+        self._check_findings(final=True)
         self._check_errors(work, resized.samples + len(resized.bad))
         if resized.bad and not resized.samples:
             warn(lines(f"{where}: no new file could be packed.", *examples(resized.bad)))

@@ -86,6 +86,9 @@ def _yaml(text: str) -> Pairs:
             raise ValueError("expected lines such as `size: 256`")
         pairs = []
         for key, value in root.value:
+            if key.value == "range" and isinstance(value, yaml.SequenceNode):
+                pairs.append((key.value, [each.value for each in value.value]))
+                continue
             if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
                 raise ValueError(f"line {key.start_mark.line + 1} must hold one name and one value")
             special = value.tag.endswith((":bool", ":null"))

@@ -31,10 +31,12 @@ from shardkit.format.manifest import (
 from shardkit.format.record import NO_LABEL, RECORD
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
+from shardkit.packing.findings import stop_if_wrong
 from shardkit.packing.index_scan import Scanned, ScanTask
 from shardkit.packing.job import pool_for
 from shardkit.packing.limits import examples, too_many_errors, write_skips
 from shardkit.packing.options import PackOptions
+from shardkit.packing.runs import Notes
 from shardkit.progress import Progress
 from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.class_lists import read_classes
@@ -104,6 +106,7 @@ class _Indexing:
     def scan(self, progress: Progress) -> None:
         tars, options = self._tars, self._options
         total, done, good, bad = sum(tars.sizes.values()), 0, 0, list[Skip]()
+        notes = Notes()
         tasks = (
             ScanTask(tars.folder, *each, options, self._classes) for each in tars.sizes.items()
         )
@@ -114,6 +117,8 @@ class _Indexing:
                 bar.update(task.size)
                 done, good = done + task.size, good + scanned.shard.samples
                 bad += scanned.skips
+                notes.add(scanned.notes)
+                stop_if_wrong(notes.warnings, good, final=done == total)
                 expected = (good + len(bad)) * max(total, 1) // max(done, 1)
                 if problem := too_many_errors(bad, expected, options.max_errors):
                     raise ShardkitError(lines(*problem, "Nothing was written."))

@@ -1,5 +1,6 @@
 """One tar's part of the index. Every image is decoded, so that no epoch will stop at a bad one."""
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,8 +10,9 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardIndexBuilder
-from shardkit.imaging.convert import BadImage
+from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.packing.options import PackOptions
+from shardkit.packing.runs import Notes
 from shardkit.packing.transcode import as_stored
 from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import base_name, is_clutter
@@ -29,6 +31,7 @@ class Scanned:
     fields: set[str]
     skips: list[Skip]
     damage: str  # why the tar could not be read to its end
+    notes: Notes  # of its pictures
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class _ScanPass:
         self._fields: set[str] = set()
         self._label_names: dict[str, int] = {}
         self._skips: list[Skip] = []
+        self._notes = Notes()
         self._seen: dict[str, frozenset[str]] = {}  # each key's fields
         self._usual: frozenset[str] = frozenset()
         self._sample: _AdjacentMembers | None = None
@@ -92,7 +96,9 @@ class _ScanPass:
         index = self._index.finish()
         shard = Shard(scan.name, len(index.records), scan.size, stream.gap_checksum)
         skips = list(dict.fromkeys(self._skips))
-        return Scanned(shard, index, list(self._label_names), self._fields, skips, damage)
+        return Scanned(
+            shard, index, list(self._label_names), self._fields, skips, damage, self._notes
+        )
 
     def _meet(self, entry: tar.TarEntry) -> None:
         (key, extension), end = key_and_field(entry.name), entry.stop
@@ -144,7 +150,9 @@ class _ScanPass:
             for extension, entry in sample.members.items()
         }
         entry = sample.members[chosen]
-        label, image = self._label(fields, entry.name), as_stored(fields[chosen], chosen)
+        label = self._label(fields, entry.name)
+        note = functools.partial(self._notes.note_finding, f"{self._scan.name}/{entry.name}")
+        image = as_stored(fields[chosen], chosen, PixelRules(note=note))
         self._index.add(entry.name, label, start, span, entry.offset - start, image)
         self._stream.span(start, size)  # taken, so that it does not count as a gap
         self._fields |= fields.keys()

@@ -15,9 +15,10 @@ from shardkit.format.manifest import Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
+from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions, origin_of, with_markers_of
+from shardkit.packing.options import PackOptions, origin_of, with_late_options, with_markers_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
@@ -177,7 +178,8 @@ class _PackJob:
                 if self._appending:
                     self._share_classes()
             except BaseException as error:
-                if not self._resumable or (self._appending and isinstance(error, UsageError)):
+                useless = (WouldBeWrong, UsageError) if self._appending else WouldBeWrong
+                if not self._resumable or isinstance(error, useless):
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
             dest.workspace.end()
@@ -258,7 +260,7 @@ class _PackJob:
         if first := next((each for each in earlier if each.classes), None):
             source = with_classes_of(first, source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
-        origin = base.origin if base else self._origins[split]
+        origin = with_late_options(base.origin, self._options) if base else self._origins[split]
         return Build(self.context, source, origin, base, splits)
 
     def _share_classes(self) -> None:

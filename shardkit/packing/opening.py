@@ -1,6 +1,7 @@
 """SOURCE as a pack sees it: found, listed, and watched for changes."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,9 +12,10 @@ from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination
 from shardkit.packing.options import PackOptions
+from shardkit.packing.transcode import are_kept_by_png
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
-from shardkit.sources.base import SourceOptions
+from shardkit.sources.base import EXAMPLES, Item, Source, SourceOptions, spread
 from shardkit.sources.paths import size_and_time
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
@@ -58,6 +60,9 @@ class OpenSource:
             self.landmark = _landmark(path, dest)
             self.detected = open_source(path, self.options)
         self.kind = self.detected.kind
+        for each in () if options.format else self.detected.splits.values():
+            if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
+                each.default_format = "png"
         warn_if_slow()
         self._warn_if_unused(options)
 
@@ -82,6 +87,13 @@ class OpenSource:
             warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
         if options.drawn_on and not (boxes or any(source.masks_from for source in sources)):
             warn("--drawn-on has no effect, as there are no masks or boxes.")
+
+
+def _examples(source: Source) -> list[bytes]:
+    """A few of its images, and the same for a copy of it."""
+    parts = source.examples or spread([each for each in source.parts if each.size], 4)
+    firsts = (itertools.islice(part.read(), EXAMPLES // len(parts) or 1) for part in parts)
+    return [entry.image for entries in firsts for entry in entries if isinstance(entry, Item)]
 
 
 def _source_options(options: PackOptions, dest: Destination) -> SourceOptions:

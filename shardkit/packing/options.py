@@ -18,6 +18,7 @@ from shardkit.option import (
     ChoiceOption,
     IntOption,
     Option,
+    RangeOption,
     SwitchOption,
     TextOption,
     flag,
@@ -38,11 +39,21 @@ class ImageOptions:
         "keeps every size.",
     )
     format: ChoiceOption[str | None] = ChoiceOption(
-        None, ("jpeg", "png", "webp"), "How images are stored.", "jpeg; png for raw pixels"
+        None,
+        ("jpeg", "png", "webp"),
+        "How images are stored.",
+        "jpeg; png for raw pixels, and for lossless files that need no resizing",
     )
     quality: IntOption[int] = IntOption(90, 1, 100, "The quality of JPEG and WebP, from 1 to 100.")
     interpolation: ChoiceOption[str] = ChoiceOption(
         "bicubic", INTERPOLATIONS, "The filter, which is antialiased unless it is nearest."
+    )
+    range: RangeOption = RangeOption(
+        None,
+        "LOW,HIGH",
+        "The values that become black and white in every picture of more than 8 bits. Those "
+        "beyond are clipped.",
+        "the type's; 0,1 for floats",
     )
 
 
@@ -124,8 +135,10 @@ OPTIONS: dict[str, Option[Any, Any]] = {
 _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
-_NOTED_IF_GIVEN = ("drawn_on",)
+_NOTED_IF_GIVEN = ("drawn_on", "range")
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
+DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it
+_RANGES_OF_TYPES = (0, 1), (0, 65_535)
 
 
 def check_values(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +155,7 @@ def check_values(values: Mapping[str, Any]) -> dict[str, Any]:
 def origin_of(split: str, source: Source, kind: str, options: PackOptions) -> dict[str, Any]:
     """What a dataset is made from. Without times or paths, so that two packs are the same bytes."""
     chosen = {name: getattr(options, name) for name in _NOTED + _NOTED_OF_SOURCE}
-    chosen |= {name: value for name in _NOTED_IF_GIVEN if (value := getattr(options, name))}
+    chosen |= _given(options)
     return {
         "options": {"format": options.format or source.default_format, **chosen, "kind": kind},
         _RESTART: RESTART_MCUS,
@@ -160,10 +173,25 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
+def deep_pictures_of(origin: Mapping[str, Any]) -> int:
+    return count if type(count := origin.get(DEEP_PICTURES)) is int else 0
+
+
 def with_markers_of(model: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
     """`origin`, with the interval between restart markers that the origin `model` has."""
     merged = {**origin, _RESTART: restart_mcus_of(model)}
     return {name: value for name, value in merged.items() if value is not None}
+
+
+def with_late_options(origin: Mapping[str, Any], options: PackOptions) -> dict[str, Any]:
+    """`origin`, with the options that only an append's samples turned out to need."""
+    return {**origin, "options": origin["options"] | _given(options)}
+
+
+def _given(options: PackOptions) -> dict[str, Any]:
+    """As JSON gives them back."""
+    values = {name: value for name in _NOTED_IF_GIVEN if (value := getattr(options, name))}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
 def with_options_of(origin: Mapping[str, Any], options: PackOptions) -> PackOptions:
@@ -207,6 +235,8 @@ def with_own_options(
         for name, value in own.items()
         if given.get(name, value) not in (value, "none")
     ]
+    if deep_pictures_of(origin) and (own | given).get("range") not in (None, *_RANGES_OF_TYPES):
+        differences.append(_was("range", None, given.get("range")))
     if differences:
         raise UsageError(
             f"{where} was packed with other options: {'; '.join(differences)}. Leave them out, and "

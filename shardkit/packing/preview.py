@@ -14,8 +14,8 @@ from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
-from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.build import Build
+from shardkit.packing.findings import describe_warnings, stop_if_wrong
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
@@ -174,6 +174,7 @@ def _preview(
     items = [entry for entry in entries if isinstance(entry, Item)]
     notes = Notes()
     packed = {item.number: sample for item, sample in convert(entries, settings, notes)}
+    stop_if_wrong(notes.warnings, len(packed), final=len(packed) == _count(source))
     all_notes.add(notes)
     sizes = [
         _tar_size([each.image.data, *each.fields.values()]) + LABEL_BYTES * (each.label is not None)

@@ -41,10 +41,7 @@ class Repair:
         manifest, damaged = self._manifest, self._damaged()
         tables = [manifest.file(name) for name in (INDEX_NAME, SIZES_NAME, COLUMNS_NAME)]
         if lost := [name for name in tables[:2] if name in damaged]:
-            with self._work() as work:
-                self._redo_last_build(work, lost)
-                damaged = self._damaged()  # only a sound index tells which shards are
-                self._publish(work, sorted(damaged & work.file_names.keys()))
+            damaged = self._redo_last_build(lost)
         damaged.difference_update(self._rebuilt)
         if shards := [n for n, name in enumerate(manifest.table.names) if name in damaged]:
             with self._work() as work:
@@ -76,26 +73,34 @@ class Repair:
         self._dest.publish(work, names)
         self._rebuilt += names
 
-    def _redo_last_build(self, work: SplitWork, names: list[str]) -> None:
+    def _redo_last_build(self, names: list[str]) -> set[str]:
+        """Returns the files that the new index shows to be damaged."""
         manifest, base, made = self._manifest, None, None
         if manifest.earlier:
             *earlier, last = manifest.earlier
             as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
             base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
-        try:
-            (build := self._build(base)).resize(work)
-            made = build.write_shards(work)[0] if build.resized.samples else None
-        except DataError as error:  # the index before it is gone too
-            raise_if_unavailable(error)
-        same = made and made.index == manifest.index
-        if not (made and same and manifest.original_sizes in ("", made.original_sizes)):
-            needed = "last append and the index from before it" if base else "first pack"
-            raise ShardkitError(
-                f"Cannot repair {self._store.describe(names[0])}: that takes the source of the "
-                f"{needed}, unchanged, and {_LIBRARIES}. Restore those or this file, or pack "
-                "again with --overwrite."
-            )
-        self._publish(work, names)
+        for settings in self._build(None).settings.with_earlier():
+            build = self._build(base)
+            build.settings = settings
+            with self._work() as work:
+                try:
+                    build.resize(work)
+                    made = build.write_shards(work)[0] if build.resized.samples else None
+                except DataError as error:  # the index before it is gone too
+                    raise_if_unavailable(error)
+                same = made and made.index == manifest.index
+                if made and same and manifest.original_sizes in ("", made.original_sizes):
+                    self._publish(work, names)
+                    damaged = self._damaged()
+                    self._publish(work, sorted(damaged & work.file_names.keys()))
+                    return damaged
+        needed = "last append and the index from before it" if base else "first pack"
+        raise ShardkitError(
+            f"Cannot repair {self._store.describe(names[0])}: that takes the source of the "
+            f"{needed}, unchanged, and {_LIBRARIES}. Restore those or this file, or pack "
+            "again with --overwrite."
+        )
 
     def _rebuild_shards(self, work: SplitWork, shards: list[int]) -> None:
         """Those whose samples the source has. Raises for the others."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import os
 import socket
@@ -14,12 +15,12 @@ from shardkit.errors import ShardkitError
 from shardkit.format import tar
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
-from shardkit.imaging.convert import BadImage
+from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.packing.annotate import annotate
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
-from shardkit.packing.sifting import KnownItem, fingerprint
-from shardkit.packing.transcode import as_stored, transcode
+from shardkit.packing.sifting import KnownItem, KnownSample, fingerprint
+from shardkit.packing.transcode import as_stored, fit_to_store, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
@@ -74,6 +75,13 @@ class ResizeSettings:
     options: PackOptions  # the dataset's own, with its format
     landmark: Path  # of the source: every worker must be able to see it
     restart_mcus: int | None
+    as_acf97a0: bool = False
+
+    def with_earlier(self) -> list["ResizeSettings"]:
+        """Itself, and what else may have made a stored sample: a release, or a pack before an
+        append gave the range."""
+        options = dataclasses.replace(self.options, range=None)
+        return [self, dataclasses.replace(self, options=options, as_acf97a0=True)]
 
 
 def resize(
@@ -157,8 +165,11 @@ class ResizeTask:
 
     def _compare(self, item: KnownItem, notes: Notes) -> list[Row]:
         """Returns the stored samples that it restores, whose keys are their numbers."""
-        made = convert([item], self.settings, Notes()) if item.candidates else []
-        same = [(each, new) for _, new in made for each in item.candidates if each.equals(new)]
+        same: list[tuple[KnownSample, PackedSample]] = []
+        for settings in self.settings.with_earlier():
+            left = [each for each in item.candidates if all(each is not old for old, _ in same)]
+            made = convert([item], settings, Notes()) if left else []
+            same += [(each, new) for _, new in made for each in left if each.equals(new)]
         if not same:
             notes.changed.append(item.name)
             return []
@@ -195,12 +206,20 @@ def _admit(entry: Item | Skip, notes: Notes) -> Item | None:
     return entry
 
 
+def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRules:
+    note = functools.partial(notes.note_finding, item.title or item.name)
+    return PixelRules(settings.options.range, note, settings.as_acf97a0)
+
+
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
     options = settings.options
     assert options.format
+    rules = _pixel_rules(item, settings, notes)
+    for finding in item.findings:
+        rules.note(*finding)
     try:
         if item.stored_as:
-            return as_stored(item.image, item.stored_as)
+            return as_stored(fit_to_store(item.image, rules), item.stored_as, rules)
         return transcode(
             item.image,
             size=options.size,
@@ -208,6 +227,7 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
             quality=options.quality,
             interpolation=options.interpolation,
             restart_mcus=settings.restart_mcus,
+            rules=rules,
         )
     except MemoryError:
         raise ShardkitError(
@@ -222,11 +242,11 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
     """Raises BadImage for a bad mask or box."""
     moved: dict[str, bytes] = {}
+    own: dict[str, bytes] = {}
     if item.fields or item.annotations:
-        kinds: set[str] = set()
-        moved = annotate(item, image, settings.options.drawn_on, kinds.add)
-        for kind in kinds:
-            notes.note_warning(kind, item.title or item.name)
+        rules = _pixel_rules(item, settings, notes)
+        moved = annotate(item, image, settings.options.drawn_on, rules)
+        own = {name: fit_to_store(data, rules) for name, data in item.fields.items()}
     for member in moved:
         notes.count_annotation(member)
     for label in item.boxes.labels if item.boxes else ():
@@ -240,7 +260,7 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         image = dataclasses.replace(image, original=item.original_size)
     fields = {
         f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
-        for name, data in item.fields.items()
+        for name, data in own.items()
     } | moved
     notes.fields.update(fields)
     notes.extensions.add(image.extension)

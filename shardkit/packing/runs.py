@@ -59,12 +59,15 @@ class Notes:
     box_names: set[str] = field(default_factory=set)
     top_box_label: int = -1
     fingerprints: list[str] = field(default_factory=list)  # of the samples, joined in any way
-    # For each kind: how many samples, and the first one's name.
+    # For each kind of `findings`: how many samples, and the first one's name.
     warnings: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def note_warning(self, kind: str, name: str, count: int = 1) -> None:
         before, first = self.warnings.get(kind, (0, name))
         self.warnings[kind] = before + count, min(first, name)
+
+    def note_finding(self, name: str, kind: str, details: str) -> None:
+        self.note_warning(kind, f"{name} ({details})" if details else name)
 
     def count_annotation(self, member: str, count: int = 1) -> None:
         self.annotations[member] = self.annotations.get(member, 0) + count

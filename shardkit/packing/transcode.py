@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import ImageFile
@@ -12,15 +12,21 @@ from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import (
     LONGEST_SIDE,
     RESTART_MCUS,
+    USUAL,
     BadImage,
     IrregularJpeg,
+    PixelRules,
     check_size,
     decode_flawless,
     decode_reduced,
     encode,
+    failures_as_bad_image,
+    is_lossless,
+    open_image,
     turbo_library,
 )
-from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header
+from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header, png_orientation
+from shardkit.imaging.metadata import without_metadata
 from shardkit.imaging.resize import resize, resize_jpeg
 
 EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
@@ -38,6 +44,7 @@ def transcode(
     quality: int,
     interpolation: str,
     restart_mcus: int | None = RESTART_MCUS,
+    rules: PixelRules = USUAL,
 ) -> StoredImage:
     """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
     header, pixels, flaw = jpeg_header(data), None, ""
@@ -57,11 +64,11 @@ def transcode(
                 keep, flaw = False, str(complaint)
     if pixels is None:
         with strict_and_quiet_pillow():
-            pixels, full = decode_reduced(data, _SCALING_MARGIN * size)
+            pixels, full = decode_reduced(data, _SCALING_MARGIN * size, rules)
         if _ends_early(flaw, pixels):
             raise BadImage("the image is truncated")
     if keep:
-        return StoredImage(data, "jpg", *full, Codec.JPEG)
+        return StoredImage(fit_to_store(data, rules), "jpg", *full, Codec.JPEG)
 
     width, height = target_size(*full, size)
     if max(width, height) > LONGEST_SIDE[format]:
@@ -73,7 +80,22 @@ def transcode(
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
 
 
-def as_stored(data: bytes, extension: str) -> StoredImage:
+def fit_to_store(data: bytes, rules: PixelRules) -> bytes:
+    """A picture that is not encoded anew, or any other member, less what may be private."""
+    return data if rules.as_acf97a0 else without_metadata(data)
+
+
+def are_kept_by_png(images: Sequence[bytes], size: int) -> bool:
+    """Whether a good part of these are lossless and need no resizing, so that JPEG would harm."""
+    exact = 0
+    for data in images:
+        with contextlib.suppress(BadImage), strict_and_quiet_pillow(), failures_as_bad_image():
+            image = open_image(data)
+            exact += is_lossless(image, data) and target_size(*image.size, size) == image.size
+    return 4 * exact >= len(images) > 0
+
+
+def as_stored(data: bytes, extension: str, rules: PixelRules = USUAL) -> StoredImage:
     """An image that stays as it is, once it is seen to decode. Raises BadImage."""
     header, flaw = jpeg_header(data), ""
     plain = header is not None and _is_plain(header) and (header.baseline or _is_progressive(data))
@@ -85,7 +107,7 @@ def as_stored(data: bytes, extension: str) -> StoredImage:
         except IrregularJpeg as complaint:
             flaw = str(complaint)
     with strict_and_quiet_pillow():
-        pixels, (width, height) = decode_reduced(data, 1)
+        pixels, (width, height) = decode_reduced(data, 1, rules)
     if _ends_early(flaw, pixels):
         raise BadImage("the image is truncated")
     if max(width, height) > MAX_SIDE:
@@ -117,6 +139,7 @@ def _is_plain_png(data: bytes) -> bool:
         return False
     depth, colour, _, _, interlaced = data[24:29]
     unusual = any(chunk in data for chunk in (b"tRNS", b"eXIf", b"Xtexif"))
+    unusual |= png_orientation(data) != UPRIGHT
     return depth == 8 and colour in (0, 2) and not interlaced and not unusual
 
 

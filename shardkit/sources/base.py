@@ -29,6 +29,7 @@ from shardkit.sources.paths import RemotePath, open_file
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
 PART_BYTES = 8 << 20
 PART_ENTRIES = 1024
+EXAMPLES = 16  # the samples that are looked at to choose how a split is stored
 
 MAX_FILE_BYTES = 1 << 30
 UNUSED_MASK = "it is no packed image's mask"
@@ -94,6 +95,7 @@ class SourceOptions(AnnotationOptions, InputOptions):
     """All that decides how a source is read."""
 
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
+    range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,7 @@ class Boxes:
     labels: Sequence[int | str]  # a str is numbered at the end
     size: tuple[int, int] | None = None  # the width and height that they were drawn on, if stated
     relative: bool = False  # in parts of the width and the height, as YOLO has them
+    upright: bool = field(default=False, repr=False)  # whether known to fit the upright picture
 
 
 Annotation = Mask | Boxes  # a value that lies on the image, and moves with it
@@ -134,6 +137,7 @@ class Item:
     annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the member to store
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
+    findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
 
     @property
     def mask(self) -> Mask | None:
@@ -235,6 +239,9 @@ class Source:
 
     # False if it can be read only once, and the fingerprint cannot tell it from another source.
     repeatable: bool = True
+
+    # Samples to look at before the pack, if not the parts' first: those may lie in a disk's order.
+    examples: Sequence[Part] = ()
 
 
 @dataclass(frozen=True)

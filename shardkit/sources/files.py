@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import (
+    EXAMPLES,
     MAX_FIELD_BYTES,
     MAX_FILE_BYTES,
     PART_BYTES,
@@ -25,6 +26,7 @@ from shardkit.sources.base import (
     Unreadable,
     check_file_size,
     digest,
+    spread,
 )
 from shardkit.sources.names import SIDECAR_EXTENSIONS, extension, is_archive
 from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledMask
@@ -193,7 +195,12 @@ class FileSplit:
             parts += (
                 [FilesPart(batches)] if volume.sequential else (FilesPart([b]) for b in batches)
             )
-        return replace(self.source, parts=[*parts, *self.source.parts])
+        source = replace(self.source, parts=[*parts, *self.source.parts])
+        chosen = [self.sample(i, self.images[i]) for i in spread(range(len(self.images)), EXAMPLES)]
+        if not any(sample.image.volume.sequential for sample in chosen):
+            bare = (each._replace(sidecars={}, fields={}, annotations={}) for each in chosen)
+            source.examples = [FilesPart([([each], each.size)]) for each in bare]
+        return source
 
 
 def _batches(samples: Iterable[FileSample]) -> Iterator[tuple[list[FileSample], int]]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError, warn
@@ -69,6 +69,7 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
     fingerprint = digest((e.name, entry_size(e), getattr(e, "label", None)) for e in head)
     source = Source([part], fingerprint, converter.classes or None, repeatable=False)
     source.default_format = "png" if converter.lossless else "jpeg"
+    source.examples = [IterablePart(head, iter(()), len(head), size)]
     source.labels_from, source.captions_from = converter.labels_from, converter.captions_from
     converter.annotator.describe(source)
     return Detected("python", "samples from Python", {"": source})
@@ -149,10 +150,11 @@ class _Converter:
         self.captions_from = f"each sample's {caption!r}" if caption else self.captions_from
         name = str(position if key is None else key)
         try:
-            data = objects.image_bytes(image, where)
+            data, findings = objects.picture(image, where, self._options.range)
             fields = objects.fields_of(values, caption, where) | (stored.fields if stored else {})
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
+            item = replace(item, findings=findings) if findings else item
             if stored and stored.place:
                 return self.annotator.restore(item, *stored.place)
             return self.annotator.add(item, {k: _fetched(v) for k, v in annotations.items()}, where)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from shardkit.errors import UsageError
+from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names
 from shardkit.sources.base import MAX_FIELD_BYTES, Unreadable, check_file_size
 from shardkit.sources.containers import field_name, image_extension, wrap_pixels
@@ -16,6 +17,11 @@ from shardkit.sources.tables import as_fields
 
 _BINARY = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
+
+
+def picture(image: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
+    """As `image_bytes`, for a sample's own image, which may be an array of deep pixels."""
+    return _from_array(image, where, range) if is_array(image) else (image_bytes(image, where), [])
 
 
 def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
@@ -34,8 +40,6 @@ def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
             return _from_pillow(image)
     except (OSError, ValueError, SyntaxError) as error:  # Pillow reads only when it must
         raise Unreadable(f"it cannot be read: {getattr(error, 'strerror', '') or error}") from None
-    if is_array(image):
-        return _from_array(image, where)
     raise UsageError(
         f"{where} has {what} of the type {type(image).__name__}. Give bytes, a path, a PIL image "
         "or an array."
@@ -114,10 +118,12 @@ def _read_file(path: str) -> bytes:
 
 
 def _from_pillow(image: Image.Image) -> bytes:
+    # In a TIFF, a last band need not be opacity.
+    has_alpha = image.mode in ("RGBA", "LA") and image.format != "TIFF"
     image = ImageOps.exif_transpose(image)
     if image.mode in ("RGB", "L") and "transparency" not in image.info:
         return wrap_pixels(np.atleast_3d(np.asarray(image)))
-    return _saved(image, "PNG" if "transparency" in image.info else "TIFF")
+    return _saved(image, "PNG" if has_alpha or "transparency" in image.info else "TIFF")
 
 
 def _saved(image: Image.Image, format: str) -> bytes:
@@ -125,7 +131,7 @@ def _saved(image: Image.Image, format: str) -> bytes:
     return file.getvalue()
 
 
-def _from_array(array: Any, where: str) -> bytes:
+def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
     is_tensor = hasattr(array, "detach")
     pixels = np.asarray(array.detach().cpu() if is_tensor else array)
     if pixels.ndim == 2:
@@ -137,15 +143,20 @@ def _from_array(array: Any, where: str) -> bytes:
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
         raise UsageError(
             f"{where} has an image of the shape {tuple(array.shape)}. Give H,W or H,W,C or C,H,W, "
-            "with 1, 3 or 4 channels."
+            "with 1, 3 or 4 channels. --pixels native, for other bands, is not available yet."
         )
-    if pixels.dtype == np.uint8:
-        return wrap_pixels(pixels)
     # By type alone: a range guessed from one picture would brighten the dark ones.
     top = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
-    if pixels.dtype.kind not in "biuf" or not 0 <= pixels.min() <= pixels.max() <= top * 1.001:
+    known = range or pixels.dtype == np.uint8
+    if pixels.dtype.kind not in "biuf" or not (known or _lies_within(pixels, top)):
         raise UsageError(
             f"{where} has an image of {pixels.dtype} whose values do not run from 0 to {top}. Give "
-            "uint8, and leave normalizing to the Reader."
+            "the values that become black and white in all images as range=(LOW, HIGH), which is "
+            "--range. --pixels native, which is to keep them as they are, is not available yet."
         )
-    return wrap_pixels(np.rint(pixels * (255 / top)).astype(np.uint8))
+    levels, findings = array_to_eight_bits(pixels, top, range)
+    return wrap_pixels(levels), findings
+
+
+def _lies_within(pixels: np.ndarray, top: int) -> bool:
+    return bool(0 <= pixels.min() <= pixels.max() <= top * 1.001)

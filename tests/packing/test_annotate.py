@@ -1,5 +1,6 @@
 """Masks and boxes from Python, as they are stored."""
 
+import contextlib
 import io
 import itertools
 import pickle
@@ -103,15 +104,17 @@ def test_annotations_stay_on_their_object_in_every_orientation(tmp_path, format,
         assert boxes_of(each) == [[extent(bright)], [3]]
 
 
-def test_a_size_tells_the_frame_and_otherwise_there_is_a_warning(tmp_path):
+def test_a_size_tells_the_frame_and_otherwise_the_pack_stops(tmp_path):
     sideways, upside_down = (saved(PHOTO, "JPEG", turn) for turn in (6, 3))
     upright = np.rot90(SPOT, -1)
     masks = SPOT, upright, saved(SPOT, orientation=6)
     with warnings.catch_warnings(action="error"):
         dataset = packed(tmp_path / "a", *({"image": sideways, "mask": m} for m in masks), size=0)
     assert [np.array_equal(mask_of(each), upright) for each in dataset] == [True] * 3
-    with pytest.warns(ShardkitWarning, match=r"sample 0 has an EXIF.*--drawn-on"):
-        (sample,) = packed(tmp_path / "b", {"image": upside_down, "mask": SPOT}, size=0)
+    doubtful = {"image": upside_down, "mask": SPOT}
+    with pytest.raises(ShardkitError, match=r"sample 0 has an EXIF.*--drawn-on"):
+        packed(tmp_path / "b", doubtful, size=0)
+    (sample,) = packed(tmp_path / "b", doubtful, size=0, drawn_on="raw")
     assert np.array_equal(mask_of(sample), SPOT[::-1, ::-1])
 
 
@@ -157,13 +160,51 @@ def test_annotations_of_the_wrong_form(tmp_path, samples, message):
         ([5, 5, 5, 9], [], "covers nothing"),
         ([70, 0, 80, 9], [], "covers nothing"),
         ([50, 0, 200, 8], [[25, 0, 30, 4]], "more outside"),
-        ([0, 0, 0.5, 1], [[0, 0, 0.25, 0.5]], "not from 0 to 1"),
     ],
 )
 def test_doubtful_boxes(tmp_path, box, stored, message):
     with pytest.warns(ShardkitWarning, match=message):
         (sample,) = packed(tmp_path / "out", {"image": PHOTO, "boxes": [box], "box_labels": [2]})
     assert boxes_of(sample) == [stored, [2] * len(stored)]
+
+
+def test_boxes_from_0_to_1_are_refused(tmp_path):
+    with pytest.raises(ShardkitError, match="not from 0 to 1"):
+        packed(tmp_path, {"image": PHOTO, "boxes": [[0, 0, 0.5, 1]], "box_labels": [2]})
+
+
+@pytest.mark.parametrize("quality", [50, 75, 95])
+def test_a_jpeg_mask_is_taken_only_if_it_was_black_and_white(tmp_path, quality):
+    y, x = np.mgrid[:40, :60]
+    disc = ((x - 30) ** 2 + (y - 20) ** 2 < 300).astype(np.uint8)
+    good = {"image": PHOTO, "mask": encode(disc * 255, quality=quality)}
+    assert np.array_equal(mask_of(packed(tmp_path / "a", good, size=0)[0]), disc * 255)
+    for classes in (disc * 2, disc * 128, disc * 255 + (x < 8) * np.uint8(30)):
+        with pytest.raises(ShardkitError, match="JPEG as the mask"):
+            packed(tmp_path / "b", good | {"mask": encode(classes, quality=quality)})
+
+
+def test_a_mask_of_another_size_is_not_decoded(tmp_path):
+    good = {"image": PHOTO, "mask": SPOT}
+    packed(tmp_path, good, good | {"mask": saved(np.zeros((900, 800), np.uint8))[:70]})
+    assert "is 800 x 900 pixels" in skipped(tmp_path)[0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("values", "stale"),
+    [
+        ({"objects": {"bbox": [[6, 4, 24, 12]]}}, True),
+        ({"shapes": [{"points": [[6, 4], [30, 16]]}]}, True),
+        ({"xmin": "6"}, True),
+        ({"face_bboxes": [[0.1, 0.2, 0.3, 0.4]], "width": 60}, False),
+        ({"points": 70, "sandbox": [5], "box": "shoe box 12"}, False),
+    ],
+)
+def test_pixel_boxes_in_json_are_mentioned(tmp_path, values, stale):
+    with warnings.catch_warnings(action="error"):
+        packed(tmp_path / "whole", {"image": PHOTO} | values, size=0)
+        with pytest.warns(ShardkitWarning, match="boxes or") if stale else contextlib.nullcontext():
+            packed(tmp_path / "small", {"image": PHOTO} | values)
 
 
 def test_torchvisions_boxes_bring_their_format(tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -10,8 +11,9 @@ from operator import attrgetter
 from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.sources import names
-from shardkit.sources.annotations import coco, voc, yolo
+from shardkit.sources.annotations import coco, voc, yolo, yolo_config
 from shardkit.sources.annotations.places import Place, path_of_any
+from shardkit.sources.annotations.yolo_config import YoloConfig, has_names
 from shardkit.sources.base import MAX_FIELD_BYTES, Boxes, Unreadable, check_file_size
 from shardkit.sources.class_lists import parse_classes
 from shardkit.sources.rules.pairs import pair
@@ -21,8 +23,8 @@ from shardkit.text import counted
 
 EXTENSIONS = ("xml", "txt", "json")
 MAX_COCO_BYTES = 4 << 30
+MAX_TEXT_BYTES = 8 << 20  # of one image's boxes, which take up to 40 times as much in memory
 _START = 1 << 20  # of a file, by which it is told
-_YAML = ("yaml", "yml")
 _CLASS_LIST = re.compile(r"classes\.txt|.*\.(names|ya?ml)", re.IGNORECASE)
 
 
@@ -43,15 +45,17 @@ def is_coco(path: str, encoding: str | None) -> bool:
 
 
 def is_yolo_config(path: str, encoding: str | None) -> bool:
-    return names.extension(path) in _YAML and _has_names(Text.of_file(path, encoding))
-
-
-def _has_names(text: Text) -> bool:
-    return bool(re.search(r"^names\s*:", text.lines().read(), re.MULTILINE))
+    return names.extension(path) in yolo_config.EXTENSIONS and has_names(
+        Text.of_file(path, encoding)
+    )
 
 
 def read_boxes(
-    place: Place, images: Sequence[str], given: ClassTable, encoding: str | None
+    place: Place,
+    images: Sequence[str],
+    given: ClassTable,
+    config: YoloConfig | None,
+    encoding: str | None,
 ) -> FoundBoxes:
     """`images` are whole paths, and `given` is `--box-classes`."""
     files = {
@@ -71,8 +75,15 @@ def read_boxes(
     if fitting == ["xml"]:
         return _voc(place, files["xml"], partners["xml"], given, encoding)
     if fitting:
-        return _yolo(place, files["txt"], partners["txt"], given, encoding)
-    return _coco(place, files["json"], images, given, encoding)
+        return _yolo(place, files["txt"], partners["txt"], given, config, encoding)
+    try:
+        return _coco(place, files["json"], images, given, encoding)
+    except MemoryError:
+        pass  # out here, its memory is free again
+    raise ShardkitError(
+        f"There is not enough memory to read the JSON of {place.title}, which takes several times "
+        "its size. Allow more, or give --boxes the file of one split."
+    )
 
 
 def read_all(files: Sequence[Member], limit: int) -> Iterator[tuple[int, bytes | Unreadable]]:
@@ -174,7 +185,7 @@ def _voc(
     """All files count toward the classes, so that splits which are packed apart agree."""
     parsed: dict[int, Boxes | Unreadable] = {}
     seen: set[str] = set()
-    for number, data in read_all(files, MAX_FIELD_BYTES):
+    for number, data in read_all(files, MAX_TEXT_BYTES):
         try:
             if isinstance(data, Unreadable):
                 raise data
@@ -214,29 +225,33 @@ def _yolo(
     files: list[Member],
     partners: list[int | None],
     given: ClassTable,
+    config: YoloConfig | None,
     encoding: str | None,
 ) -> FoundBoxes:
     classes, named_by = (given, "") if given else _yolo_classes(place, encoding)
     wanted = sorted({each for each in partners if each is not None})
     parsed: dict[int, Boxes | Unreadable] = {}
-    with_polygons = []
-    for number, data in read_all([files[each] for each in wanted], MAX_FIELD_BYTES):
+    keypoints, polygons, doubtful = bool(config and config.keypoints), 0, Counter[str]()
+    for number, data in read_all([files[each] for each in wanted], MAX_TEXT_BYTES):
         file = files[wanted[number]]
         try:
             if isinstance(data, Unreadable):
                 raise data
-            boxes, polygons = yolo.parse(_decoded(data, encoding))
+            # Ultralytics, whose config it is, turns a photo upright before it takes the boxes.
+            found = yolo.parse(_decoded(data, encoding), keypoints, upright=bool(config))
+            boxes = found.boxes
             title = path_of_any(file)
             labels = [classes.number(label, title) for label in boxes.labels]
             parsed[wanted[number]] = replace(boxes, labels=labels)
-            with_polygons += [file.name] * polygons
+            polygons += found.polygons
+            doubtful.update([file.name] * found.doubtful)
         except Unreadable as problem:
             parsed[wanted[number]] = Unreadable(f"{file.name}: {problem}")
-    if with_polygons:
-        warn(
-            f"{min(with_polygons)} of {place.title} has lines of more than five values. They are "
-            "taken for polygons, whose bounds become the boxes. If they are keypoints, keep only "
-            "the first five."
+    if doubtful.total() > polygons and not (config and config.polygons):
+        raise ShardkitError(
+            f"{min(doubtful)} of {place.title} has lines of more than five values, which may be "
+            "keypoints or polygons. Put a data.yaml beside the folder, with `names:` and either "
+            "`kpt_shape: [17, 3]` for so many keypoints, or `task: segment` for polygons."
         )
     return FoundBoxes(
         f"{place.title} (YOLO" + f", names from {named_by}" * bool(named_by) + ")",
@@ -253,7 +268,7 @@ def _yolo_classes(place: Place, encoding: str | None) -> tuple[ClassTable, str]:
     for file in sorted([*place.files, *place.around], key=attrgetter("name")):
         if _CLASS_LIST.fullmatch(names.base_name(file.name)) and file.size < MAX_FIELD_BYTES:
             text = Text(file.read(), path_of_any(file), encoding)
-            if names.extension(file.name) not in _YAML or _has_names(text):
+            if names.extension(file.name) not in yolo_config.EXTENSIONS or has_names(text):
                 lists[text.title] = parse_classes(text.checked(), of_boxes=True)
     for (first, one), (second, other) in itertools.pairwise(lists.items()):
         if one != other:

@@ -37,6 +37,7 @@ def parse(text: str, title: str) -> Coco:
     images, annotations, categories = (
         _objects(whole, key, title) for key in ("images", "annotations", "categories")
     )
+    annotations = [each for entry in annotations for each in _segments(entry)]
     classes, labels = _categories(categories, title)
     found: dict[Any, list[dict]] = {_id(image.get("id")): [] for image in images}
     if len(found) < len(images) or None in found:
@@ -45,6 +46,12 @@ def parse(text: str, title: str) -> Coco:
     for annotation in annotations:
         if (image := _id(annotation.get("image_id"))) not in found:
             strays.append(annotation.get("image_id"))
+        elif "category_id" not in annotation:
+            raise ShardkitError(
+                f"{title} has annotations with {', '.join(list(annotation)[:8])} and no "
+                "category_id, so it is not COCO's file of boxes. That is the one named like "
+                "instances_train2017.json."
+            )
         elif _id(annotation.get("category_id")) not in labels:
             raise ShardkitError(
                 f"{title} has an annotation with the category_id "
@@ -84,6 +91,14 @@ def _objects(whole: Any, key: str, title: str) -> list[dict]:
             "named like instances_train2017.json."
         )
     return found
+
+
+def _segments(annotation: dict) -> list[dict]:
+    """The panoptic format has one annotation for each image, which lists its segments."""
+    if not isinstance(segments := annotation.get("segments_info"), list):
+        return [annotation]
+    image = {"image_id": annotation.get("image_id")}
+    return [(each if isinstance(each, dict) else {}) | image for each in segments]
 
 
 def _id(value: Any) -> int | str | None:

@@ -7,7 +7,7 @@ skipped.
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
-from shardkit.sources.annotations import boxes
+from shardkit.sources.annotations import boxes, yolo_config
 from shardkit.sources.annotations.places import Place, find_place, path_of_any, without
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
@@ -33,9 +33,10 @@ from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, FileSplit, SkipsPart, skip_parts
 from shardkit.sources.paths import size_and_time
 from shardkit.sources.rules.pairs import mentions_a_mask, pair
+from shardkit.sources.rules.sanity import warn_of_overlap
 from shardkit.sources.spool import Spool, SpooledMask
 from shardkit.sources.volumes import Member, Tree
-from shardkit.sources.volumes.folder import FolderVolume
+from shardkit.sources.volumes.folder import FolderVolume, file_member
 from shardkit.sources.volumes.listing import row_numbers
 from shardkit.text import counted
 
@@ -51,18 +52,28 @@ class FileAnnotations:
         self.options, self.tree, self._box_classes = options, tree, box_classes
         self._masks: Place | None = None
         self._boxes: Place | None = None
+        self._config: yolo_config.YoloConfig | None = None
+        self._whole = tree
         if options.masks:
             self._masks = _mask_place(
                 find_place(options.masks, "--masks", tree, options.exclude), tree
             )
             self.tree = without(self.tree, self._masks.files)
         if path := options.boxes:
+            configs = []
             if os.path.isfile(path) and boxes.is_yolo_config(path, options.encoding):
                 self._box_classes = self._box_classes or read_classes(
                     path, options.encoding, of_boxes=True
                 )
-                path = os.path.dirname(path) or "."
+                configs, path = [file_member(path)], os.path.dirname(path) or "."
             self._boxes = place = find_place(path, "--boxes", tree, options.exclude)
+            if any(names.extension(file.name) == "txt" for file in place.files):
+                if isinstance(given := options.box_classes, str) and os.path.isfile(given):
+                    configs = configs or [file_member(given)] * boxes.is_yolo_config(
+                        given, options.encoding
+                    )
+                near = configs or [*place.files, *place.around]
+                self._config = yolo_config.find_config(near, options.encoding)
             used = (m for m in place.files if names.extension(m.name) in boxes.EXTENSIONS)
             self.tree = without(self.tree, used)
 
@@ -73,6 +84,44 @@ class FileAnnotations:
         volumes = {file.volume for place in places for file in place.files}
         paths = {volume.path for volume in volumes if not isinstance(volume, FolderVolume)}
         return {path: found for path in paths if (found := size_and_time(path))}
+
+    def stated_splits(self, folders: Collection[str]) -> dict[str, Tree]:
+        """The files of each split that YOLO's config states, unless these `folders` are those."""
+        if not (config := self._config):
+            return {}
+        finder = yolo_config.SplitFinder(config, self._whole, self.options.encoding)
+        images = set(filter(names.is_image, self.tree.members.names()))
+        in_folders = [{name for name in images if name.startswith(each)} for each in folders]
+        stated = {split: own & images for split, own in finder.splits().items()}
+        if all(own in in_folders for own in stated.values()):
+            if len(folders) == 1 and not stated:
+                finder.stop_if_lost()
+            return {}
+        every = set().union(*stated.values())
+        if rest := sorted(images - every):
+            finder.stop_if_lost()
+            warn(
+                f"{config.path} puts {counted(len(rest), 'image')}, such as {rest[0]}, in none of "
+                "its splits. They are left out."
+            )
+        for first, second in itertools.combinations(stated, 2):
+            if shared := stated[first] & stated[second]:
+                warn_of_overlap(min(shared), first, second, config.path)
+        skips = [Skip(name, "it is in none of the splits", error=False) for name in rest]
+        trees, others = dict[str, Tree](), _stems(every)
+        for split, own in stated.items():
+            stems, is_first = _stems(own), not trees  # which takes the files of no image
+            wanted = (
+                name in own
+                if name in images
+                else (stem := name.rpartition(".")[0]) in stems or (is_first and stem not in others)
+                for name in self.tree.members.names()
+            )
+            left_out = [*self.tree.skips, *skips] if is_first else []
+            trees[split] = replace(
+                self.tree, members=self.tree.members.where(wanted), skips=left_out
+            )
+        return trees
 
     def attach(
         self, splits: Mapping[str, FileSplit], masks: Mapping[str, Sequence[Member | Skip]] = {}
@@ -103,26 +152,28 @@ class FileAnnotations:
                 "or pack a table with a column for each."
             )
         partners = iter(pairs.partners)
+        unused = [file.name for n, file in enumerate(place.files) if n not in used]
         for split in splits:
             own = [next(partners) for _ in split.paths]
-            if split.lacks(own, "masks", place.title):
+            if split.lacks(own, "masks", place.title, unused):
                 continue
             missing = Skip("", f"it has no mask in {names.base_name(place.title.rstrip('/'))}")
             split.columns[MASK] = [missing if each is None else place.files[each] for each in own]
             split.source.masks_from = place.title + f", named {pairs.pattern}" * bool(pairs.pattern)
-        unused = (file.name for n, file in enumerate(place.files) if n not in used)
         splits[0].skips += (Skip(name, UNUSED_MASK, False) for name in unused)
 
     def _pair_boxes(self, place: Place, splits: list["_Pairing"]) -> None:
         images = [path for split in splits for path in split.paths]
-        found = boxes.read_boxes(place, images, self._box_classes, self.options.encoding)
+        found = boxes.read_boxes(
+            place, images, self._box_classes, self._config, self.options.encoding
+        )
         if not any(found.boxes):
             example = f"{found.unused[0]} and {images[0]}" if found.unused else images[0]
             raise ShardkitError(f"{place.title} names none of the images. Compare {example}.")
         rest = iter(found.boxes)
         for split in splits:
             own = [next(rest) for _ in split.paths]
-            if split.lacks(own, "boxes", place.title):
+            if split.lacks(own, "boxes", place.title, found.unused):
                 continue
             if (absent := own.count(None)) and not found.missing:
                 warn(
@@ -153,11 +204,19 @@ class _Pairing:
         self.columns: dict[str, Sequence[Member | Boxes | Skip]] = {}
         self.skips: list[Skip] = []
 
-    def lacks(self, partners: Sequence[object], what: str, title: str) -> bool:
-        """As a test split does."""
-        if none := all(each is None for each in partners):
-            warn(f"{title} has no {what} for the split {self.name}, which is packed without them.")
-        return none
+    def lacks(self, partners: Sequence[object], what: str, title: str, unused: list[str]) -> bool:
+        """As a test split does. Not so if the `unused` files have some that are meant for it."""
+        if any(each is not None for each in partners):
+            return False
+        own = names.split_in(self.name)
+        if meant := [name for name in unused if own and names.split_in(name) == own]:
+            raise ShardkitError(
+                f"{title} has {what} for the split {self.name}, and none is named as its image is. "
+                f"Compare {meant[0]} and {self.paths[0]}. Rename them, or pack that split by a "
+                "command of its own."
+            )
+        warn(f"{title} has no {what} for the split {self.name}, which is packed without them.")
+        return True
 
     def apply(self) -> None:
         """Give the split's samples their annotations, and its source what follows from them."""
@@ -195,6 +254,11 @@ class _Pairing:
         own = {name: column[row] for name, column in self.columns.items()}
         for value in ({MASK: None, BOXES: False} | own).values():
             yield (names.base_name(value.name), value.size) if isinstance(value, Member) else value
+
+
+def _stems(images: set[str]) -> set[str]:
+    """What their sidecars may be called, less the extension."""
+    return images | {name.rpartition(".")[0] for name in images}
 
 
 def _settle(files: Sequence[Member]) -> dict[Member, SpooledMask | Skip]:

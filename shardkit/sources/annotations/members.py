@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from shardkit.errors import UsageError, warn
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.annotations import MASK
-from shardkit.sources.base import Detected, Item, Mask, Part, Skip, digest, spread
+from shardkit.sources.base import Detected, Item, Mask, Part, Skip, Source, digest, spread
 
 _PARTS, _ENTRIES = 4, 16  # that are looked at before packing
 
@@ -41,7 +41,13 @@ def take_masks(detected: Detected, asked: str, location: str) -> Detected:
         )
     for split in [split for split in splits if splits[split] is detected.splits[split]]:
         warn(f"The first samples of {split} have no {asked!r}, so it is packed without masks.")
+        splits[split] = without_masks(splits[split], asked)
     return replace(detected, splits=splits)
+
+
+def without_masks(source: Source, asked: str) -> Source:
+    """For a split whose first samples have no mask. If a later one has, the pack stops."""
+    return replace(source, parts=[UnmaskedPart(part, asked) for part in source.parts])
 
 
 @dataclass
@@ -64,4 +70,16 @@ class MaskedPart(Part):
                 data = fields.pop(field_named(self.asked, fields) or "", b"")
                 masked = replace(entry, fields=fields).annotated(MASK, Mask(data))
                 entry = masked if data else Skip(entry.name, "it has no mask")
+            yield entry
+
+
+class UnmaskedPart(MaskedPart):
+    def read(self, start: int = 0) -> Iterator[Item | Skip]:
+        for entry in self.part.read(start):
+            fields = entry.fields if isinstance(entry, Item) else {}
+            if fields.get(field_named(self.asked, fields) or ""):
+                raise ShardkitError(
+                    f"{entry.name} has a mask, and the first samples of its split have none. Pack "
+                    "that split by a command of its own, which skips the samples without one."
+                )
             yield entry

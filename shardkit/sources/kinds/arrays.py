@@ -24,6 +24,7 @@ from numpy.lib import format as npy
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.record import NO_LABEL
+from shardkit.imaging.depth import Range, array_to_eight_bits
 from shardkit.sources import names
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
@@ -120,12 +121,17 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     splits = {}
     for split, stack in stacks.items():
         labels = [numbers[cell] for cell in cells[split]] if split in cells else None
-        count, scale = stack.shape[0], _scale(stack)
+        count, top = stack.shape[0], 1 if options.range else _top(stack)
         # An .npz is a stream, which cannot be entered in the middle.
         step = count if stack.member else max(1, PART_BYTES // stack.row_bytes)
         parts = [
             ArrayPart(
-                stack, row, min(step, count - row), scale, labels and labels[row : row + step]
+                stack,
+                row,
+                min(step, count - row),
+                top,
+                options.range,
+                labels and labels[row : row + step],
             )
             for row in range(0, count, step)
         ]
@@ -143,7 +149,8 @@ class ArrayPart(Part):
     array: StoredArray
     first: int
     count: int
-    scale: float  # from stored values to 0-255
+    top: int  # the value that is white, unless there is a range
+    range: Range | None
     labels: list[int] | None
 
     def __post_init__(self) -> None:
@@ -157,10 +164,11 @@ class ArrayPart(Part):
                 image = image[..., None]
             elif image.shape[2] not in _CHANNELS:
                 image = image.transpose(1, 2, 0)
-            if image.dtype != np.uint8 or self.scale != 1:
-                image = np.rint(image.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
+            if image.dtype != np.uint8 and not self.range:
+                image = image.astype(np.float32)
+            image, findings = array_to_eight_bits(image, self.top, self.range)
             row, label = self.first + index, self.labels[index] if self.labels else None
-            yield Item(row, str(row), wrap_pixels(image), label)
+            yield Item(row, str(row), wrap_pixels(image), label, findings=findings)
 
 
 def _gather(paths: Sequence[str]) -> dict[str, StoredArray]:
@@ -286,19 +294,20 @@ def _is_unicode(text: np.ndarray) -> bool:
     return bool(points.max(initial=0) <= sys.maxunicode)
 
 
-def _scale(stack: StoredArray) -> float:
+def _top(stack: StoredArray) -> int:
     """Other types than uint8 have no fixed range, so the whole array's decides."""
     if stack.dtype == np.uint8:
-        return 1
+        return 255
     low, high = math.inf, -math.inf
     for block in stack.blocks():
         low, high = float(np.minimum(low, block.min())), float(np.maximum(high, block.max()))
     for top in (1, 255) if stack.dtype.kind in "bf" else (255, 65_535):
         if low >= -1e-3 * top and high <= 1.001 * top:
-            return 255 / top
+            return top
     raise ShardkitError(
-        f"{stack.title} has values from {low:g} to {high:g}, not 0 to 1 or 0 to 255. Undo its "
-        "normalisation, and save it as uint8."
+        f"{stack.title} has values from {low:g} to {high:g}, not 0 to 1 or 0 to 255. Give those "
+        "that become black and white as --range LOW,HIGH. --pixels native, which is to keep them "
+        "as they are, is not available yet."
     )
 
 

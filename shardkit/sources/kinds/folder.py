@@ -63,7 +63,16 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
         annotations = FileAnnotations(options, tree, found.box_classes)
         found, options = replace(found, tree=annotations.tree), annotations.options
     folders = _Folders(found, options, in_archive=holder is not None)
-    splits = folders.splits()
+    if annotations and (stated := annotations.stated_splits(folders.layout.splits().values())):
+        # Their folders are neither splits nor classes.
+        plain = replace(options, kind="classes", label_column="none")
+        splits = {
+            name: _Folders(replace(found, tree=tree), plain, in_archive=False).splits()[""]
+            for name, tree in stated.items()
+        }
+        folders.found.append("images in the splits of YOLO's config")
+    else:
+        splits = folders.splits()
     if annotations:
         annotations.attach(splits)
         archives = annotations.archives

@@ -14,6 +14,7 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
+from shardkit.sources.annotations.members import without_masks
 from shardkit.sources.base import (
     PART_BYTES,
     Detected,
@@ -83,6 +84,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
         if unmasked:
             warn(f"{path_of(tables[0])} starts without masks, so its split is packed without them.")
+            source = without_masks(source, str(options.masks))
         if columns.mask:
             source.masks_from = f"column {columns.mask!r}"
             source.fingerprint = columns.mask

@@ -102,7 +102,7 @@ def objects(draw):
 def test_the_parsers_give_back_what_was_written(drawn):
     labels, corners = zip(*drawn, strict=True)
     ((_, from_coco),) = coco.parse(as_coco({"a": drawn}), "").images
-    from_voc, (from_yolo, _) = voc.parse(as_voc(drawn)), yolo.parse(as_yolo(drawn))
+    from_voc, from_yolo = voc.parse(as_voc(drawn)), yolo.parse(as_yolo(drawn)).boxes
     assert tuple(from_coco.corners) == tuple(from_voc.corners) == corners
     assert np.allclose(np.multiply(from_yolo.corners, SIZE * 2), corners, atol=1e-4)
     assert from_coco.labels == from_yolo.labels == [*map(CLASSES.index, from_voc.labels)]
@@ -110,28 +110,34 @@ def test_the_parsers_give_back_what_was_written(drawn):
 
 
 @pytest.mark.parametrize(
-    ("format", "orientation", "drawn_on", "warning"),
+    ("format", "orientation", "drawn_on", "asked"),
     [
         ("coco", 6, "raw", None),
         ("coco", 6, "upright", None),
         ("voc", 8, "raw", None),
         ("voc", 8, "upright", None),
-        ("voc", 3, "raw", "turned with the image"),
-        ("yolo", 6, "upright", "as Ultralytics"),
+        ("voc", 3, "raw", "--drawn-on"),
+        ("yolo", 6, "upright", "--drawn-on"),
+        ("yolo", 6, "upright", None),
         ("yolo", 6, "raw", "--drawn-on"),
         ("coco", 3, "upright", "--drawn-on"),
     ],
 )
-def test_boxes_follow_exif_rotation(tmp_path, format, orientation, drawn_on, warning):
+def test_boxes_follow_exif_rotation(tmp_path, format, orientation, drawn_on, asked):
     raw = np.zeros((12, 16), np.uint8)
     raw[1:5, 2:12] = 255
     upright = np.rot90(raw, {3: 2, 6: -1, 8: 1}[orientation])
     seen = raw if drawn_on == "raw" else upright
     files = annotated(format, {"a.png": [(0, [*map(int, extent(seen))])]}, seen.shape[::-1])
     write_files(tmp_path, files | {"images/a.png": saved(raw, orientation=orientation)})
-    told = {"drawn_on": drawn_on} if warning == "--drawn-on" else {}
-    with pytest.warns(ShardkitWarning, match=warning) if warning and not told else no_warnings():
-        pack(tmp_path / "images", tmp_path / "out", boxes=tmp_path / "boxes", **told)
+    paths, boxes = (tmp_path / "images", tmp_path / "out"), tmp_path / "boxes"
+    if asked:
+        with pytest.raises(ShardkitError, match=asked):
+            pack(*paths, boxes=boxes)
+    elif format == "yolo":  # Ultralytics turns photos upright
+        write_files(tmp_path, {"data.yaml": "names: [cat, dog]\n"})
+    with no_warnings():
+        pack(*paths, boxes=boxes, drawn_on=asked and drawn_on)
     assert stored(tmp_path / "out") == {"a.png": [[extent(upright)], [0]]}
 
 
@@ -283,7 +289,6 @@ def test_what_cannot_be_told_is_an_error(tmp_path, files, message):
 @pytest.mark.parametrize(
     ("name", "text", "message", "first"),
     [
-        ("txt", "1 .125 .25 .625 .5 .25 .75", "polygons", HALVED[0][0]),
         ("xml", VOC.replace("<xmin>3", "<xmin>0"), "counts from 1", [0, 1.5, 5, 4.5]),
     ],
 )

@@ -13,6 +13,7 @@ from sources.helpers import jpeg, no_warnings, read_splits, tar_bytes, write_fil
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.format.annotations import MASK, decode_mask
+from shardkit.imaging.convert import open_image
 from shardkit.imaging.masks import read_mask
 
 
@@ -33,7 +34,8 @@ def made(files):
 
 def paired(source, **options):
     return {
-        f"{split}:{item.name}": item.mask and int(read_mask(item.mask.data).values[0, 0])
+        f"{split}:{item.name}": item.mask
+        and int(read_mask(item.mask.data, open_image(item.mask.data).size).values[0, 0])
         for split, found in read_splits(source, **options).items()
         for item in found.items
     }

@@ -58,7 +58,7 @@ def test_arrays_with_splits_and_named_labels(tmp_path):
     ("arrays", "message"),
     [
         ({"x": STACK[0]}, "shaped N,H,W"),
-        ({"x": STACK / 128 - 1}, "normalisation"),
+        ({"x": STACK / 128 - 1}, "--range"),
         ({"x": STACK, "y": LABELS[:5]}, "not a label for each of 6"),
         ({"x": STACK, "y": np.ones((6, 2))}, "several labels"),
         ({"x": STACK, "y": np.array([{}] * 6)}, "pickles are never loaded"),

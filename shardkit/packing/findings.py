@@ -1,0 +1,93 @@
+"""What workers find in the samples, judged together: a reason to stop, a warning, or nothing.
+
+A finding's key may be followed by a space and a {field}. Its text speaks of so many {samples}.
+"""
+
+from collections.abc import Mapping
+
+from shardkit.errors import ShardkitError
+
+Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and the name of one
+
+_ENOUGH_TO_TELL = 64  # samples, before the rest is seen
+_NATIVE = "--pixels native, which is to keep every band and level, is not available yet."
+_RANGE = (
+    "Give `shardkit pack` the values that become black and white in all pictures, as in --range "
+    f"0,4095 or, from Python, range=(0, 4095). {_NATIVE}"
+)
+_BAND = (
+    "Save the pictures with the three bands that you want, as --range only scales them. If the "
+    f"band is opacity, lay them on a background first. {_NATIVE}"
+)
+
+# One such sample stops the pack.
+_NEVER = {
+    "unscaled": "{samples} pixels of no usual range: floats run from 0 to 1, and integers to "
+    f"65,535. {_RANGE}",
+    "unreadable": "{samples} deep colour in JPEG 2000 or in a TIFF's separate planes, whose values "
+    "cannot be read in full. Save the pictures as 16-bit PNG, to which --range applies. "
+    f"{_NATIVE}",
+    "band": "{samples} a band besides grey or RGB, such as infrared or depth, which would be lost "
+    f"or be taken for opacity. {_BAND}",
+    "turned": "{samples} an EXIF orientation, and nothing tells whether the masks or boxes were "
+    "drawn before or after it was applied. Pass --drawn-on upright if the annotation tool showed "
+    "photos as viewers do, or else --drawn-on raw. `shardkit info --preview` shows if they fit.",
+    "lossy": "{samples} a JPEG as the mask that is not just black and white. Its compression has "
+    "made up classes along every edge. Give --masks the masks as PNG, with their true values.",
+}
+# These stop it unless they are the odd ones out, as a dark frame among photos is.
+_NOT_AS_A_RULE = {
+    "narrow": "{samples} deep pixels that use little of their type's range, so that 8 bits would "
+    f"keep few of their levels. {_RANGE}",
+    "veiled": "{samples} an alpha band that is nowhere clear and nowhere opaque, as infrared or "
+    f"depth would be. {_BAND}",
+    "tiny": "{samples} boxes only within the first pixel. Boxes count in pixels, not from 0 to 1: "
+    "multiply them by the width and the height.",
+}
+_WARNINGS = {
+    "tiny": _NOT_AS_A_RULE["tiny"],
+    "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",
+    "outside": "{samples} a box that lies more outside the image than inside, and is clipped. "
+    "Check that the boxes belong to these images, at this size.",
+    "mask": "{samples} a field {field} that looks like a mask. It is stored at its old size, and "
+    "no longer fits the image. To resize it too, name its column or member with --masks.",
+    "voc": "{samples} Pascal VOC's boxes in a field {field}, which no longer fit the image. "
+    "To move them with it, give their folder as --boxes.",
+    "json": "{samples} boxes or points in pixels in a field {field}. They are stored at the old "
+    "size, and no longer fit the image. To move boxes with it, give them as --boxes, or from "
+    "Python as 'boxes'. --size 0 keeps the old size.",
+    "yolo": "{samples} YOLO's boxes in a field {field}, which is stored as a caption. To pack them "
+    "as boxes, give their folder as --boxes.",
+}
+
+
+class WouldBeWrong(ShardkitError):
+    """The samples need another option or another form, so the work on them is of no use."""
+
+
+def stop_if_wrong(findings: Findings, samples: int, *, final: bool, sound_deep: int = 0) -> None:
+    """Of so many `samples`, which join a dataset that has `sound_deep` good deep pictures."""
+    for key, (count, _) in sorted(findings.items()):
+        peers = count + sound_deep + deep_pictures(findings) if key == "narrow" else samples
+        if final:
+            is_the_rule = count >= peers or count > max(1, peers // 4)
+        else:
+            is_the_rule = count >= max(peers, _ENOUGH_TO_TELL)
+        if key in _NEVER or (key in _NOT_AS_A_RULE and is_the_rule):
+            raise WouldBeWrong(_describe(key, findings, _NEVER | _NOT_AS_A_RULE))
+
+
+def deep_pictures(findings: Findings) -> int:
+    """Those that fill their type's range."""
+    return findings.get("deep", (0, ""))[0]
+
+
+def describe_warnings(findings: Findings) -> list[str]:
+    keys = (key for key in sorted(findings) if key.partition(" ")[0] in _WARNINGS)
+    return [_describe(key, findings, _WARNINGS) for key in keys]
+
+
+def _describe(key: str, findings: Findings, texts: Mapping[str, str]) -> str:
+    (kind, _, field), (count, name) = key.partition(" "), findings[key]
+    samples = f"{name} and {count - 1:,} more have" if count > 1 else f"{name} has"
+    return texts[kind].format(samples=samples, field=repr(field))
