@@ -31,7 +31,12 @@ from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, nam
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.destination import Destination
-from shardkit.packing.findings import deep_pictures, describe_warnings, stop_if_wrong
+from shardkit.packing.findings import (
+    ENOUGH_TO_TELL,
+    deep_pictures,
+    describe_warnings,
+    stop_if_wrong,
+)
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
@@ -241,7 +246,7 @@ class Build:
     def _watch(self, work: SplitWork) -> None:
         """After each run. The room is judged once, by the first results."""
         resized, expected = self.resized, self._expected
-        self._check_findings(final=False)
+        self._check_findings(unanimous=ENOUGH_TO_TELL)
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0)
         if resized.samples and not self._room_checked:
@@ -253,10 +258,10 @@ class Build:
                 share = read / max(1, sum(part.size for part in self._source.parts))
             warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
 
-    def _check_findings(self, final: bool) -> None:
+    def _check_findings(self, unanimous: int | None) -> None:
         found, samples = self.resized.notes.warnings, self.resized.samples
         samples += self._base.samples if self._base else 0
-        stop_if_wrong(found, samples, final=final, sound_deep=self._deep_before)
+        stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
 
     def _check_errors(self, work: SplitWork, files: int) -> None:
         if not (problem := too_many_errors(self.resized.bad, files, self._options.max_errors)):
@@ -279,7 +284,7 @@ class Build:
             title = title if self._source.repeatable else "The samples"
             problem = f"{title}: There is no readable image to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
-        self._check_findings(final=True)
+        self._check_findings(unanimous=None)
         self._check_errors(work, resized.samples + len(resized.bad))
         if resized.bad and not resized.samples:
             warn(lines(f"{where}: no new file could be packed.", *examples(resized.bad)))

@@ -9,7 +9,7 @@ from shardkit.errors import ShardkitError
 
 Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and the name of one
 
-_ENOUGH_TO_TELL = 64  # samples, before the rest is seen
+ENOUGH_TO_TELL = 64  # samples, before the rest is seen
 _NATIVE = "--pixels native, which is to keep every band and level, is not available yet."
 _RANGE = (
     "Give `shardkit pack` the values that become black and white in all pictures, as in --range "
@@ -65,14 +65,19 @@ class WouldBeWrong(ShardkitError):
     """The samples need another option or another form, so the work on them is of no use."""
 
 
-def stop_if_wrong(findings: Findings, samples: int, *, final: bool, sound_deep: int = 0) -> None:
-    """Of so many `samples`, which join a dataset that has `sound_deep` good deep pictures."""
+def stop_if_wrong(
+    findings: Findings, samples: int, *, unanimous: int | None = None, sound_deep: int = 0
+) -> None:
+    """Of so many `samples`, which join a dataset that has `sound_deep` good deep pictures.
+
+    With `unanimous`, the rest is yet to be seen, and it takes that many without an exception.
+    """
     for key, (count, _) in sorted(findings.items()):
         peers = count + sound_deep + deep_pictures(findings) if key == "narrow" else samples
-        if final:
+        if unanimous is None:
             is_the_rule = count >= peers or count > max(1, peers // 4)
         else:
-            is_the_rule = count >= max(peers, _ENOUGH_TO_TELL)
+            is_the_rule = count >= max(peers, unanimous)
         if key in _NEVER or (key in _NOT_AS_A_RULE and is_the_rule):
             raise WouldBeWrong(_describe(key, findings, _NEVER | _NOT_AS_A_RULE))
 

@@ -31,7 +31,7 @@ from shardkit.format.manifest import (
 from shardkit.format.record import NO_LABEL, RECORD
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
-from shardkit.packing.findings import stop_if_wrong
+from shardkit.packing.findings import ENOUGH_TO_TELL, stop_if_wrong
 from shardkit.packing.index_scan import Scanned, ScanTask
 from shardkit.packing.job import pool_for
 from shardkit.packing.limits import examples, too_many_errors, write_skips
@@ -118,7 +118,9 @@ class _Indexing:
                 done, good = done + task.size, good + scanned.shard.samples
                 bad += scanned.skips
                 notes.add(scanned.notes)
-                stop_if_wrong(notes.warnings, good, final=done == total)
+                stop_if_wrong(
+                    notes.warnings, good, unanimous=ENOUGH_TO_TELL if done < total else None
+                )
                 expected = (good + len(bad)) * max(total, 1) // max(done, 1)
                 if problem := too_many_errors(bad, expected, options.max_errors):
                     raise ShardkitError(lines(*problem, "Nothing was written."))

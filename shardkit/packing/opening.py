@@ -49,7 +49,7 @@ class OpenSource:
                 raise UsageError(
                     "Samples from Python cannot repair a dataset. Pass overwrite=True."
                 )
-            as_they_are = not (options.size or options.format)
+            as_they_are = not (options.size or options.format or options.range)
             self.detected = iterables.open_iterable(source, self.options, as_they_are)
         elif is_url(path := os.fspath(source)):
             # The options are DEST's first: one service's credentials must not go to another.

@@ -15,7 +15,7 @@ from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
-from shardkit.packing.findings import describe_warnings, stop_if_wrong
+from shardkit.packing.findings import ENOUGH_TO_TELL, describe_warnings, stop_if_wrong
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
@@ -127,6 +127,8 @@ def preview(
         (list(each.box_classes) for each in sources.values() if each.box_classes), []
     )
     splits = [_preview(name, sources[name], classes, settings[name], notes) for name in sources]
+    shown = sum(len(split.examples) for split in splits)
+    stop_if_wrong(notes.warnings, shown, unanimous=ENOUGH_TO_TELL if additions else 1)
     for message in describe_warnings(notes.warnings):
         warn(message)
     return PackPreview(
@@ -174,7 +176,6 @@ def _preview(
     items = [entry for entry in entries if isinstance(entry, Item)]
     notes = Notes()
     packed = {item.number: sample for item, sample in convert(entries, settings, notes)}
-    stop_if_wrong(notes.warnings, len(packed), final=len(packed) == _count(source))
     all_notes.add(notes)
     sizes = [
         _tar_size([each.image.data, *each.fields.values()]) + LABEL_BYTES * (each.label is not None)

@@ -79,6 +79,8 @@ def test_deep_pixels_need_a_range(tmp_path, form, values, range):
     source = source_of(form, values, tmp_path)
     with pytest.raises(ShardkitError, match=REFUSAL):
         pack(source, tmp_path / "out", max_errors=9)
+    with pytest.raises(ShardkitError, match=REFUSAL):
+        pack(source, tmp_path / "out", dry_run=True)
     with no_warnings():
         pack(source, tmp_path / "out", range=range)
     assert grey(tmp_path / "out") == [LEVELS.tolist()]
