@@ -86,13 +86,14 @@ def fit_to_store(data: bytes, rules: PixelRules) -> bytes:
 
 
 def are_kept_by_png(images: Sequence[bytes], size: int) -> bool:
-    """Whether a good part of these are lossless and need no resizing, so that JPEG would harm."""
-    exact = 0
+    """Whether JPEG would harm a lossless source: some of it, or a good part of any, fits `size`."""
+    lossless = exact = 0
     for data in images:
         with contextlib.suppress(BadImage), strict_and_quiet_pillow(), failures_as_bad_image():
-            image = open_image(data)
-            exact += is_lossless(image, data) and target_size(*image.size, size) == image.size
-    return 4 * exact >= len(images) > 0
+            if is_lossless(image := open_image(data), data):
+                lossless += 1
+                exact += target_size(*image.size, size) == image.size
+    return exact > 0 and (lossless == len(images) or 4 * exact >= len(images))
 
 
 def as_stored(data: bytes, extension: str, rules: PixelRules = USUAL) -> StoredImage:

@@ -106,6 +106,11 @@ def test_every_deep_file_follows_the_range(tmp_path, data, values):
     assert (Dataset(tmp_path)[0].image() == np.rint(values * (255 / 4095))).all()
 
 
+def test_deep_colour_in_planes_is_never_misread(tmp_path):
+    with pytest.raises(ShardkitError, match="separate planes"):
+        pack([{"image": tiff(COLOUR, more={284: 2})}], tmp_path)
+
+
 def test_the_range_is_of_the_files_own_values_and_spares_8_bits(tmp_path):
     images = b"P5 32 32 4095\n" + XRAY.astype(">u2").tobytes(), LEVELS, encode(LEVELS, "PNG")
     pack([{"image": each} for each in images], tmp_path, range=(0, 4095))

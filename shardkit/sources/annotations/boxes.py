@@ -3,7 +3,6 @@
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -231,25 +230,21 @@ def _yolo(
     classes, named_by = (given, "") if given else _yolo_classes(place, encoding)
     wanted = sorted({each for each in partners if each is not None})
     parsed: dict[int, Boxes | Unreadable] = {}
-    keypoints, polygons, doubtful = bool(config and config.keypoints), 0, Counter[str]()
+    long_lines = yolo.LongLines()
     for number, data in read_all([files[each] for each in wanted], MAX_TEXT_BYTES):
         file = files[wanted[number]]
         try:
             if isinstance(data, Unreadable):
                 raise data
-            # Ultralytics, whose config it is, turns a photo upright before it takes the boxes.
-            found = yolo.parse(_decoded(data, encoding), keypoints, upright=bool(config))
-            boxes = found.boxes
+            boxes = yolo.parse(_decoded(data, encoding), config, long_lines)
             title = path_of_any(file)
             labels = [classes.number(label, title) for label in boxes.labels]
             parsed[wanted[number]] = replace(boxes, labels=labels)
-            polygons += found.polygons
-            doubtful.update([file.name] * found.doubtful)
         except Unreadable as problem:
             parsed[wanted[number]] = Unreadable(f"{file.name}: {problem}")
-    if doubtful.total() > polygons and not (config and config.polygons):
+    if long_lines.may_be_keypoints(config):
         raise ShardkitError(
-            f"{min(doubtful)} of {place.title} has lines of more than five values, which may be "
+            f"{place.title} has lines of more than five values, which may be "
             "keypoints or polygons. Put a data.yaml beside the folder, with `names:` and either "
             "`kpt_shape: [17, 3]` for so many keypoints, or `task: segment` for polygons."
         )

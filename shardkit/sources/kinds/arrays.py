@@ -216,7 +216,8 @@ def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dic
         raise (UsageError if asked else ShardkitError)(
             f"{path} has no {asked or 'array'} of numbers shaped N,H,W or N,H,W,C or N,C,H,W "
             f"with 1, 3 or 4 channels. It has: {listing or 'nothing'}. Save the images in such a "
-            "shape; pickles are never loaded. --pixels native, for other bands, is not available yet."
+            "shape; pickles are never loaded. --pixels native, for other bands, is not "
+            "available yet."
         )
     stacks = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
     if len(stacks) == 1:

@@ -102,7 +102,10 @@ def objects(draw):
 def test_the_parsers_give_back_what_was_written(drawn):
     labels, corners = zip(*drawn, strict=True)
     ((_, from_coco),) = coco.parse(as_coco({"a": drawn}), "").images
-    from_voc, from_yolo = voc.parse(as_voc(drawn)), yolo.parse(as_yolo(drawn)).boxes
+    from_voc, from_yolo = (
+        voc.parse(as_voc(drawn)),
+        yolo.parse(as_yolo(drawn), None, yolo.LongLines()),
+    )
     assert tuple(from_coco.corners) == tuple(from_voc.corners) == corners
     assert np.allclose(np.multiply(from_yolo.corners, SIZE * 2), corners, atol=1e-4)
     assert from_coco.labels == from_yolo.labels == [*map(CLASSES.index, from_voc.labels)]

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from packing.support import skipped
 from sources.annotations.test_boxes import HALVED, OBJECTS, as_coco, run
@@ -22,7 +23,7 @@ def first_box(root, line, config=None):
 
 @pytest.mark.parametrize("points", [".3 .4 .5 .6", ".3 .4 2 0 0 0", ".3 .4 2", "0 0 .3 .4"])
 def test_keypoints_are_never_taken_for_a_polygon(tmp_path, points):
-    with pytest.raises(ShardkitError, match=r"a\.txt.*kpt_shape.*task: segment"):
+    with pytest.raises(ShardkitError, match=r"boxes has.*kpt_shape.*task: segment"):
         first_box(tmp_path, f"{BOX} {points}")
     assert first_box(tmp_path, f"{BOX} {points}", NAMES + "kpt_shape: [2, 3]") == HALVED[0][0]
 
@@ -38,6 +39,15 @@ def test_keypoints_are_never_taken_for_a_polygon(tmp_path, points):
 )
 def test_shapes_give_their_clipped_bounds(tmp_path, line, config, box):
     assert first_box(tmp_path, line, config) == box
+
+
+@pytest.mark.parametrize(("corners", "config"), [([4], None), ([4], NAMES), ([3, 9], None)])
+def test_many_small_shapes_are_not_taken_for_keypoints(tmp_path, corners, config):
+    random, lines = np.random.default_rng(0), []
+    for count in corners * 50:
+        points = random.uniform(0.15, 0.8, 2) + random.uniform(-0.1, 0.1, (count, 2))
+        lines.append(" ".join(map(str, [1, *points.flat])))
+    assert len(first_box(tmp_path, "\n".join(lines), config)) == 4
 
 
 def test_a_huge_file_is_a_bad_one(tmp_path):
