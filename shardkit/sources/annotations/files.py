@@ -56,7 +56,7 @@ class FileAnnotations:
         self._whole = tree
         if options.masks:
             self._masks = _mask_place(
-                find_place(options.masks, "--masks", tree, options.exclude), tree
+                find_place(options.masks, "--masks", tree, options.exclude, options.encoding), tree
             )
             self.tree = without(self.tree, self._masks.files)
         if path := options.boxes:
@@ -66,13 +66,11 @@ class FileAnnotations:
                     path, options.encoding, of_boxes=True
                 )
                 configs, path = [file_member(path)], os.path.dirname(path) or "."
-            self._boxes = place = find_place(path, "--boxes", tree, options.exclude)
+            self._boxes = place = find_place(
+                path, "--boxes", tree, options.exclude, options.encoding
+            )
             if any(names.extension(file.name) == "txt" for file in place.files):
-                if isinstance(given := options.box_classes, str) and os.path.isfile(given):
-                    configs = configs or [file_member(given)] * boxes.is_yolo_config(
-                        given, options.encoding
-                    )
-                near = configs or [*place.files, *place.around]
+                near = configs or _given_config(options) or [*place.files, *place.around]
                 self._config = yolo_config.find_config(near, options.encoding)
             used = (m for m in place.files if names.extension(m.name) in boxes.EXTENSIONS)
             self.tree = without(self.tree, used)
@@ -87,7 +85,7 @@ class FileAnnotations:
 
     def stated_splits(self, folders: Collection[str]) -> dict[str, Tree]:
         """The files of each split that YOLO's config states, unless these `folders` are those."""
-        if not (config := self._config):
+        if not (config := self._config) or self.options.split_column == "none":
             return {}
         finder = yolo_config.SplitFinder(config, self._whole, self.options.encoding)
         images = set(filter(names.is_image, self.tree.members.names()))
@@ -256,6 +254,13 @@ class _Pairing:
             yield (names.base_name(value.name), value.size) if isinstance(value, Member) else value
 
 
+def _given_config(options: SourceOptions) -> list[Member]:
+    path = options.box_classes
+    if isinstance(path, str) and os.path.isfile(path):
+        return [file_member(path)] if boxes.is_yolo_config(path, options.encoding) else []
+    return []
+
+
 def _stems(images: set[str]) -> set[str]:
     """What their sidecars may be called, less the extension."""
     return images | {name.rpartition(".")[0] for name in images}
@@ -284,7 +289,10 @@ def _holds_boxes(path: str, options: SourceOptions, tree: Tree) -> bool:
     if "devkit" in names.base_name(path.rstrip("/")).lower():
         return False
     try:
-        files = [file.name for file in find_place(path, "--labels", tree, options.exclude).files]
+        files = [
+            file.name
+            for file in find_place(path, "--labels", tree, options.exclude, options.encoding).files
+        ]
     except UsageError:
         return False
     if len(files) == 1 and files[0].endswith(names.base_name(path)):  # a table, inside the source

@@ -99,6 +99,12 @@ def test_the_configs_splits_stay_apart(tmp_path, config, boxes):
     assert [each.classes for each in result.datasets] == [0, 0]
 
 
+def test_they_can_be_packed_together(tmp_path):
+    write_files(source := tmp_path / "farm", farm("train: lists/a.txt\nval: lists/b.txt"))
+    result = pack(source, tmp_path / "out", boxes=source / "data.yaml", split_column="none")
+    assert [(each.split, each.samples) for each in result.datasets] == [("", 4)]
+
+
 def test_a_config_in_an_archive(tmp_path):
     files = farm("train: lists/a.txt\nval: lists/b.txt").items()
     inside = {name: data if name.endswith("jpg") else data.encode() for name, data in files}
