@@ -293,4 +293,4 @@ def test_masks_that_start_late_are_not_lost(tmp_path):
     shards = {"train-0.tar": {"a.jpg": jpeg(), "a.seg.png": mask}, "val-0.tar": late}
     write_files(tmp_path / "in", {name: tar_bytes(files) for name, files in shards.items()})
     with pytest.warns(ShardkitWarning), pytest.raises(ShardkitError, match=r"19.* has a mask"):
-        pack(tmp_path / "in", tmp_path / "out", masks="seg.png")
+        pack(tmp_path / "in", tmp_path / "out", masks="seg.png", kind="webdataset")
