@@ -1,6 +1,7 @@
 """`group`, and the ways in which a model may be split."""
 
 import gc
+import logging
 import os
 import pickle
 import sys
@@ -29,7 +30,7 @@ def mesh_of(**sizes):
 
 def divides(batches, shares=(0, 1, 2, 3)):
     """Ranks with the same share get the same pixels, and the shares make up the dataset."""
-    got = gather([(each.indices.tolist(), each.images.tobytes()) for each in batches])
+    got = gather([(each.indices.tolist(), each.images.tolist()) for each in batches])
     assert all(got[rank] == got[shares.index(share)] for rank, share in enumerate(shares))
     seen = [i for share in {*shares} for numbers, _ in got[shares.index(share)] for i in numbers]
     assert sorted(seen) == list(range(103))
@@ -149,7 +150,7 @@ def accelerates_config(rank):
         config = accelerate.ParallelismConfig(dp_shard_size=2, **{f"{name}_size": 2})
         mesh = config.build_device_mesh("cpu")
         refuses(cropped(), "of size 2")
-        divides(cropped(group=mesh["dp"]), (0, 0, 1, 1))
+        divides(cropped(group=mesh["dp_shard"]), (0, 0, 1, 1))
 
 
 def accelerates_sequence_parallelism(rank):
@@ -198,6 +199,7 @@ def lightnings_trainer(rank):
     def fit(*loaders):
         strategy, module = ModelParallelStrategy(2, 2), Module()
         options = {"accelerator": "cpu", "devices": 4, "max_epochs": 1, "barebones": True}
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         lightning.Trainer(strategy=strategy, **options).fit(module, *loaders)
         return module.seen
 
