@@ -1,8 +1,14 @@
 """Every failure that shardkit expects. A message names the file, the cause and the remedy."""
 
+import itertools
+import os
+import sys
+import traceback
 import warnings
 
 from shardkit.text import hide_url_secrets, printable
+
+_HOME = os.path.dirname(__file__) + os.sep
 
 
 class _Escaped(Exception):
@@ -33,4 +39,7 @@ class ShardkitWarning(_Escaped, UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ShardkitWarning, stacklevel=2)
+    """It points at the nearest line that is not shardkit's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(_HOME), frames)
+    warnings.warn(message, ShardkitWarning, stacklevel=len(list(own)) + 1)

@@ -21,6 +21,7 @@ from shardkit.format.pinning import OtherIndex, PinnedIndex
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
 from shardkit.storage.cache import BlockCache, CachedStore
+from shardkit.storage.scattered import read_pieces
 from shardkit.storage.store import ShortRead, Unavailable
 from shardkit.storage.stream import FileStream
 
@@ -155,6 +156,26 @@ class Index:
     def records(self, start: int, stop: int) -> np.ndarray:
         """The records of a range of samples within one shard."""
         return self._checked_records(start, stop, self._possible)
+
+    def scattered_records(self, samples: np.ndarray) -> np.ndarray | None:
+        """Of ascending samples, if a local file gives them at once and all are sound."""
+        records, size = np.empty(len(samples), RECORD), RECORD.itemsize
+        pieces = np.zeros((len(samples), 4), np.int64)
+        pieces[:, 1], pieces[:, 2], pieces[:, 3] = (
+            samples * size,
+            size,
+            np.arange(len(samples)) * size,
+        )
+        if read_pieces([self.store.path(self.name)], pieces, records.view(np.uint8), True) is None:
+            return None
+        with self._reading():
+            self._own_store.read(self.name, 0, 1)  # which fails if the file was another index
+        shard_sizes = self.manifest.table.sizes[self.shard_numbers(samples)]
+        sound = (records["seal"] == seals(records, samples)) & self._within(records, shard_sizes)
+        return records if sound.all() else None
+
+    def shard_numbers(self, samples: np.ndarray) -> np.ndarray:
+        return self.shard_starts.searchsorted(samples, "right") - 1
 
     def labels(self, start: int, stop: int) -> np.ndarray:
         """As `records(...)["label"]`. No read or allocation relies on one, so the seals will do."""
@@ -344,13 +365,18 @@ class Index:
         return int(self.shard_starts.searchsorted(sample, "right")) - 1
 
     def _possible(self, records: np.ndarray, shard: Shard) -> np.ndarray:
+        possible, offsets = self._within(records, shard.size), records["offset"]
+        possible[1:] &= offsets[1:] >= (offsets + records["size"])[:-1]
+        return possible
+
+    def _within(self, records: np.ndarray, shard_size: int | np.ndarray) -> np.ndarray:
         """Anyone can forge a seal, so also check what allocations and reads rely on."""
         offsets, width, height = records["offset"], records["width"], records["height"]
         ends = offsets + records["size"]
         images = self.manifest.index
         possible: np.ndarray = (
             (offsets < ends)
-            & (ends <= shard.size)
+            & (ends <= shard_size)
             & (records["image_offset"].astype(np.int64) + records["image_size"] <= records["size"])
             & (width >= images.min_width)
             & (width <= images.max_width)
@@ -358,7 +384,6 @@ class Index:
             & (height <= images.max_height)
             & (width.astype(np.int64) * height <= images.max_pixels)
         )
-        possible[1:] &= offsets[1:] >= ends[:-1]
         return possible
 
     def _possible_marks(self, marks: np.ndarray) -> bool:

@@ -41,11 +41,12 @@ class Codec(enum.IntEnum):
     PNG = 2  # upright, 8-bit RGB or grey; not interlaced, no transparency
 
 
-def seals(records: np.ndarray, first: int) -> np.ndarray:
-    """The seal of each record, numbered from `first`: a damaged or displaced one will not match."""
+def seals(records: np.ndarray, first: int | np.ndarray) -> np.ndarray:
+    """The seal of each record, numbered from `first` or each by its own number. A damaged or
+    displaced one will not match."""
     words = records.view("<u4").reshape(len(records), RECORD.itemsize // 4)[:, :-1]
-    numbers = np.arange(first + 1, first + 1 + len(records), dtype=np.uint64).astype(np.uint32)
-    return words @ _WEIGHTS + numbers
+    numbers = first if isinstance(first, np.ndarray) else np.arange(first, first + len(records))
+    return words @ _WEIGHTS + (numbers + 1).astype(np.uint32)
 
 
 # Odd weights are invertible modulo 2**32, so any change within one word changes the sum.

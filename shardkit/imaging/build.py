@@ -36,7 +36,8 @@ class BuildKernel(build_ext):
             except Exception as error:
                 output.seek(0)
                 first = re.search(r".*(error:|cannot find|undefined reference).*", output.read())
-                self.cause = first[0].strip() if first else str(error)
+                if extension is self.extensions[0]:
+                    self.cause = first[0].strip() if first else str(error)
                 raise
             finally:
                 output.seek(0)

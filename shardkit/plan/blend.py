@@ -5,6 +5,8 @@ of samples that is gone through a number of times, chunk by chunk. So any stretc
 has every stratum's proportion, takes few large reads, and holds its share of a heavy sample's
 copies.
 `BlendOrder` deals that sequence to the ranks a window at a time, and shuffles each window.
+A *scattered* blend has no regard for where samples lie: it is shuffled perfectly, or in the order
+in which they were selected.
 """
 
 import functools
@@ -21,6 +23,7 @@ from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Selection
 
 _LATEST_APPENDS = 6
+_ANY_SETUP = Setup(1, 1, 512 << 20)  # a perfect shuffle must not depend on one
 
 
 class Stratum:
@@ -51,17 +54,27 @@ class Blend:
     """`setup`, the epoch's first, decides the size of chunks."""
 
     def __init__(
-        self, extents: Extents, selection: Selection, setup: Setup, shuffle: bool, key: int
+        self,
+        extents: Extents,
+        selection: Selection,
+        setup: Setup,
+        shuffle: bool,
+        key: int,
+        scattered: bool = False,
     ) -> None:
         self._extents, self._selection, self._shuffle = extents, selection, shuffle
+        self._key, self._scattered = key, scattered
+        self._order = selection.order if scattered and not shuffle else None
         parts = [choice.weights for choice in selection.choices]
         counts = weights.draw_counts(parts, selection.weight, randomness.key(key, "counts"))
         if shuffle:
-            self._strata = list(self._make_strata(counts, setup, key))
+            self._strata = list(self._make_strata(counts, _ANY_SETUP if scattered else setup, key))
         else:
             self._before = np.zeros(selection.count + 1, np.uint32)  # deliveries before each sample
             for first, each in zip(selection.starts, counts, strict=False):
                 self._before[first + 1 :][: len(each)] = each
+            if self._order is not None:
+                self._before[1:] = self._before[1:][self._order]
             np.cumsum(self._before, out=self._before)
 
     def window_length(self, buffer_bytes: int) -> int:
@@ -72,17 +85,24 @@ class Blend:
             each.total_weight * size / each.chosen.limit
             for each, size in zip(choices, sizes, strict=True)
         )
-        room = self._extents.window_bytes(buffer_bytes, self._shuffle) * 2 // 3
+        mixes = self._shuffle and not self._scattered  # or else a large window gains nothing
+        room = self._extents.window_bytes(buffer_bytes, mixes) * 2 // 3
         return max(room * self._selection.weight // (epoch_bytes or 1), 1)
 
-    def at(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def window(self, epoch: int, places: np.ndarray) -> Window:
+        return Window.of(epoch, *self._at(places), self._scattered)
+
+    def _at(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The stored samples at some places of the sequence, and which copy each is."""
         if not self._shuffle:
             numbers = self._before.searchsorted(places.astype(np.uint32), "right") - 1
-            return self._selection.stored(numbers), places - self._before[numbers]
+            ordered = numbers if self._order is None else self._order[numbers]
+            return self._selection.stored(ordered), places - self._before[numbers]
+        left = self._selection.epoch_length
+        if self._scattered:
+            places = randomness.permuted(randomness.key(self._key, "scatter"), places, left)
         numbers, copies = np.empty((2, len(places)), np.int64)
         rows, places = np.arange(len(places)), places.astype(np.uint64)
-        left = self._selection.epoch_length
         for stratum in self._strata:  # each takes evenly spaced places of those that are left
             length = np.uint64(stratum.length)
             scaled = places * length + np.uint64(randomness.key(stratum.key, "phase") % left)
@@ -158,7 +178,7 @@ class BlendOrder:
         return self._unread.without(read for rank in ranks for read in self._read(rank, steps))
 
     def _window(self, share: range) -> Window:
-        return Window.of(self._epoch, *self._blend.at(self._in_order(share)))
+        return self._blend.window(self._epoch, self._in_order(share))
 
     def _read(self, rank: int, steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         taken, finished = self._partition.taken(rank, steps), []

@@ -147,14 +147,15 @@ class _Sequence:
 
     def at(self, tickets: np.ndarray) -> Window:
         samples, copies = np.zeros((2, len(tickets)), np.int64)
-        numbers = self.window_of(tickets)
+        numbers, scattered = self.window_of(tickets), False
         for number in np.unique(numbers).tolist():
             window, wanted = self._windows[number](), numbers == number
             by_ticket = self._joins[self._buckets[window.samples]].argsort(kind="stable")
             found = window[by_ticket[self.tickets_in(number).searchsorted(tickets[wanted])]]
-            samples[wanted] = found.samples
+            samples[wanted], scattered = found.samples, not window.reads
             copies[wanted] = 0 if found.copies is None else found.copies
-        return replace(Window.of(self._epoch, samples, copies), joins=tuple(self._joins.tolist()))
+        window = Window.of(self._epoch, samples, copies, scattered)
+        return replace(window, joins=tuple(self._joins.tolist()))
 
 
 class _Batches:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardkit.plan import randomness
 from shardkit.plan.partition import Setup
 
 SLOTS = 2  # the buffer holds the window in use, and the next one arriving
@@ -12,13 +13,15 @@ SEEK_BYTES = 1_280_000  # what a hard disk reads in the time of a seek
 _CHUNK_BYTES = 12 << 20  # which keeps 90% of its speed
 _CHUNKS_PER_WINDOW = 4  # at least
 _CHUNKS_PER_RANK = 6  # at least, so that a rank's share is a new mix each epoch
+_MIXED_ENOUGH = 0.75  # mixing chunks makes up for the rest
 _ORDERED_WINDOW_BYTES = 64 << 20  # without shuffling, a larger window only delays the first batch
 
 
 class Extents:
     """The index's marks: sample `samples[i]` starts `positions[i]` bytes into the dataset."""
 
-    def __init__(self, samples: np.ndarray, positions: np.ndarray) -> None:
+    def __init__(self, samples: np.ndarray, positions: np.ndarray, by_class: bool = False) -> None:
+        self.by_class = by_class  # whether neighbours have few classes, so that chunks mix poorly
         self.samples, self.positions = map(np.ascontiguousarray, (samples, positions))
         self.count, self.size = int(samples[-1]), int(positions[-1])
         self.widest_gap = int(np.diff(positions).max())
@@ -29,7 +32,8 @@ class Extents:
         for each in datasets[1:]:
             samples.append(each.samples[1:] + samples[-1][-1])
             positions.append(each.positions[1:] + positions[-1][-1])
-        return cls(np.concatenate(samples), np.concatenate(positions))
+        by_class = any(each.by_class for each in datasets)
+        return cls(np.concatenate(samples), np.concatenate(positions), by_class)
 
     @property
     def smallest_buffer(self) -> int:
@@ -61,3 +65,10 @@ class Extents:
         is_edge = np.diff(chunks, prepend=-1) > 0
         is_edge[-1] = True
         return self.samples[is_edge]
+
+
+def lie_by_class(blocks: np.ndarray) -> bool:
+    """Whether rows of neighbours' labels hold clearly fewer classes than mixed rows would."""
+    mixed = blocks.ravel()[randomness.permutation(0, blocks.size)].reshape(blocks.shape)
+    found, possible = (sum(len(np.unique(row)) for row in each) for each in (blocks, mixed))
+    return found < _MIXED_ENOUGH * possible

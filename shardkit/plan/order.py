@@ -24,15 +24,15 @@ _WIDEST_GAP = 1024  # samples within one read of the index
 class Window:
     epoch: int
     samples: np.ndarray  # in the order of delivery
-    reads: list[tuple[int, int]]  # ascending ranges of samples that cover them
+    reads: list[tuple[int, int]]  # ascending ranges that cover them; none if they lie scattered
     copies: np.ndarray | None = None  # in a blend: tells the deliveries of one sample apart
     ahead: "Window | None" = None  # with buckets: their neighbours that later windows deliver
     joins: tuple[int, ...] = ()  # with buckets: the one that each has joined, if any has
     seed: int = 0  # of their crops and augmentations
 
     @classmethod
-    def of(cls, epoch: int, samples: np.ndarray, copies: np.ndarray) -> "Window":
-        return cls(epoch, samples, cover(samples, _WIDEST_GAP) if len(samples) else [], copies)
+    def of(cls, epoch: int, samples: np.ndarray, copies: np.ndarray, scattered: bool) -> "Window":
+        return cls(epoch, samples, [] if scattered else covering(samples), copies)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Window":
         copies = None if self.copies is None else self.copies[rows]
@@ -41,7 +41,12 @@ class Window:
     def followed_by(self, other: "Window") -> "Window":
         assert self.copies is not None and other.copies is not None
         samples, copies = np.append(self.samples, other.samples), (self.copies, other.copies)
-        return Window.of(self.epoch, samples, np.concatenate(copies))
+        scattered = not (self.reads or other.reads)
+        return Window.of(self.epoch, samples, np.concatenate(copies), scattered)
+
+
+def covering(samples: np.ndarray) -> list[tuple[int, int]]:
+    return cover(samples, _WIDEST_GAP) if len(samples) else []
 
 
 # A window's length, and a function that works it out. Most are only skipped or counted.

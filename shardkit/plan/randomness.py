@@ -1,5 +1,6 @@
 """Random numbers as pure functions of a key and a counter, the same on every NumPy version."""
 
+import functools
 import hashlib
 
 import numpy as np
@@ -8,6 +9,8 @@ _GOLDEN = np.array(0x9E3779B97F4A7C15, np.uint64)
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 _ARRAY_ROUNDS = [[np.array(each, np.uint64) for each in pair] for pair in _ROUNDS]
 _MASK = 2**64 - 1
+_LARGEST_TABLE = 1 << 16  # a Feistel network mixes few bits poorly
+_FEISTEL_ROUNDS = 6
 
 
 def key(*parts: int | str) -> int:
@@ -40,6 +43,31 @@ def uniform(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
 
 def permutation(key: int, count: int) -> np.ndarray:
     return words(key, np.arange(count)).argsort()  # no ties, so any sort agrees
+
+
+def permuted(key: int, places: np.ndarray, count: int) -> np.ndarray:
+    """Some entries of a random permutation of `count` numbers, in constant memory."""
+    if count <= _LARGEST_TABLE:
+        return _table(key, count)[places]
+    bits = (count - 1).bit_length()
+    found, rows = places.astype(np.uint64), np.arange(len(places))
+    while len(rows):  # what lands beyond `count` goes round again
+        found[rows] = _feistel(key, found[rows], bits)
+        rows = rows[found[rows] >= count]
+    return found.astype(np.int64)
+
+
+_table = functools.lru_cache(2)(permutation)
+
+
+def _feistel(seed: int, numbers: np.ndarray, bits: int) -> np.ndarray:
+    """A permutation of all numbers of so many bits."""
+    low_bits = bits // 2
+    high, low = numbers >> np.uint64(low_bits), numbers & np.uint64((1 << low_bits) - 1)
+    for turn in range(0, _FEISTEL_ROUNDS, 2):
+        high ^= words(key(seed, turn), low) >> np.uint64(64 - bits + low_bits)
+        low ^= words(key(seed, turn + 1), high) >> np.uint64(64 - low_bits)
+    return high << np.uint64(low_bits) | low
 
 
 def short_words(key: int, counters: np.ndarray) -> np.ndarray:

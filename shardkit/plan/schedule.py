@@ -6,23 +6,26 @@ from dataclasses import dataclass, replace
 
 from shardkit.plan import randomness
 from shardkit.plan.blend import Blend, BlendOrder
+from shardkit.plan.deal import Deal, DealOrder
 from shardkit.plan.extents import Extents
 from shardkit.plan.order import EpochOrder, Window
 from shardkit.plan.partition import Partition, Setup
 from shardkit.plan.position import History, Position
 from shardkit.plan.sample_set import SampleSet
-from shardkit.plan.selection import Selection
+from shardkit.plan.selection import Choice, Selection
 
 # A run keeps the rules that it began under, so that its state resumes to the same batches. Under
-# the first, an unshuffled epoch draws its fractional weights anew, and no bucket joins another.
+# the first, no bucket joins another, only chunks are shuffled however the samples lie, and an
+# unshuffled epoch is in stored order and draws its fractional weights anew.
 RULES = 2
+FULL, SAMPLER = "full", "sampler"  # values of `shuffle`, besides True and False
 
 
 @dataclass(frozen=True)
 class Order:
     """What must stay the same for a position to keep its meaning."""
 
-    shuffle: bool
+    shuffle: bool | str
     seed: int
     drop_last: bool
     rules: int = RULES
@@ -43,7 +46,7 @@ class Schedule:
     @property
     def slot_bytes(self) -> int:
         """The most that a window may take."""
-        return self.extents.window_bytes(self.setup.buffer_bytes, self.order.shuffle)
+        return self.extents.window_bytes(self.setup.buffer_bytes, self.order.shuffle is True)
 
     @property
     def waiting_bytes(self) -> int:
@@ -76,13 +79,16 @@ class Schedule:
                 yield partition.taken(self.rank, step + 1) - partition.taken(self.rank, step)
 
     def windows(self, position: Position) -> Iterator[Window]:
-        has_samples = bool(self._partition(()).stretch(self.rank))
+        has_samples = bool(self._partition(()).taken(self.rank, self._whole_steps))
         for start, over, taken in self._epochs(position, endless=has_samples):
             skipped = self._partition(over).taken(self.rank, taken)
             for length, window in self.epoch_order(start.epoch, over).windows(self.rank):
                 if skipped < length:
                     yield self._seeded(window()[skipped:], start)
                 skipped = max(skipped - length, 0)
+
+    def hang_up(self) -> None:
+        """Nobody wants the windows and batch sizes any more that were asked for."""
 
     def _epochs(self, position: Position, endless: bool) -> Iterator[tuple[Position, History, int]]:
         yield position, *position.under(self.setup)
@@ -92,17 +98,28 @@ class Schedule:
     def _seeded(self, window: Window, position: Position) -> Window:
         return replace(window, seed=position.draw_seed(self.order.seed))
 
-    def epoch_order(self, epoch: int, over: History) -> EpochOrder | BlendOrder:
+    def is_scattered(self, first: Setup) -> bool:
+        """Whether samples are read one by one, in an epoch that begins under that setup."""
+        shuffle, extents = self.order.shuffle, self.extents
+        if shuffle == FULL or self.order.rules < 2:
+            return shuffle == FULL
+        if not shuffle:
+            return self.selection is not None and self.selection.order is not None
+        return extents.by_class and extents.size > extents.window_bytes(first.buffer_bytes, True)
+
+    def epoch_order(self, epoch: int, over: History) -> EpochOrder | BlendOrder | DealOrder:
         """The order of what the earlier setups have left."""
-        selection, shuffle, seed = self.selection, self.order.shuffle, self.order.seed
-        blend = None
-        if selection and selection.needs_blending(shuffle):
-            varies, first = shuffle or self.order.rules < 2, over[0][0] if over else self.setup
+        selection = self.selection or Selection([Choice(SampleSet(self.extents.count))])
+        shuffle, seed = bool(self.order.shuffle), self.order.seed
+        first = over[0][0] if over else self.setup
+        blend, scattered, unread = None, self.is_scattered(first), selection.choices[0].chosen
+        if scattered or selection.needs_blending(shuffle):
+            varies = shuffle or self.order.rules < 2
             key = randomness.key("blend", *((seed, epoch) if varies else (0, 0)))
-            blend = Blend(self.extents, selection, first, shuffle, key)
+            blend = Blend(self.extents, selection, first, shuffle, key, scattered)
             unread = SampleSet(selection.epoch_length)
-        else:
-            unread = selection.choices[0].chosen if selection else SampleSet(self.extents.count)
+            if isinstance(deal := self._partition(over), Deal):
+                return DealOrder(blend, unread.count - deal.samples, deal, epoch)
 
         def order(number: int, unread: SampleSet, setup: Setup) -> EpochOrder | BlendOrder:
             key = randomness.key("order", seed, epoch, number) if shuffle else None
@@ -121,6 +138,7 @@ class Schedule:
 
     def _partition(self, over: History) -> Partition:
         samples = self.selection.epoch_length if self.selection else self.extents.count
+        kind = Deal if self.order.shuffle == FULL else Partition
         for setup, steps in over:
-            samples = Partition(samples, setup, self.order.drop_last).left(steps)
-        return Partition(samples, self.setup, self.order.drop_last)
+            samples = kind(samples, setup, self.order.drop_last).left(steps)
+        return kind(samples, self.setup, self.order.drop_last)

@@ -45,10 +45,11 @@ class Choice:
 
 class Selection:
     """The stored datasets lie end to end. A sample has a *stored* number, which counts through all
-    their samples, and a *number*, which counts through the chosen ones."""
+    their samples, and a *number*, which counts through the chosen ones. `order` lists those numbers
+    if the samples were asked for in another order than they are stored in."""
 
-    def __init__(self, choices: Sequence[Choice]) -> None:
-        self.choices = choices
+    def __init__(self, choices: Sequence[Choice], order: np.ndarray | None = None) -> None:
+        self.choices, self.order = choices, order
         self.stored_starts = np.cumsum([0, *(each.chosen.limit for each in choices)])
         self.starts = np.cumsum([0, *(each.chosen.count for each in choices)])
         self.count = int(self.starts[-1])
@@ -75,6 +76,10 @@ class Selection:
             arrays = (np.atleast_1d(np.asarray(each.weight, "<f8")) for each in self.choices)
             found["weights"] = _digest(array.data for array in arrays)
         return found
+
+    @functools.cached_property
+    def order_digest(self) -> str | None:
+        return None if self.order is None else _digest([self.order.astype("<i8").data])
 
     def stored(self, numbers: np.ndarray) -> np.ndarray:
         stored = np.empty(len(numbers), np.int64)

@@ -16,7 +16,7 @@ from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
 from shardkit.plan.position import Past, Position
-from shardkit.plan.schedule import RULES, Order
+from shardkit.plan.schedule import RULES, SAMPLER, Order
 from shardkit.plan.selection import Selection
 
 STATE_VERSION = 2
@@ -33,7 +33,8 @@ def save_state(
     selection: Selection | None = None,
     membership: Membership | None = None,
 ) -> dict[str, Any]:
-    tags, past = _digests(selection, membership if position.history else None), position.past
+    tags = _digests(order, selection, membership if position.history else None)
+    past = position.past
     if past != Past(range(position.epoch)):
         tags["past"] = f"{past.spent.start},{past.spent.stop},{past.repeats},{past.aside}"
     if order.rules != RULES:
@@ -81,7 +82,7 @@ def load_state(
     if not isinstance(state.get("history"), list | tuple):
         raise _damaged("'history' is not a list")
     if not any_dataset:
-        _check_digests(tags, _digests(selection, membership if state["history"] else None))
+        _check_digests(tags, _digests(order, selection, membership if state["history"] else None))
     epoch, history = _number(state, "epoch", 0), list[tuple[Setup, int]]()
     start = Position(epoch, (), _past(tags["past"]) if "past" in tags else Past(range(epoch)))
     order = dataclasses.replace(order, seed=start.order_seed(order.seed))
@@ -93,7 +94,7 @@ def load_state(
         if setup.world_size > MAX_WORLD_SIZE or setup.buffer_bytes < least:
             raise _damaged(f"no reader of this dataset has {setup}")
         schedule = make_schedule(extents, order, setup, 0, selection, membership)
-        if steps >= schedule.steps_after(epoch, tuple(history)):
+        if order.shuffle != SAMPLER and steps >= schedule.steps_after(epoch, tuple(history)):
             raise _damaged("it counts more steps than the epoch has")
         history.append((setup, steps))
     return dataclasses.replace(start, history=tuple(history))
@@ -109,7 +110,7 @@ def carry_over_append(state: Any, dataset: str, earlier_samples: Mapping[str, in
         f"The reader state was saved when the dataset had {earlier_samples[old]:,} samples, and "
         "more have been appended since"
     )
-    if state.get("history") or tags.keys() & {"selection", "weights"}:
+    if state.get("history") or tags.keys() & {"selection", "order", "weights"}:
         raise UsageError(
             f"{fact}, so its place in epoch {epoch} is lost. Instead of loading it, call "
             f"set_epoch({epoch}) to begin that epoch again, or set_epoch({epoch + 1})."
@@ -138,15 +139,21 @@ def _past(tag: str) -> Past:
     return Past(range(first, stop), repeats, aside)
 
 
-def _digests(selection: Selection | None, membership: Membership | None) -> dict[str, str]:
+def _digests(
+    order: Order, selection: Selection | None, membership: Membership | None
+) -> dict[str, str]:
     """Buckets matter only within an epoch, so they may change between two."""
     digests = dict(selection.digests) if selection else {}
+    follows_numbers = order.shuffle in (False, SAMPLER) and order.rules >= 2
+    if follows_numbers and selection and selection.order_digest:
+        digests["order"] = selection.order_digest
     return digests | {"buckets": membership.digest} if membership else digests
 
 
 def _check_digests(theirs: Mapping[str, str], own: Mapping[str, str]) -> None:
     for name, other, what in [
         ("selection", "another selection", "Dataset"),
+        ("order", "samples in another order", "Dataset"),
         ("weights", "other weights", "Dataset"),
         ("buckets", "other buckets", "crop"),
     ]:

@@ -12,11 +12,12 @@ import numpy as np
 from shardkit.errors import DataError
 from shardkit.format.index import Index
 from shardkit.format.manifest import IndexSummary, Shard
-from shardkit.plan.extents import Extents
+from shardkit.plan.extents import Extents, lie_by_class
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Choice, Selection, rows_by_part
 
 _RECORDS_PER_READ = 1 << 13
+_PROBES, _LABELS_PER_PROBE = 16, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ class Composition:
 
     @functools.cached_property
     def selection(self) -> Selection:
-        return Selection([each.choice for each in self.components])
+        return Selection([each.choice for each in self.components], self.places)
 
     @property
     def indexes(self) -> list[Index]:
@@ -134,9 +135,10 @@ class Composition:
         assert self.places is not None
         return self.places.argsort()
 
-    def read_extents(self) -> Extents:
-        tables = [index.marks() for index in self.indexes]
-        return Extents.end_to_end([Extents(each["sample"], each["position"]) for each in tables])
+    def read_extents(self, shuffled: bool = False) -> Extents:
+        """Only for a reader that is `shuffled` does it matter whether samples lie by class."""
+        tables = [(index.marks(), shuffled and _lies_by_class(index)) for index in self.indexes]
+        return Extents.end_to_end([Extents(t["sample"], t["position"], by) for t, by in tables])
 
     def read_labels(self) -> np.ndarray:
         if self.given_labels is not None:
@@ -192,6 +194,17 @@ def by_shard(
         for shard, first, end in index.by_shard(max(start, 0), min(stop, index.samples)):
             yield index, shard, first, end
         start, stop = start - index.samples, stop - index.samples
+
+
+def _lies_by_class(index: Index) -> bool:
+    """By some runs of labels from one end to the other, unless `pack` has shuffled them."""
+    length = min(_LABELS_PER_PROBE, index.samples // _PROBES)
+    if index.manifest.shuffled or not length:
+        return False
+    starts = [(index.samples - length) * probe // (_PROBES - 1) for probe in range(_PROBES)]
+    runs = (run for start in starts for run in index.by_shard(start, start + length))
+    labels = np.concatenate([index.labels(first, end) for _, first, end in runs])
+    return lie_by_class(labels.reshape(_PROBES, length))
 
 
 def without_empty(components: Sequence[Component]) -> tuple[Component, ...]:

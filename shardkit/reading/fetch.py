@@ -1,4 +1,7 @@
-"""The fetch stage brings a window's samples from storage into memory, with few, large reads."""
+"""The fetch stage brings a window's samples from storage into memory, with few, large reads.
+
+Scattered samples take a read each, which are made many at once and in the order in which they lie.
+"""
 
 import functools
 import itertools
@@ -16,18 +19,23 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Shard
+from shardkit.format.record import RECORD
 from shardkit.imaging import native
 from shardkit.plan.extents import SEEK_BYTES
-from shardkit.plan.order import Window
+from shardkit.plan.order import Window, covering
+from shardkit.plan.selection import rows_by_part
 from shardkit.reading import memory, threads
 from shardkit.reading.composition import by_shard
 from shardkit.reading.stats import Meter
+from shardkit.storage.scattered import read_pieces
 from shardkit.storage.waiting import Waits
 
 _LARGEST_READ = 16 << 20
 _SMALLEST_PARALLEL_READ = 4 << 20  # botocore spends as long on a request as on 4 MB of its answer
 _SCRATCH_BYTES = 32 << 20  # for all reads under way whose gaps have no room in the slot
 _LOCAL_READERS = 4  # of the page cache or an SSD
+_SCATTERED_GAP = 128 << 10  # longer ones would multiply what a server sends
+_PIECES_AT_ONCE = 256  # which fill an SSD's queue, and take a hard disk two seconds
 _PROBE_BYTES = 2 * mmap.PAGESIZE  # the first may be cached for the sake of the samples before
 _SHARDS_CHECKED_AT_START = 4096
 _LEAST_WINDOW_FOR_EARLY = 3  # times the samples that are read early
@@ -91,6 +99,7 @@ class Fetcher:
 
     def __init__(self, indexes: Sequence[Index], keep_cached: bool, meter: Meter) -> None:
         self._indexes, self._keep_cached, self._meter = indexes, keep_cached, meter
+        self._starts = np.cumsum([0, *(index.samples for index in indexes)])
         self._parallel = max(index.store.parallel_reads for index in indexes)
         readers = self._parallel if self._parallel > 1 else _LOCAL_READERS
         self._pool = threads.ThreadPool("read", readers)
@@ -117,6 +126,9 @@ class Fetcher:
             yield from windows
             return
         for window in windows:
+            if not (window.reads or self._foreseen):  # it takes hundreds of requests anyway
+                yield window
+                continue
             self._foreseen.append((window, self._ask_index(window)))
             if len(self._foreseen) > 1:
                 yield self._foreseen[0][0]
@@ -129,6 +141,8 @@ class Fetcher:
 
         The slot's first `skip` bytes are left to the caller.
         """
+        if not window.reads and (fetched := self._gather(window, slot, skip)):
+            return fetched
         limit = slot.limit - skip
         runs, records, rows = self._look_up(window)
         offsets, sizes = records["offset"].astype(np.int64), records["size"].astype(np.int64)
@@ -142,7 +156,9 @@ class Fetcher:
         # Read through a gap where that is quicker than to seek over it.
         run_of = np.repeat(np.arange(len(runs)), [len(samples) for _, samples in runs])
         gaps = np.append(0, np.diff(offsets) - sizes[:-1])
-        begins = (np.diff(run_of, prepend=-1) > 0) | (gaps > SEEK_BYTES)
+        begins = (np.diff(run_of, prepend=-1) > 0) | (
+            gaps > (SEEK_BYTES if window.reads else _SCATTERED_GAP)
+        )
         gaps[begins] = 0
         keeps_gaps = (sizes + gaps).sum() <= limit
         ends = skip + np.cumsum(sizes + gaps * keeps_gaps)
@@ -158,7 +174,8 @@ class Fetcher:
                 else:
                     yield from self._sifted(file, offsets[first:end], sizes[first:end], out)
 
-        self._read_shards(list(reads()))
+        self._read_shards(all_reads := list(reads()))
+        self._meter.count_seeks(0 if window.reads else len(all_reads))
         self._mend_cached(runs, records, buffer, places)
         slot.used = total
         return Fetched(window, records.take(rows), buffer, places[rows])
@@ -166,8 +183,10 @@ class Fetcher:
     def fetch_early(self, window: Window, count: int, slot: WindowSlot) -> Fetched | None:
         """The window's first `count` samples, each with a read of its own, if all are cached.
 
-        They can then be decoded while the rest is read.
+        They can then be decoded while the rest is read. Scattered ones need not be cached.
         """
+        if not window.reads:
+            return self.fetch(window[:count], slot)
         could_be_cached = self._keep_cached and self._parallel == 1
         if not could_be_cached or len(window.samples) < count * _LEAST_WINDOW_FOR_EARLY:
             return None
@@ -188,6 +207,48 @@ class Fetcher:
     def close(self) -> None:
         self._waits.cancel()
         self._pool.close()
+
+    def _gather(self, window: Window, slot: WindowSlot, skip: int) -> Fetched | None:
+        """Scattered samples from local files. None leaves them, and any fault, to the usual way."""
+        wanted, rows = np.unique(window.samples, return_inverse=True)
+        records, shards = np.empty(len(wanted), RECORD), np.empty(len(wanted), np.int64)
+        parts = list(rows_by_part(self._starts, wanted))
+        for part, own in parts:
+            index, samples = self._indexes[part], wanted[own] - self._starts[part]
+            look_up = functools.partial(index.scattered_records, samples)
+            (found,) = self._run([(_File(index), 0, look_up)])
+            if found is None:
+                return None
+            records[own], shards[own] = found, index.shard_numbers(samples)
+        sizes = records["size"].astype(np.int64)
+        if (total := skip + int(sizes.sum())) > slot.limit:
+            fitting = int(np.cumsum(sizes[rows]).searchsorted(slot.limit - skip, "right"))
+            return self._gather(window[:fitting], slot, skip) if fitting else None
+        places, buffer = skip + np.cumsum(sizes) - sizes, slot.reserve(total)
+        table = np.column_stack([shards, records["offset"].astype(np.int64), sizes, places])
+        for part, own in parts:
+            if not self._read_pieces(self._indexes[part], table[own], buffer):
+                return None
+        self._meter.count_read(total - skip)
+        slot.used = total
+        return Fetched(window, records.take(rows), buffer, places[rows])
+
+    def _read_pieces(self, index: Index, table: np.ndarray, buffer: np.ndarray) -> bool:
+        """Each row has a shard's number, an offset, a size and a place in the buffer."""
+        names, calls = index.manifest.table.names, []
+        in_turn = index.store.may_seek(names[table[0, 0]])
+        for first in range(0, len(table), _PIECES_AT_ONCE):
+            pieces = table[first : first + _PIECES_AT_ONCE]
+            shards, pieces[:, 0] = np.unique(pieces[:, 0], return_inverse=True)
+            paths = [index.store.path(names[number]) for number in shards.tolist()]
+            read = functools.partial(read_pieces, paths, pieces, buffer, self._keep_cached)
+            file = _File(index, index.manifest.shards[int(shards[0])])
+            call = functools.partial(self._watched, file, int(pieces[0, 1]), read)
+            calls.append(call if in_turn else self._pool.submit(call).result)
+        with self._meter.reading():
+            misses = [call() for call in calls]
+        self._meter.count_seeks(sum(filter(None, misses)))
+        return None not in misses
 
     def _from_page_cache(self, window: Window, slot: WindowSlot) -> Fetched | None:
         runs, records, rows = self._look_up(window)
@@ -223,7 +284,7 @@ class Fetcher:
 
     def _ask_index(self, window: Window) -> _Asked:
         wanted, rows = np.unique(window.samples, return_inverse=True)
-        runs = list(self._runs(window.reads, wanted))
+        runs = list(self._runs(window.reads or covering(wanted), wanted))
         tables = self._begin((run[0], 0, functools.partial(_records, *run)) for run in runs)
         return runs, tables, rows
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning
 from shardkit.plan.extents import SLOTS
+from shardkit.plan.order import Window
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
@@ -157,11 +158,12 @@ class Prefetcher:
 
     def start(self) -> None:
         """Only once someone holds this object, who will stop it."""
-        for name, stage, output in [
-            ("fetch", self._fetch, self._windows),
-            ("dispatch", self._dispatch, self._batches),
+        schedule, position = self.schedule, self.position
+        for name, stage, plan, output in [
+            ("fetch", self._fetch, schedule.windows(position), self._windows),
+            ("dispatch", self._dispatch, schedule.batch_sizes(position), self._batches),
         ]:
-            self._threads.append(threads.start(name, self._guarded, stage, self.position, output))
+            self._threads.append(threads.start(name, self._guarded, stage, plan, output))
         self._started = True
 
     def is_at(self, schedule: Schedule, position: Position) -> bool:
@@ -186,6 +188,7 @@ class Prefetcher:
         self._stopped = True
         for queue in (self._free_slots, self._windows, self._permits, self._batches):
             queue.put(None)
+        self.schedule.hang_up()
         self._fetcher.close()
         threads.join(self._threads)
         while self._begun:
@@ -198,13 +201,12 @@ class Prefetcher:
                     queue.get_nowait()
             queue.put(None)
 
-    def _fetch(self, position: Position) -> None:
+    def _fetch(self, windows: Iterator[Window]) -> None:
         fetch = (self._carrier or self._fetcher).fetch
         self._fetcher.prepare()
         early = [self.schedule.setup.batch_size, _EARLY_SAMPLES]
         # While one slot is held back, the first batch has the cores to itself.
         held_back = [self._take(self._free_slots)]
-        windows = self.schedule.windows(position)
         for window in windows if self._carrier else self._fetcher.foreseeing(windows):
             while len(window.samples):
                 slot, users = self._take(self._free_slots)
@@ -220,9 +222,9 @@ class Prefetcher:
                 self._windows.put((slot, fetched))
                 del fetched  # or a waiting thread would keep it alive
 
-    def _dispatch(self, position: Position) -> None:
+    def _dispatch(self, sizes: Iterator[int]) -> None:
         groups, taken, count = self._samples(), 0, 0
-        for size in self.schedule.batch_sizes(position):
+        for size in sizes:
             self._take(self._permits)
             builders = [decoder.begin(size) for decoder in self._decoders]
             pending = PendingBatch(builders, self._source, self._spec)
@@ -291,11 +293,9 @@ class Prefetcher:
         if self._stopped:
             raise ShardkitError("The reader was closed while it was being read.")
 
-    def _guarded(
-        self, stage: Callable[[Position], None], position: Position, output: SimpleQueue[Any]
-    ) -> None:
+    def _guarded(self, stage: Callable[[Any], None], plan: Any, output: SimpleQueue[Any]) -> None:
         try:
-            stage(position)
+            stage(plan)
         except BaseException as error:
             if not self._stopped:
                 output.put(error)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
+from shardkit.format.index import Index
+from shardkit.format.record import NO_LABEL
 from shardkit.imaging.crops import Buckets
 from shardkit.plan import randomness
 from shardkit.plan.buckets import Membership, least_buffer, make_schedule
@@ -38,9 +40,14 @@ class OrderOptions:
     """The arguments that decide the order, and what a loaded state has added to them."""
 
     def __init__(
-        self, source: Composition, shuffle: bool, seed: int | None, drop_last: bool, drawn: int
+        self,
+        source: Composition,
+        shuffle: bool | str,
+        seed: int | None,
+        drop_last: bool,
+        drawn: int,
     ) -> None:
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.shuffle, self.drop_last = shuffle, bool(drop_last)
         self.seed = seed if seed is None else whole_number("seed", seed, -math.inf)
         identity = source.identity, *source.selection.digests.values()
         self._drawn, self._shared = drawn, randomness.key("seed", *identity) % _SEEDS
@@ -77,7 +84,8 @@ class Planner:
                 f"An epoch of {source.location} would be empty: no sample is selected, or the "
                 "weights add up to less than one."
             )
-        self._extents = opening.step(source.location, source.read_extents)
+        read_extents = functools.partial(source.read_extents, self.options.shuffle is True)
+        self._extents = opening.step(source.location, read_extents)
         self.membership = self._read_membership(self.buckets) if self.buckets else None
         opening.step(source.location, self._check_buffer)
 
@@ -85,7 +93,8 @@ class Planner:
     def digest(self) -> tuple[str | None, ...]:
         """A place within an epoch means the same to planners that have the same."""
         buckets = self.membership.digest if self.membership else None
-        return self.source.identity, *self.source.selection.digests.values(), buckets
+        selection = self.source.selection
+        return self.source.identity, *selection.digests.values(), selection.order_digest, buckets
 
     def schedule(self, position: Position) -> Schedule:
         """Asked afresh each time, as trainers often start their process group after the reader."""
@@ -133,12 +142,19 @@ class Planner:
         if census := self.census(Position()):
             yield from _bucket_concerns(census, source)
         window = extents.window_bytes(self.fetch.buffer_bytes, shuffle=True)
-        shuffled = all(index.manifest.shuffled for index in source.indexes)
-        if self.options.shuffle and not shuffled and extents.size > window:
+        if self.options.shuffle is not True or extents.size <= window:
+            return
+        remedy = f"Pack it with a shuffle, or raise buffer_bytes to {SLOTS * extents.size:,}."
+        if extents.by_class:
             yield (
-                f"{source.location} was not shuffled when it was packed, and the shuffle window "
-                f"holds only {window / extents.size:.0%} of it, so batches may hold few classes. "
-                f"Pack it without --no-shuffle, or raise buffer_bytes to {SLOTS * extents.size:,}."
+                f"The samples of {source.location} lie sorted by class, so they are shuffled by "
+                f"reading each on its own, which is slow on a hard disk or a server. {remedy}"
+            )
+        elif any(_may_be_sorted(index) for index in source.indexes):
+            yield (
+                f"{source.location} was not shuffled when it was packed, and has no labels to tell "
+                f"whether neighbours are alike. The shuffle window holds "
+                f'{window / extents.size:.0%} of it. If they are, pass shuffle="full". {remedy}'
             )
 
     def _read_membership(self, buckets: Buckets) -> Membership:
@@ -177,3 +193,7 @@ def _bucket_concerns(census: list[dict[str, Any]], source: Composition) -> Itera
             f"Every picture of {source.location} has less than half the pixels of its bucket, so "
             "all are enlarged. Pack it with a larger --size."
         )
+
+
+def _may_be_sorted(index: Index) -> bool:
+    return not index.manifest.shuffled and bool(index.labels(0, 1)[0] == NO_LABEL)

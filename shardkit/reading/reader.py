@@ -94,7 +94,7 @@ class Reader:
         dataset: str | os.PathLike[str] | Dataset,
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         seed: int | None = None,
         drop_last: bool = False,
         crop: Crop | None = None,
@@ -155,7 +155,9 @@ class Reader:
         )
         self._fields = FieldOptions(source, fields, timeout)
         self._decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
-        order = OrderOptions(source, shuffle, seed, drop_last, drawn)
+        order = OrderOptions(
+            source, shuffle if shuffle == "full" else bool(shuffle), seed, drop_last, drawn
+        )
         self._planner = Planner(
             source, order, Ranks(rank, world_size), self._fetch, spec.size, spec.buckets, opening
         )

@@ -52,6 +52,9 @@ class LocalStore(Folder):
             if not keep_cached:
                 page_cache.evict(file.fileno(), offset, len(out))
 
+    def path(self, name: str) -> str:
+        return os.path.join(self.location, name)
+
     def may_seek(self, name: str) -> bool:
         with contextlib.suppress(OSError):  # the read will report it
             return machine.may_seek(os.stat(os.path.join(self.location, name)).st_dev)

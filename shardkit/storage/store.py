@@ -32,6 +32,10 @@ class Store(ABC):
         """As `read_into`, for a chunk of many megabytes that will not be needed again soon."""
         self.read_into(name, offset, out)
 
+    def path(self, name: str) -> str | None:
+        """Where the file is mounted, if reading it there is all that this store would do."""
+        return None
+
     def may_seek(self, name: str) -> bool:
         """Whether the file may lie on a hard disk, which several readers at once slow down."""
         return self.parallel_reads == 1

@@ -1,0 +1,162 @@
+"""One pass over a sampler, as a schedule.
+
+The sampler runs on the loop's thread, as in a DataLoader, and a fixed way ahead of it. So what it
+draws never depends on timing, even if it uses a global generator or looks at the model.
+"""
+
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from shardkit.plan.order import Window
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Schedule
+from shardkit.plan.state import MAX_WORLD_SIZE
+from shardkit.reading.composition import Composition
+from shardkit.reading.sampling.samplers import CallersSampler
+
+# A window is so many samples or batches, whichever comes first: enough to hide NumPy's cost for
+# each call, and few enough for a sampler that follows the training.
+_WINDOW_SAMPLES, _WINDOW_BATCHES = 512, 8
+_BATCHES_IN_DECODERS = 4
+_SKIPPED_AT_ONCE = 1 << 16
+
+_Group = tuple[int, list[np.ndarray]]  # batches, and how many samples came before them
+
+
+class Feed:
+    """`position` is that of the first batch that it holds."""
+
+    def __init__(
+        self, sampler: CallersSampler, schedule: Schedule, count: int, at: Position
+    ) -> None:
+        self._sampler, self._count, self.position = sampler, count, at
+        self.setup, self._drop_last = schedule.setup, schedule.order.drop_last
+        self.start_state = sampler.state()
+        with sampler.changing_itself():
+            self._items = iter(sampler.source)
+        self.drawn = self.checksum = 0  # of the items, and the count is one more once they end
+        self.has_ended = self.is_broken = False
+        self._loose: deque[np.ndarray] = deque()  # drawn, and not yet in `_batches`
+        self._batches: deque[np.ndarray] = deque()
+        self._before = self._last_window = 0
+        self._listeners: list[SimpleQueue[_Group | None]] = []
+
+    @property
+    def largest_batch(self) -> int:
+        return max(map(len, self._batches), default=0)
+
+    def holds(self, position: Position) -> bool:
+        """It keeps a batch until the next is asked for, so a look at one takes nothing away."""
+        return not self.is_broken and self._steps_to(position) in (0, 1)
+
+    def steps_left(self, position: Position) -> int:
+        """Of those that have been drawn, which are at least two until the sampler ends."""
+        return len(self._batches) - (self._steps_to(position) or 0)
+
+    def skip(self, delivered: int, drawn: int) -> None:
+        """Draw again the items that a stopped run had delivered, and those it had ahead."""
+        step = 1 if self._sampler.is_batched else _SKIPPED_AT_ONCE
+        while self.drawn < delivered and not self.has_ended:
+            self._draw(min(step, delivered - self.drawn))
+            self._before += sum(map(len, self._loose))
+            self._loose.clear()
+        self._draw(drawn - self.drawn)
+
+    def take_over(self, other: "Feed") -> None:
+        """What was drawn from an iterator, and not delivered, would be lost."""
+        if other._items is self._items and not other.is_broken:
+            self._loose = deque([*itertools.islice(other._batches, 1, None), *other._loose])
+
+    def move_to(self, position: Position) -> None:
+        """Forget what lies before it, and draw ahead."""
+        if self._steps_to(position):
+            self._before += len(self._batches.popleft())
+        self.position, self.is_broken = position, True  # unless the sampler comes through
+        while len(self._batches) < self._last_window + _BATCHES_IN_DECODERS:
+            if not (window := self._next_window()):
+                break
+            for listener in self._listeners:
+                listener.put((self._before + sum(map(len, self._batches)), window))
+            self._batches += window
+            self._last_window = len(window)
+        self.is_broken = False
+
+    def listen(self) -> Iterator[_Group]:
+        """For another thread: the batches from here on, as they are drawn."""
+        self._listeners.append(queue := SimpleQueue[_Group | None]())
+        queue.put((self._before, list(self._batches)))
+        return iter(queue.get, None)
+
+    def hang_up(self) -> None:
+        while self._listeners:
+            self._listeners.pop().put(None)
+
+    def _steps_to(self, position: Position) -> int | None:
+        own = self.position
+        (over, steps), (own_over, own_steps) = position.under(self.setup), own.under(self.setup)
+        alike = (position.epoch, position.past, over) == (own.epoch, own.past, own_over)
+        return steps - own_steps if alike else None
+
+    def _next_window(self) -> list[np.ndarray]:
+        window: list[np.ndarray] = []
+        while len(window) < _WINDOW_BATCHES and sum(map(len, window)) < _WINDOW_SAMPLES:
+            if (batch := self._next_batch()) is None:
+                break
+            window.append(batch)
+        return window
+
+    def _next_batch(self) -> np.ndarray | None:
+        if self._sampler.is_batched:
+            self._draw(1 - len(self._loose))
+            return self._loose.popleft() if self._loose else None
+        size = self.setup.batch_size
+        self._draw(size - sum(map(len, self._loose)))
+        numbers = np.concatenate([np.empty(0, np.int64), *self._loose])
+        self._loose = deque([numbers[size:]])
+        return numbers[:size] if len(numbers) >= (size if self._drop_last else 1) else None
+
+    def _draw(self, wanted: int) -> None:
+        if wanted <= 0 or self.has_ended:
+            return
+        sampler, got = self._sampler, 0
+        with sampler.changing_itself():
+            items: Any = itertools.islice(self._items, wanted)
+            for each in items if sampler.is_batched else [list(items)]:  # a list may be used again
+                self._loose.append(numbers := sampler.numbers(each, self._count))
+                self.checksum = zlib.crc32(numbers.astype("<i8").data, self.checksum)
+                got += 1 if sampler.is_batched else len(numbers)
+        self.has_ended = got < wanted
+        self.drawn += got + self.has_ended
+
+
+@dataclass(frozen=True)
+class SampledSchedule(Schedule):
+    """It ends with the epoch, as nothing of the next may be drawn before the loop asks for it."""
+
+    feed: Feed = field(kw_only=True)
+    source: Composition = field(kw_only=True)
+
+    def steps_left(self, position: Position) -> int:
+        return self.feed.steps_left(position)
+
+    def batch_sizes(self, position: Position) -> Iterator[int]:
+        return (len(batch) for _, batches in self.feed.listen() for batch in batches)
+
+    def windows(self, position: Position) -> Iterator[Window]:
+        return (self._window(position, *group) for group in self.feed.listen())
+
+    def hang_up(self) -> None:
+        self.feed.hang_up()
+
+    def _window(self, position: Position, before: int, batches: list[np.ndarray]) -> Window:
+        numbers = np.concatenate(batches)
+        samples = self.source.selection.stored(self.source.places_of(numbers))
+        copies = (before + np.arange(len(numbers))) * MAX_WORLD_SIZE + self.rank
+        return self._seeded(Window.of(position.epoch, samples, copies, scattered=True), position)

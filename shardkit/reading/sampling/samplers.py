@@ -1,0 +1,138 @@
+"""The caller's `sampler` or `batch_sampler`."""
+
+import contextlib
+import copy
+import itertools
+import operator
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import UsageError
+
+_TRIED_ITEMS = 64
+
+
+class CallersSampler:
+    """An *item* is what it yields: a sample's number, or a batch of them."""
+
+    def __init__(self, source: Iterable[Any], is_batched: bool) -> None:
+        self.source, self.is_batched = source, is_batched
+        self.name = "batch_sampler" if is_batched else "sampler"
+        if isinstance(source, str) or not any(
+            hasattr(source, method) for method in ("__iter__", "__getitem__")
+        ):
+            raise UsageError(f"`{self.name}` must be iterable, and {source!r} is not.")
+        self._timed, self._stateful = self._owner_of("set_epoch"), self._owner_of("load_state_dict")
+        self._seen, self._was_set = self._fingerprint(), False
+        self._epoch = self._shown_epoch() or 0
+
+    @property
+    def first_epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def is_spent_by_use(self) -> bool:
+        return isinstance(self.source, Iterator)
+
+    def rank(self, otherwise: int) -> int:
+        """Ranks that are given the same numbers, as under tensor parallelism, crop alike."""
+        rank = getattr(self._owner_of("rank"), "rank", None)
+        return int(rank) if isinstance(rank, Integral) else otherwise
+
+    def numbers(self, items: Iterable[Any], count: int) -> np.ndarray:
+        """Checked, for a dataset of `count` samples."""
+        try:
+            listed = list(items)
+            found = np.fromiter(map(operator.index, listed), object, len(listed))
+        except TypeError as error:
+            wanted = "lists of sample numbers" if self.is_batched else "sample numbers"
+            raise UsageError(f"`{self.name}` must give {wanted}: {error}.") from error
+        if len(found) and not 0 <= min(found) <= max(found) < count:
+            wrong = next(number for number in found if not 0 <= number < count)
+            raise UsageError(
+                f"`{self.name}` gave the number {wrong}, and the dataset's samples run from 0 to "
+                f"{count - 1}."
+            )
+        return found.astype(np.int64)
+
+    def state(self) -> Any:
+        return self._stateful and copy.deepcopy(self._stateful.state_dict())
+
+    def restore(self, state: Any) -> None:
+        if self._stateful is not None and state is not None:
+            with self.changing_itself():
+                self._stateful.load_state_dict(copy.deepcopy(state))
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._timed is not None:
+            self._timed.set_epoch(epoch)
+        self._epoch, self._seen, self._was_set = epoch, self._fingerprint(), False
+
+    def follow(self, epoch: int) -> None:
+        """Go along with the reader, unless the caller numbers the epochs where we cannot see."""
+        if self._shown_epoch() is not None or not (self._was_set or epoch == self._epoch):
+            self.set_epoch(epoch)
+        self._epoch, self._was_set = epoch, False
+
+    def epoch_from_caller(self) -> int | None:
+        """What `reader.sampler.set_epoch` has been given since the last look, if that shows."""
+        before, self._seen = self._seen, self._fingerprint()
+        self._was_set |= self._seen != before
+        return self._shown_epoch() if self._seen != before else None
+
+    @contextlib.contextmanager
+    def changing_itself(self) -> Iterator[None]:
+        """What happens to it meanwhile is not the caller's doing."""
+        untouched = self._seen == self._fingerprint()
+        yield
+        if untouched:
+            self._seen = self._fingerprint()
+
+    def repeats_itself(self, epoch: int, state: Any, count: int) -> bool:
+        """Whether it begins alike twice, from that epoch and state. It is left there."""
+
+        def rewind() -> None:
+            self.follow(epoch)
+            self.restore(state)
+
+        tries = []
+        with _keeping_global_generators():
+            for _ in range(2):
+                rewind()
+                with self.changing_itself():
+                    items = list(itertools.islice(self.source, _TRIED_ITEMS))
+                batches = items if self.is_batched else [items]
+                tries.append([self.numbers(batch, count).tolist() for batch in batches])
+        rewind()
+        return tries[0] == tries[1]
+
+    def _owner_of(self, attribute: str) -> Any:
+        """A BatchSampler leaves such things to the sampler within."""
+        both = self.source, getattr(self.source, "sampler", None)
+        return next((each for each in both if hasattr(each, attribute)), None)
+
+    def _shown_epoch(self) -> int | None:
+        epoch = getattr(self._timed, "epoch", None)
+        return int(epoch) if isinstance(epoch, Integral) and int(epoch) >= 0 else None
+
+    def _fingerprint(self) -> Any:
+        """It changes when `set_epoch` is called with a new number."""
+        if (epoch := self._shown_epoch()) is not None:
+            return epoch
+        values = getattr(self._timed, "__dict__", {}).values()
+        return [value if isinstance(value, int | str) else id(value) for value in values]
+
+
+@contextlib.contextmanager
+def _keeping_global_generators() -> Iterator[None]:
+    """The caller may have restored them, to have the sampler go on as it would have."""
+    python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
+    with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
