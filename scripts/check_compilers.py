@@ -49,10 +49,10 @@ for level in range(native.kernel.set_simd(2) + 1):
         for name in INTERPOLATIONS:
             crop = RandomResizedCrop(67, flip=True, interpolation=name)
             for options in ({}, {"normalize": IMAGENET}, {"dtype": "float16"}):
-                for images, _ in Reader(packed, 8, crop=crop, **options):
+                for images, _ in Reader(packed, 8, seed=0, crop=crop, **options):
                     digest.update(images.tobytes())
         for dtype in ("float32", "float16"):
-            for images, _ in Reader(packed, 8, views=views, dtype=dtype):
+            for images, _ in Reader(packed, 8, seed=0, views=views, dtype=dtype):
                 digest.update(b"".join(view.tobytes() for view in images))
     print(digest.hexdigest()[:12])
 """

@@ -1,5 +1,8 @@
 import os
+import sys
 
+import numpy as np
+import pytest
 from hypothesis import settings
 
 # No client library may look for credentials or data beyond this machine.
@@ -9,3 +12,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded() -> None:
+    """A reader without a seed draws one from these generators."""
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

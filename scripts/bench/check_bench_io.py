@@ -68,7 +68,7 @@ def on_modelled_disk(data: Path, case: Case, seconds: float) -> tuple[Any, list[
 def read_from_memory(data: Path, recipe: str) -> float:
     """The images/s of a plain training loop over the cached dataset."""
     views = STANDARD[recipe](NATIVE)
-    with shardkit.Reader(data, 64, views=views, normalize=shardkit.IMAGENET) as reader:
+    with shardkit.Reader(data, 64, seed=0, views=views, normalize=shardkit.IMAGENET) as reader:
         arrivals = [time.perf_counter() for _ in itertools.islice(reader, 40)][8:]
     return 64 * (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
 

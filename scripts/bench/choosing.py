@@ -48,7 +48,7 @@ def cost(folder: Path, operation: str) -> str:
     chosen = OPERATIONS[operation](dataset, mask, weights)
     note()
     options = {"rank": 3, "world_size": RANKS, "buffer_bytes": 16 << 20, "page_cache": "keep"}
-    with Reader(chosen, BATCH, shuffle=True, crop=CenterCrop(8), **options) as reader:
+    with Reader(chosen, BATCH, shuffle=True, seed=0, crop=CenterCrop(8), **options) as reader:
         next(iter(reader))
         note()
     return "".join(figures)

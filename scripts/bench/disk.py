@@ -30,8 +30,8 @@ BATCH = 256
 
 
 def open_reader(dataset: Path | Dataset, buffer_mib: int, **options: Any) -> Reader:
-    size = buffer_mib << 20
-    return Reader(dataset, BATCH, shuffle=True, crop=CenterCrop(8), buffer_bytes=size, **options)
+    options["buffer_bytes"] = buffer_mib << 20
+    return Reader(dataset, BATCH, shuffle=True, seed=0, crop=CenterCrop(8), **options)
 
 
 def one_epoch(dataset: Path | Dataset, rank: int, ranks: int, buffer_mib: int, cache: str) -> int:

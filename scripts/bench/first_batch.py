@@ -24,8 +24,8 @@ from shardkit import RandomResizedCrop, Reader
 
 def trial(dataset: Path) -> list[float]:
     """The seconds until the first batch, and those of each epoch."""
-    started = time.perf_counter()
-    with Reader(dataset, 256, shuffle=True, crop=RandomResizedCrop(224, flip=True)) as reader:
+    crop, started = RandomResizedCrop(224, flip=True), time.perf_counter()
+    with Reader(dataset, 256, shuffle=True, seed=0, crop=crop) as reader:
         first, second = ([time.perf_counter() for _ in reader] for _ in range(2))
     return [first[0] - started, first[-1] - started, second[-1] - first[-1]]
 

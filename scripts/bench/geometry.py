@@ -99,7 +99,7 @@ def time_loader(
     if name == "shardkit":
         masks = recipe == "segmentation"
         steps = [*(SEGMENTATION if masks else [BUCKETS]), *LAST_STEPS]
-        options = {"shuffle": True, "device": "cpu", "threads": cores, "masks": masks}
+        options = {"shuffle": True, "seed": 0, "device": "cpu", "threads": cores, "masks": masks}
         loader: Any = shardkit.Reader(scratch / recipe, BATCH, augment=steps, **options)
     else:
         files = Files(scratch, recipe, name)

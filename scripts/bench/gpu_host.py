@@ -39,6 +39,7 @@ OPTIONS: dict[str, Any] = {
     "crop": RandomResizedCrop(224, flip=True),
     "normalize": IMAGENET,
     "shuffle": True,
+    "seed": 0,
     "device": "cpu",
 }
 BUSIEST, GIL, WHOLE = "the busiest thread", "under the GIL", "the whole process"

@@ -17,7 +17,7 @@ from shardkit import CenterCrop, RandomResizedCrop, Reader
 from shardkit.reading.decode.cpu import BATCHES_HELD
 
 BATCH, SIDE = 256, 224
-TRAIN = {"shuffle": True, "crop": RandomResizedCrop(SIDE, flip=True)}
+TRAIN = {"shuffle": True, "seed": 0, "crop": RandomResizedCrop(SIDE, flip=True)}
 BATCHES_MB = BATCHES_HELD * BATCH * SIDE * SIDE * 3 / 1e6
 
 

@@ -64,14 +64,15 @@ def main() -> None:
     argument_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         photos, crop = write_dataset(Path(scratch, "photos"), 3), RandomResizedCrop(224, flip=True)
-        with Reader(photos, BATCH, shuffle=True, crop=crop, threads=1, device="cpu") as reader:
+        options = {"shuffle": True, "seed": 0, "threads": 1}
+        with Reader(photos, BATCH, crop=crop, device="cpu", **options) as reader:
             rate(reader, 1)
             print(f"GIL held: at most {gil_microseconds(reader):.1f} µs a sample", flush=True)
             shares = [beside_python(reader) / rate(reader) for _ in range(ROUNDS)]
             print(f"Beside a pure-Python thread: {statistics.median(shares):.0%} of the rate alone")
 
         tiny = Dataset(write_dataset(Path(scratch, "tiny"), 6, side=32, format="png"))
-        with Reader(tiny, BATCH, shuffle=True, threads=1) as reader:
+        with Reader(tiny, BATCH, **options) as reader:
             ours = rate(reader)
         pillow = pillow_rate([tiny[i].fields["png"] for i in range(5000)])
         print(f"32 px PNG: {ours:,.0f} img/s a thread, {ours / pillow:.1f} times Pillow's decoding")

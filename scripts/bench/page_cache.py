@@ -38,7 +38,7 @@ def trial(dataset: Path, other: Path, choice: str) -> str:
         while file.read(1 << 20):
             pass
     options = {"crop": CenterCrop(224), "buffer_bytes": 128 << 20, "page_cache": choice}
-    with Reader(dataset, 256, shuffle=True, **options) as reader:
+    with Reader(dataset, 256, shuffle=True, seed=0, **options) as reader:
         times = [time.perf_counter() for _ in reader]
         chosen = reader.stats()["page_cache"]
     rates = [256 * (len(part) - 1) / np.ptp(part) for part in np.array_split(times, 4)]

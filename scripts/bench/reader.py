@@ -45,6 +45,7 @@ def ours(
         dataset,
         BATCH,
         shuffle=not validate,
+        seed=0,
         crop=CenterCrop(SIDE, resize=256) if validate else RandomResizedCrop(SIDE, flip=True),
         normalize=IMAGENET if normalize else None,
         device="cpu",

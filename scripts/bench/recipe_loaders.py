@@ -57,7 +57,7 @@ def each_view(views: list[Any], call: Callable[[Any, Any], Any]) -> Callable[[An
 
 
 def shardkit(recipe: str, folder: Path, cores: int, **changes: Any) -> Iterator[int]:
-    options: dict[str, Any] = {"shuffle": True, "device": "cpu", "threads": cores}
+    options: dict[str, Any] = {"shuffle": True, "seed": 0, "device": "cpu", "threads": cores}
     if recipe in IDLE:
         options["crop"] = None if recipe in SMALL else RandomResizedCrop(224, flip=True)
         options["transform"] = lambda image: image

@@ -50,7 +50,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as root, Front(files(Path(root))) as server:
         folder = synthetic.write_dataset(Path(root, "bucket/set"), args.shards, 6000)
-        local = {"shuffle": not args.ordered, "buffer_bytes": args.buffer_mib << 20}
+        local = {"shuffle": not args.ordered, "seed": 0, "buffer_bytes": args.buffer_mib << 20}
         url, remote = f"{server.url}/bucket/set", dict(local)
         if args.scheme == "s3":
             url = "s3://bucket/set"

@@ -58,7 +58,7 @@ def write_list(folder: Path, path: Path) -> None:
 
 def read_rank(dataset: Path, rank: int) -> tuple[float, list[tuple[int, int]]]:
     """Peak private memory, and each epoch's count and sum of squares of the sample numbers."""
-    options = {"rank": rank, "world_size": RANKS, "buffer_bytes": BUFFER_BYTES}
+    options = {"rank": rank, "world_size": RANKS, "seed": 0, "buffer_bytes": BUFFER_BYTES}
     peak, epochs = 0.0, []
     with Reader(dataset, 256, shuffle=True, crop=RandomResizedCrop(32), **options) as reader:
         for _ in range(EPOCHS):

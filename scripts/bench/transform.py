@@ -33,7 +33,7 @@ def loaders(folder: Path, workers: int, batch: int) -> dict[str, Callable[[], An
     pipeline = timm.data.create_transform(
         224, is_training=True, auto_augment=POLICY, interpolation="bicubic"
     )
-    ours = {"shuffle": True, "device": "cpu", "threads": workers}
+    ours = {"shuffle": True, "seed": 0, "device": "cpu", "threads": workers}
     return {
         "DataLoader": lambda: torch.utils.data.DataLoader(
             ImageFolder(files, pipeline), batch, shuffle=True, num_workers=workers

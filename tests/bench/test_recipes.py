@@ -81,7 +81,9 @@ def work_of(text, for_folders=False):
 def test_a_standard_recipe_is_the_same_with_and_without_torchvision(name, tmp_path):
     dataset = write_dataset(tmp_path / "packed", [3])
     works = work_of(name), work_of(name.upper().replace("_", "-"), for_folders=True)
-    ours, theirs = (next(iter(Reader(dataset, 3, **work.arguments))).images for work in works)
+    ours, theirs = (
+        next(iter(Reader(dataset, 3, seed=0, **work.arguments))).images for work in works
+    )
     assert all(np.array_equal(*pair) for pair in zip(ours, theirs, strict=True))
     on_pil = works[1].on_pil(Image.fromarray(picture(64, 48, 0)))
     shapes = [view.shape for view in ([on_pil] if torch.is_tensor(on_pil) else on_pil)]

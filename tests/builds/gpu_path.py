@@ -21,7 +21,7 @@ with tempfile.TemporaryDirectory() as scratch:
     pictures = [Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 9 + i) for i in range(8)]
     pack([{"image": each.convert("RGB")} for each in pictures], packed, format="jpeg", workers=0)
     recipe = [RandomResizedCrop(32, flip=True), augment.TrivialAugmentWide()]
-    options = {"augment": recipe, "normalize": IMAGENET, "device": "cpu"}
+    options = {"augment": recipe, "normalize": IMAGENET, "device": "cpu", "seed": 0}
     with Reader(packed, 8, decoder="gpu", **options) as gpu, Reader(packed, 8, **options) as cpu:
         assert torch.equal(next(iter(gpu)).images, next(iter(cpu)).images)
         assert gpu.stats()["gpu_images"] >= 8

@@ -36,7 +36,9 @@ with tempfile.TemporaryDirectory() as scratch:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         batches = [
-            b for _ in range(2) for b in shardkit.Reader(dataset, 24, shuffle=True, crop=crop)
+            b
+            for _ in range(2)
+            for b in shardkit.Reader(dataset, 24, shuffle=True, seed=0, crop=crop)
         ]
     assert ["For full speed" in str(warning.message) for warning in caught] == [True] * (
         not args.kernel

@@ -310,7 +310,7 @@ def test_every_stretch_of_a_shuffled_epoch_has_its_share_of_new_samples(tmp_path
     for week, count in enumerate([360, 40]):
         samples = [{"image": jpeg(0), "key": f"{week}/{i}"} for i in range(count)]
         append(samples, tmp_path)
-    with Reader(tmp_path, 50, shuffle=True, buffer_bytes=100_000) as reader:
+    with Reader(tmp_path, 50, shuffle=True, seed=0, buffer_bytes=100_000) as reader:
         epoch = np.stack([batch.indices for batch in reader])
     assert sorted(epoch.ravel()) == list(range(400))
     assert all(3 <= count <= 7 for count in (epoch >= 360).sum(axis=1))

@@ -179,7 +179,7 @@ def test_random_sizes_are_drawn_as_torchvision_draws_them(data, resize):
     crop = v2.RandomCrop(64, pad_if_needed=True, fill=FILL)
     pipeline = v2.Compose([resize, crop, v2.ToDtype(dtype, scale=True)])
     one = Dataset(data).select([3]).weighted(600)
-    with Reader(one, 600, augment=pipeline, masks=True) as reader:
+    with Reader(one, 600, seed=0, augment=pipeline, masks=True) as reader:
         (batch,) = reader
     torch.manual_seed(0)
     given = {name: as_tv_tensors(3)[name] for name in ("image", "mask")}
@@ -283,7 +283,10 @@ def test_the_gpu_decoder_gives_the_same(tmp_path, monkeypatch, crop):
     monkeypatch.setenv("SHARDKIT_EMULATE_GPU", "1")
     data = write_scenes(tmp_path / "data", 12, format="jpeg")
     options = {"crop": crop, "augment": [augment.RandomRotation(30)], "device": "cpu", **BOTH}
-    with Reader(data, 5, **options) as cpu, Reader(data, 5, decoder="gpu", **options) as gpu:
+    with (
+        Reader(data, 5, seed=0, **options) as cpu,
+        Reader(data, 5, seed=0, decoder="gpu", **options) as gpu,
+    ):
         for ours, theirs in zip(gpu, cpu, strict=True):
             for name in ("images", "masks", "boxes", "box_labels", "crop_boxes"):
                 torch.testing.assert_close(

@@ -51,8 +51,8 @@ def same(a, b):
 @pytest.mark.parametrize("crop", [CROP, None])
 def test_steps_act_on_the_crop_that_the_reader_gives_without_them(tmp_path, extension, crop):
     path = write_dataset(tmp_path, [12], extension=extension)
-    plain = by_sample(Reader(path, 5, crop=crop))
-    inverted = by_sample(Reader(path, 5, crop=crop, augment=INVERT))
+    plain = by_sample(Reader(path, 5, seed=0, crop=crop))
+    inverted = by_sample(Reader(path, 5, seed=0, crop=crop, augment=INVERT))
     assert np.all(same(inverted, [[255 - picture] for (picture,) in plain]))
 
 
@@ -66,16 +66,16 @@ def test_a_view_is_what_its_pipeline_gives_alone(tmp_path, extension):
         [Resize((5, 7)), v2.ToDtype(torch.float16, scale=True)],
     ]
     for views in (pipelines, [pipelines[0], pipelines[1]]):  # the second decodes less
-        alone = [by_sample(Reader(path, 5, augment=each)) for each in views]
+        alone = [by_sample(Reader(path, 5, seed=0, augment=each)) for each in views]
         expected = [[picture for (picture,) in each] for each in zip(*alone, strict=True)]
-        found = by_sample(Reader(path, 5, views=views))
+        found = by_sample(Reader(path, 5, seed=0, views=views))
         assert np.all(same(found, expected))
         assert [each.dtype for each in found[0]] == [each.dtype for each in expected[0]]
 
 
 def test_draws_depend_on_the_seed_epoch_sample_and_view_alone(uneven):
-    def epoch(number=0, batch_size=16, **options):
-        reader = Reader(uneven, batch_size, views=recipes.dino(v2), **options)
+    def epoch(number=0, batch_size=16, seed=0, **options):
+        reader = Reader(uneven, batch_size, seed=seed, views=recipes.dino(v2), **options)
         reader.set_epoch(number)
         return by_sample(reader)
 
@@ -109,11 +109,11 @@ def test_resuming_gives_identical_batches(uneven):
 
 def test_pillow_gives_the_kernels_pictures(uneven, monkeypatch):
     views = [recipes.trivial_augment(v2), recipes.contrastive(v2), recipes.cifar(v2, mode="edge")]
-    by_kernel = by_sample(Reader(uneven, 16, views=views))
+    by_kernel = by_sample(Reader(uneven, 16, seed=0, views=views))
     monkeypatch.setattr(native, "kernel", None)
     with warnings.catch_warnings(action="ignore", category=ShardkitWarning):
         monkeypatch.setattr(native, "warn_if_slow", lambda: None)
-        by_pillow = by_sample(Reader(uneven, 16, views=views))
+        by_pillow = by_sample(Reader(uneven, 16, seed=0, views=views))
     for view in range(len(views)):
         gaps = [np.abs(a[view] - b[view]).mean() for a, b in zip(by_kernel, by_pillow, strict=True)]
         assert np.mean(gaps) * 255 * max(IMAGENET[1]) < 0.5
@@ -138,7 +138,7 @@ def test_an_empty_batch_has_its_views(tmp_path, transform):
 
 @pytest.mark.parametrize("given", [{"augment": INVERT}, {"views": [INVERT, INVERT]}])
 def test_a_transform_follows_the_steps_and_precedes_normalize(uneven, given):
-    options = {"crop": CROP, "normalize": IMAGENET}
+    options = {"crop": CROP, "normalize": IMAGENET, "seed": 0}
     plain = by_sample(Reader(uneven, 16, views=[[]] * len(given.get("views", "1")), **options))
     twice = by_sample(Reader(uneven, 16, transform=ImageOps.invert, threads=1, **given, **options))
     assert np.all(same(twice, plain))

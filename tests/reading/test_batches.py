@@ -14,7 +14,7 @@ from torchvision import transforms
 from shardkit import IMAGENET, CenterCrop, Dataset, RandomResizedCrop, Reader, UsageError
 from shardkit.imaging import native
 
-TRAIN = {"shuffle": True, "crop": RandomResizedCrop(16, flip=True)}
+TRAIN = {"shuffle": True, "seed": 0, "crop": RandomResizedCrop(16, flip=True)}
 
 
 def by_index(reader):
@@ -78,7 +78,7 @@ def test_crops_depend_on_seed_epoch_and_sample_alone(uneven, copy):
     )
     later = Reader(uneven, 8, **TRAIN)
     later.set_epoch(1)
-    for other in (by_index(later), by_index(Reader(uneven, 8, seed=1, **TRAIN))):
+    for other in (by_index(later), by_index(Reader(uneven, 8, **TRAIN | {"seed": 1}))):
         assert sum(np.array_equal(other[i], expected[i]) for i in expected) < 4  # by chance
 
 

@@ -93,7 +93,7 @@ def shard(copy):
 
 
 def epoch(folder, **options):
-    with Reader(folder, 4, shuffle=True, crop=RandomResizedCrop(8), **options) as reader:
+    with Reader(folder, 4, shuffle=True, seed=0, crop=RandomResizedCrop(8), **options) as reader:
         return [(batch.indices.tolist(), batch.images.tobytes()) for batch in reader]
 
 

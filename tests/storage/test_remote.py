@@ -69,7 +69,7 @@ def served(request, web, bucket):
 def epoch(location, **options):
     crop = RandomResizedCrop(16, flip=True)
     options = {"buffer_bytes": 300_000, "shuffle": True, "fields": "txt", **options}
-    with Reader(location, 16, crop=crop, **options) as reader:
+    with Reader(location, 16, seed=0, crop=crop, **options) as reader:
         return [(b.indices.tolist(), b.images.tobytes(), list(b.labels), b.fields) for b in reader]
 
 

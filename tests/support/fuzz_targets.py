@@ -120,7 +120,8 @@ class Targets:
         dataset = Dataset(choices.pick(self._seeds))
         order = {"shuffle": choices.flag(), "drop_last": choices.flag(), "threads": 1}
         with Reader(dataset, choices.pick([1, 2, 5]), crop=_CROPS[0], **order) as reader:
-            state = {**reader.state_dict(), "history": [[2, 1, 60_000, 1], [1, 2, 1 << 29, 1]]}
+            history = [[2, 1, 60_000, 1], [1, 2, 1 << 29, 1]]
+            state = {**reader.state_dict(), "seed": 0, "history": history}
             for _ in choices.times():
                 choices.change_json(choices.pick([state, state.get("history")]))
             try:
@@ -207,7 +208,7 @@ def _read_crops(dataset, choices):
 def _read_epoch(dataset, choices, batch_size, **options):
     options.update(shuffle=choices.flag(), fields=choices.pick([(), ["cls"]]), threads=1)
     try:
-        reader = Reader(dataset, batch_size, **options)
+        reader = Reader(dataset, batch_size, seed=0, **options)
     except UsageError as error:  # a sound dataset could get these too, but not for such a buffer
         assert "`fields`" in str(error) or "too small" in str(error)
         assert f"{1 << 29:,} is too small" not in str(error)

@@ -56,7 +56,7 @@ class Bench(contextlib.ExitStack):
         }
 
     def reader(self, dataset: Path, batch: int, **options: Any) -> shardkit.Reader:
-        options = {"device": f"cuda:{self.index}", "shuffle": True} | options
+        options = {"device": f"cuda:{self.index}", "shuffle": True, "seed": 0} | options
         return shardkit.Reader(dataset, batch, **options)
 
     @functools.cached_property

@@ -219,6 +219,7 @@ def decode_in_memory(
     with Reader(
         dataset,
         min(batch_size, index.samples // parts),
+        seed=0,
         drop_last=not isinstance(arguments.get("crop"), Buckets),  # none might fill a batch
         threads=usable_cores(),
         rank=0,
@@ -267,6 +268,7 @@ def read_epochs(
         dataset,
         BATCH_SIZE,
         shuffle=True,
+        seed=0,
         threads=max(usable_cores() // tally.ranks, 1),
         rank=tally.rank,
         world_size=tally.ranks,

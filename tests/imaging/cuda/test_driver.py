@@ -16,7 +16,7 @@ from support.simulated_gpu import simulate
 from shardkit import RandomResizedCrop, Reader, ShardkitError, augment
 
 libcuda = ctypes.CDLL(sys.argv[2])
-options = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True}
+options = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "seed": 0}
 options["augment"] = augment.RandAugment()
 expected = list(Reader(sys.argv[1], 8, device="cpu", **options))
 with simulate(count=2, real_launches=True) as cuda:

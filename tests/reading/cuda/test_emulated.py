@@ -28,7 +28,7 @@ FILES = {
 
 
 def share_on_gpu(data, **options):
-    options |= {"device": "cpu", "shuffle": True}
+    options |= {"device": "cpu", "shuffle": True, "seed": 0}
     with Reader(data, 3, **options) as cpu, Reader(data, 3, decoder="gpu", **options) as gpu:
         for ours, theirs in zip(gpu, cpu, strict=True):
             assert torch.equal(ours.labels, theirs.labels)

@@ -49,9 +49,10 @@ def leaves(nest):
 
 def compare(cuda, data, batch_size=8, epochs=1, decoder="gpu", **options):
     """Returns the CUDA reader's stats. Batches are first looked at when all have been delivered."""
-    with Reader(data, batch_size, device="cpu", threads=2, **options) as reader:
+    options |= {"seed": 0, "threads": 2}
+    with Reader(data, batch_size, device="cpu", **options) as reader:
         expected = [batch for _ in range(epochs) for batch in reader]
-    with Reader(data, batch_size, device="cuda", decoder=decoder, threads=2, **options) as reader:
+    with Reader(data, batch_size, device="cuda", decoder=decoder, **options) as reader:
         found = [batch for _ in range(epochs) for batch in reader]
         stats = reader.stats()
     cuda.synchronize()
@@ -204,9 +205,9 @@ def test_the_loop_can_go_on_after_running_out_of_memory(cuda, data, monkeypatch)
     def refuse(*arguments):
         raise torch.cuda.OutOfMemoryError
 
-    with Reader(data, 8, device="cpu", **TRAIN) as reader:
+    with Reader(data, 8, seed=0, device="cpu", **TRAIN) as reader:
         expected = list(reader)
-    with Reader(data, 8, device="cuda", **TRAIN) as reader:
+    with Reader(data, 8, seed=0, device="cuda", **TRAIN) as reader:
         found = [next(batches := iter(reader))]
         with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
             patch.setattr(SimulatedGpu, "allocate", refuse)
@@ -406,7 +407,8 @@ def test_without_a_device_the_error_is_clear(data, monkeypatch):
 
 def test_masks_and_boxes_arrive_in_fixed_memory(cuda, tmp_path):
     data = write_scenes(tmp_path / "data", format="jpeg")
-    options = {"crop": Buckets([(32, 32), (24, 40)]), "masks": True, "boxes": True, "threads": 2}
+    crop = Buckets([(32, 32), (24, 40)])
+    options = {"crop": crop, "masks": True, "boxes": True, "seed": 0, "threads": 2}
     with Reader(data, 5, device="cpu", **options) as reader:
         expected = list(reader)
     with Reader(data, 5, device="cuda", **options) as reader:

@@ -15,7 +15,7 @@ import shardkit
 from shardkit import RandomResizedCrop, Reader, ShardkitError
 from shardkit.reading.decode.cuda import direct
 
-OPTIONS = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "threads": 1}
+OPTIONS = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "seed": 0, "threads": 1}
 
 # One wait often does another's work by the way, so each is shown in a scene where none can.
 SCENES = {
