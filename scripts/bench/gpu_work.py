@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--deit", action="store_true", help="DeiT's recipe, and not the crop alone")
     args = parser.parse_args()
     dataset = Dataset(args.dataset)
-    chosen = np.random.default_rng(0).permutation(len(dataset))[: args.batch]
+    chosen = np.sort(np.random.default_rng(0).permutation(len(dataset))[: args.batch])
     counts = count_work(dataset.select(chosen), **(deit() if args.deit else CROP))
 
     print(", ".join(f"{what}: {counts[what]}" for what in OF_A_BATCH))

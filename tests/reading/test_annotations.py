@@ -104,8 +104,8 @@ def test_steps_move_them_as_torchvision_does(data, name):
 
 
 def test_a_random_crop_is_the_one_that_the_batch_reports(data):
-    flips = set()
-    with Reader(data, 5, crop=RandomResizedCrop((48, 64), flip=True), **BOTH) as reader:
+    flips, crop = set(), RandomResizedCrop((48, 64), flip=True)
+    with Reader(data, 5, seed=0, crop=crop, **BOTH) as reader:
         for number, batch, row in samples(reader):
             expected, box = as_tv_tensors(number), batch.crop_boxes[row].astype(int).tolist()
             for name in ("mask", "boxes"):
@@ -137,7 +137,7 @@ CROPS = [
 def test_a_mask_shows_exactly_what_its_picture_does(data, crop, fill):
     warps = [augment.RandomRotation(40), augment.RandomAffine(0, (0.2, 0.2), (0.7, 1.3), 10)]
     steps = [augment.RandomApply([each]) for each in warps] + [augment.RandomVerticalFlip()]
-    with Reader(data, 5, crop=crop, augment=steps, masks=True, mask_fill=fill) as reader:
+    with Reader(data, 5, seed=0, crop=crop, augment=steps, masks=True, mask_fill=fill) as reader:
         for batch in reader:
             assert batch.masks.dtype == np.int64
             outside = batch.masks == fill
@@ -147,7 +147,7 @@ def test_a_mask_shows_exactly_what_its_picture_does(data, crop, fill):
 
 @pytest.mark.parametrize("crop", CROPS[:3] + CROPS[5:], ids=repr)
 def test_boxes_hold_their_objects_and_are_dropped_with_them(data, crop):
-    with Reader(data, 5, crop=crop, **BOTH) as reader:
+    with Reader(data, 5, seed=0, crop=crop, **BOTH) as reader:
         for _, batch, row in samples(reader):
             boxes = dict(zip(batch.box_labels[row].tolist(), batch.boxes[row], strict=True))
             for label in (1, 2, 3):
@@ -163,7 +163,7 @@ def test_a_policy_moves_them_by_its_geometric_operations_alone(data):
     policy = v2.TrivialAugmentWide()
     with Reader(data, 24, crop=CenterCrop(60), masks=True) as plain:
         (before,) = plain
-    with Reader(data, 24, crop=CenterCrop(60), augment=policy, masks=True) as reader:
+    with Reader(data, 24, seed=0, crop=CenterCrop(60), augment=policy, masks=True) as reader:
         (after,) = reader
     moved = (before.masks != after.masks).any(axis=(1, 2))
     assert 0 < moved.sum() < 20
@@ -201,7 +201,7 @@ def test_random_sizes_are_drawn_as_torchvision_draws_them(data, resize):
 def test_settings_by_type_in_the_forms_that_torchvision_takes(data, fill, colour):
     steps = [v2.ToImage(), v2.RandomCrop(150, pad_if_needed=True, fill=fill)]
     types = [v2.ToDtype(torch.float32, scale=True), v2.ToDtype({"others": None})]
-    with Reader(data, 24, augment=steps + types, masks=True) as reader:
+    with Reader(data, 24, seed=0, augment=steps + types, masks=True) as reader:
         (batch,) = reader
     padding = batch.images.transpose(0, 2, 3, 1)[batch.masks == 255]
     assert len(padding) and np.allclose(255 * padding, colour, atol=1e-3)
@@ -219,7 +219,7 @@ def test_a_letterbox_keeps_the_whole_picture_and_its_shape(data):
 
 def test_sizes_and_crops_are_in_the_original_pixels(halved):
     """So that a prediction can be put back on the source picture."""
-    with Reader(halved, 5, crop=Letterbox(96, flip=True), boxes=True) as reader:
+    with Reader(halved, 5, seed=0, crop=Letterbox(96, flip=True), boxes=True) as reader:
         for number, batch, row in samples(reader):
             assert tuple(batch.original_sizes[row]) == shape_of(number)
             boxes, (top, left, height, width) = batch.boxes[row], batch.crop_boxes[row]
@@ -240,7 +240,7 @@ def test_a_dataset_without_a_record_gives_its_stored_sizes(uneven):
 
 def test_a_flip_after_a_warp_is_reported(data):
     steps = [augment.RandomRotation((0, 0)), augment.RandomHorizontalFlip()]
-    with Reader(data, 24, augment=steps, masks=True) as reader:
+    with Reader(data, 24, seed=0, augment=steps, masks=True) as reader:
         (batch,) = reader
     for number, (mask, flipped) in enumerate(zip(batch.masks, batch.flipped, strict=True)):
         assert np.array_equal(mask[:, :: -1 if flipped else 1], as_tv_tensors(number)["mask"])

@@ -18,7 +18,7 @@ SHARD = "shard-000002.tar"  # samples 41 to 77
 
 def read_all(folder):
     with Reader(
-        folder, 8, shuffle=True, crop=CenterCrop(8), fields=["cls"], buffer_bytes=99_000
+        folder, 8, shuffle=True, seed=0, crop=CenterCrop(8), fields=["cls"], buffer_bytes=99_000
     ) as reader:
         return list(reader)
 

@@ -41,7 +41,7 @@ def test_only_a_dataset_that_fits_stays_cached(copy, monkeypatch, choice, room, 
     shard = copy / "shard-000000.tar"
     evict(shard)
     monkeypatch.setattr(ranks, "memory_for_cache", lambda: room)
-    with Reader(copy, 8, shuffle=True, page_cache=choice, buffer_bytes=99_000) as reader:
+    with Reader(copy, 8, shuffle=True, seed=0, page_cache=choice, buffer_bytes=99_000) as reader:
         list(reader)
         assert reader.stats()["page_cache"] == ("keep" if kept else "drop")
     assert cached_share(shard) == pytest.approx(float(kept), abs=0.05)

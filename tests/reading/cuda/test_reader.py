@@ -31,7 +31,7 @@ from shardkit.imaging import native
 from shardkit.imaging.cuda import runtime
 from shardkit.reading.decode.cuda import direct, slots, upload
 
-TRAIN = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True}
+TRAIN = {"crop": RandomResizedCrop(16, flip=True), "shuffle": True, "seed": 0}
 
 
 @pytest.fixture(scope="module")
@@ -205,9 +205,9 @@ def test_the_loop_can_go_on_after_running_out_of_memory(cuda, data, monkeypatch)
     def refuse(*arguments):
         raise torch.cuda.OutOfMemoryError
 
-    with Reader(data, 8, seed=0, device="cpu", **TRAIN) as reader:
+    with Reader(data, 8, device="cpu", **TRAIN) as reader:
         expected = list(reader)
-    with Reader(data, 8, seed=0, device="cuda", **TRAIN) as reader:
+    with Reader(data, 8, device="cuda", **TRAIN) as reader:
         found = [next(batches := iter(reader))]
         with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
             patch.setattr(SimulatedGpu, "allocate", refuse)
