@@ -16,7 +16,8 @@ from harness import argument_parser, in_new_process, megabytes
 
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
-from shardkit.plan.schedule import Order, Position, Schedule  # every version has them here
+from shardkit.plan.position import Position
+from shardkit.plan.schedule import Order, Schedule
 
 BUFFER_BYTES, MARK_BYTES = 512 << 20, 4 << 20
 STOPS = [(256, 47), (128, 94), (192, 63)]  # batch size and steps: a window and a half
