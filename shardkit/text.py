@@ -1,12 +1,22 @@
 """Numbers, names and tables as people write and read them."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")  # or a whole number with three decimals
+# Not `007` or a telephone number's `+49`, which would lose something.
+_QUANTITY = re.compile(
+    r"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?|[+-]?(0|[1-9][0-9]*)?\.[0-9]+|[+-]?inf"
+)
+_PLAIN_SIGNS = {0x2212: "-"} | {0xFEE0 + code: code for code in range(0x21, 0x7F)}  # full-width
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
+EXACT_IN_FLOATS = 2**53
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?"}  # among numbers
+MISSING |= {"#div/0!", "#value!", "#num!", "#ref!"}
 
 
 def fold(text: str) -> str:
@@ -25,6 +35,36 @@ def as_integer(cell: str) -> int | None:
         return None
     number = Decimal(cell.replace(",", "."))
     return int(number) if number == int(number) else None
+
+
+def are_numbers(cells: Iterable[str], decimal_commas: bool = False) -> bool:
+    """Whether a column has numbers, which `as_number` keeps, and else only gaps."""
+    found, grouped = False, set[tuple[str, bool]]()
+    for cell in map(_in_ascii, cells):
+        if cell in MISSING:
+            continue
+        if decimal_commas:
+            grouped |= {(mark, bool(_GROUPED.fullmatch(cell))) for mark in ".," if mark in cell}
+            cell = cell.replace(",", ".")
+        if not _QUANTITY.fullmatch(cell):
+            return False
+        limit = math.inf if "e" in cell else EXACT_IN_FLOATS
+        if "inf" not in cell and abs(float(cell)) >= limit:
+            return False
+        found = True
+    # There, 1,234 and 1.234 may be over a thousand, unless the likes of 0,5 stand by them.
+    return found and all((mark, False) in grouped for mark, _ in grouped)
+
+
+def as_number(cell: str) -> int | float | None:
+    """A cell of a column that `are_numbers` accepts. None for a gap."""
+    if (cell := _in_ascii(cell)) in MISSING:
+        return None
+    return int(cell) if cell.lstrip("-").isdigit() else float(cell.replace(",", "."))
+
+
+def _in_ascii(cell: str) -> str:
+    return cell.lower() if cell.isascii() else cell.translate(_PLAIN_SIGNS).lower()
 
 
 def byte_size(size: float) -> str:
