@@ -82,6 +82,7 @@ class _Worker:
         self._pid = os.fork()
         if not self._pid:
             try:
+                os.setpgid(0, 0)  # here too, or it might start a process before the call below
                 _work(parts, open_bench, sending)
             finally:
                 os._exit(0)
