@@ -17,6 +17,13 @@ _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 EXACT_IN_FLOATS = 2**53
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?"}  # among numbers
 MISSING |= {"#div/0!", "#value!", "#num!", "#ref!"}
+_LOGIN = re.compile(r"(://|\bhttps?:/)[^/\s]+@")  # a Path makes one slash of two
+_QUERY = re.compile(r"(\bhttps?:/[^\s?]{0,2048})\?[^\s'\"]*[^\s'\".,:;)]")
+
+
+def hide_url_secrets(text: str) -> str:
+    """Without the logins and queries of the URLs in it."""
+    return _QUERY.sub(r"\1?...", _LOGIN.sub(r"\1", text))
 
 
 def fold(text: str) -> str:

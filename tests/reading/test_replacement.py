@@ -14,6 +14,7 @@ from support.servers import Front, files, s3_server
 from shardkit import DataError, Dataset, Reader, pack
 from shardkit.format import index as index_module
 from shardkit.format.manifest import read_manifest
+from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore, cache
 
 COUNT = 60
@@ -79,7 +80,10 @@ def test_a_dataset_and_its_pickle_refuse_the_new_and_take_the_old_again(twins, p
     pickled = pickle.dumps(dataset)
     put(twins[1])
     for each in dataset, pickle.loads(pickled):
-        for read in lambda d: d[30], lambda d: d.targets, list:
+        reads = [lambda d: d[30], list, lambda d: d.targets]
+        if index_of(each).store.keeps_copies:  # it has had the whole index since the opening
+            assert reads.pop()(each) == [sample.label for sample in truth]
+        for read in reads:
             with pytest.raises(DataError, match="replaced since it was opened"):
                 read(each)
     assert list(open_dataset()) == list(Dataset(twins[1]))
@@ -132,3 +136,12 @@ def test_files_count_one_by_one_so_a_new_manifest_stops_nothing(twins, tmp_path)
     (folder / "manifest.json").write_bytes(dataclasses.replace(manifest, skipped=1).encode())
     (folder / "index.bin").touch()
     assert list(dataset) == list(Dataset(twins[0]))
+
+
+def test_the_old_manifest_with_the_new_index_does_not_open(twins, place, tmp_path):
+    open_dataset, put = place
+    mixed = shutil.copytree(twins[1], tmp_path / "mixed")
+    shutil.copy(twins[0] / "manifest.json", mixed)
+    put(mixed)
+    with pytest.raises(DataError, match="not the index that the manifest describes"):
+        open_dataset()

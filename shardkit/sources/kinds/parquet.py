@@ -15,6 +15,7 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
+from shardkit.sources.annotations.members import without_masks
 from shardkit.sources.arrow_files import TableFile, open_table
 from shardkit.sources.base import (
     PART_BYTES,
@@ -94,6 +95,8 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
     for name, source in by_file.items():
         for split, each in (_by_column(source, options) or {name: source}).items():
             taken = split != name and (split in by_file or split in splits)
+            if options.masks and not each.masks_from:
+                each = without_masks(each, options.masks)
             splits[f"{name}-{split}" if taken else split] = each
     labelled = f"labels from column {label!r}" if label else "no labels"
     ordered = {split: splits[split] for split in names.split_order(splits)}
