@@ -92,6 +92,7 @@ def _settings(planner: Planner) -> Terms:
     return {
         "the dataset": source.identity[:12],
         "the dataset's selection": digests.get("selection"),
+        "the dataset's order": source.selection.order_digest,
         "the dataset's weights": digests.get("weights"),
         "`world_size`": planner.ranks.find()[1],
         "`batch_size`": planner.batch_size,

@@ -22,7 +22,7 @@ class Ranks:
         self.rank = None if rank is None else whole_number("rank", rank, 0)
         self.world_size = None if world_size is None else whole_number("world_size", world_size)
         self._members = None if group is None else members_of(group)
-        self._has_company = group is not None and _processes() > 1  # a copy may not see them
+        self._must_agree = group is not None and _processes() > 1
         if self._members is not None:
             found = self.find()
             if self.rank not in (None, found[0]) or self.world_size not in (None, found[1]):
@@ -44,11 +44,14 @@ class Ranks:
         return self._members.index(dist.get_rank()), len(self._members)
 
     def must_agree(self) -> bool:
-        """Whether other processes need this one's seed: to divide the data, or to read the same."""
-        if self.find()[1] > 1:
-            return True
-        is_placed = self.rank is not None
-        return self._has_company or (_processes() > 1 and (is_placed or bool(peer_groups())))
+        """Whether other processes need this one's seed: to divide the data, or to read the same.
+
+        It stays true, as a state may be saved after the process group has ended.
+        """
+        if not self._must_agree:
+            has_peers = _processes() > 1 and (self.rank is not None or bool(peer_groups()))
+            self._must_agree = has_peers or self.find()[1] > 1
+        return self._must_agree
 
     def circles(self) -> dict[Members, bool]:
         """The sets of processes that must read in step, and whether each needs the same batches."""

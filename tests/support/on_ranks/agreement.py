@@ -52,6 +52,7 @@ def settings(rank):
         ("`buffer_bytes`", {"buffer_bytes": (1 + odd) << 20}),
         ("the dataset:", {"dataset": dataset + dataset if odd else dataset}),
         ("the dataset's selection", {"dataset": dataset.select(range(odd, 100 + odd))}),
+        ("the dataset's order", {"dataset": dataset.select([1 + odd, 2 - odd, 0, *range(3, 99)])}),
         ("the dataset's weights", {"dataset": dataset.weighted([1 + odd] + [1] * 102)}),
     ]:
         all_stop(cause, reader(**options))

@@ -1,5 +1,6 @@
 """`group`, and the ways in which a model may be split."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -145,26 +146,35 @@ def as_under_torchrun(patch, rank):
     os.environ |= {"OMP_NUM_THREADS": "1"}
 
 
-def accelerates_config(rank):
-    for name in ("tp", "cp"):
-        config = accelerate.ParallelismConfig(dp_shard_size=2, **{f"{name}_size": 2})
-        mesh = config.build_device_mesh("cpu")
-        refuses(cropped(), "of size 2")
-        divides(cropped(group=mesh["dp_shard"]), (0, 0, 1, 1))
-
-
-def accelerates_sequence_parallelism(rank):
-    config = accelerate.ParallelismConfig(dp_replicate_size=2, sp_size=2)
+@contextlib.contextmanager
+def accelerator(rank, **sizes):
+    config = accelerate.ParallelismConfig(**sizes)
     with pytest.MonkeyPatch.context() as patch:
         as_under_torchrun(patch, rank)
         patch.setattr(config, "_validate_accelerator", lambda _: None)  # it wants GPUs
-        accelerate.Accelerator(cpu=True, parallelism_config=config)
         try:
-            refuses(cropped(), "Accelerate has sp_size=2")
-            config.sp_size = 1
-            divides(cropped())
+            yield accelerate.Accelerator(cpu=True, parallelism_config=config)
         finally:
             accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def accelerates_config(rank):
+    with accelerator(rank, dp_shard_size=2, tp_size=2) as made:
+        refuses(cropped(), "Accelerate has tp_size=2")
+        divides(cropped(group=made.torch_device_mesh["dp_shard"]), (0, 0, 1, 1))
+
+
+def accelerates_context_parallelism(rank):
+    mesh = accelerate.ParallelismConfig(dp_shard_size=2, cp_size=2).build_device_mesh("cpu")
+    refuses(cropped(), "'cp' of size 2")
+    divides(cropped(group=mesh["dp_shard"]), (0, 0, 1, 1))
+
+
+def accelerates_sequence_parallelism(rank):
+    with accelerator(rank, dp_replicate_size=2, sp_size=2):
+        refuses(cropped(), "Accelerate has sp_size=2")
+    with accelerator(rank, dp_replicate_size=2, dp_shard_size=2):
+        divides(cropped())
 
 
 def fabric(rank):
@@ -237,6 +247,7 @@ if __name__ == "__main__":
             deepspeed,
             accelerates_sequence_parallelism,
             accelerates_config,
+            accelerates_context_parallelism,
             fabric,
             lightnings_trainer,
             without_names_the_model_tells,
