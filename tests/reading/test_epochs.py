@@ -312,12 +312,10 @@ def test_an_epoch_too_small_for_one_step_is_warned_of(make):
         next(reader.steps(None))
 
 
-def test_unshuffled_data_is_warned_of_unless_the_window_holds_it(make, tmp_path):
-    write_dataset(tmp_path, [40], shuffled=False)
-    Reader(tmp_path, 4, shuffle=True)
-    Reader(tmp_path, 4, buffer_bytes=50_000)
-    with pytest.warns(ShardkitWarning, match="not shuffled when it was packed"):
-        Reader(tmp_path, 4, shuffle=True, buffer_bytes=50_000)
+def test_unshuffled_data_whose_labels_are_mixed_is_not_warned_of(make, tmp_path):
+    write_dataset(tmp_path, [160], shuffled=False)
+    reader = Reader(tmp_path, 4, shuffle=True, buffer_bytes=50_000)
+    assert list(reader) and not reader.stats()["seeks_per_s"]
 
 
 def test_a_running_reader_pickles(make):

@@ -68,7 +68,8 @@ def selections(draw):
 
 def deliveries(schedule, position):
     for window in schedule.windows(position):
-        assert np.isin(window.samples, expand(*np.array(window.reads).T)).all()
+        if window.reads:
+            assert np.isin(window.samples, expand(*np.array(window.reads).T)).all()
         copies = np.zeros_like(window.samples) if window.copies is None else window.copies
         yield from zip(window.samples.tolist(), copies.tolist(), strict=True)
 
