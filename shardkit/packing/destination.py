@@ -49,7 +49,6 @@ _DATASET_NAMES = {
     MANIFEST_NAME,
     *_TABLE_NAMES,
     SKIPPED_NAME,
-    TYPED_FIELDS,
     shard_name(0),
     companions.OPEN_CLIP_NAME,
     companions.WIDS_NAME,

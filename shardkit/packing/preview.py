@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -171,7 +172,8 @@ def _preview(
     split: str, source: Source, classes: list[str], settings: ResizeSettings, all_notes: Notes
 ) -> SplitPreview:
     parts = spread(_sample_parts(source), _PARTS)
-    firsts = [list(itertools.islice(part.read(), _ENTRIES)) for part in parts]
+    # Sorted, as a part gives its files in the order in which they lie on the disk.
+    firsts = [sorted(itertools.islice(part.read(), _ENTRIES), key=_in_order) for part in parts]
     entries = [entry for row in itertools.zip_longest(*firsts) for entry in row if entry]
     items = [entry for entry in entries if isinstance(entry, Item)]
     notes = Notes()
@@ -205,6 +207,10 @@ def _preview(
         source.masks_from,
         source.boxes_from,
     )
+
+
+def _in_order(entry: Item | Skip) -> float:
+    return entry.number if isinstance(entry, Item) else math.inf
 
 
 def _sample_parts(source: Source) -> list[Part]:

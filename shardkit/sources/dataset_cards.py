@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.sources.names import any_split_in
 from shardkit.sources.paths import RemotePath, read_if_there
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import path_of
@@ -31,6 +32,8 @@ def declared_splits(files: Sequence[Member], tree: Tree) -> list[str] | None:
             for name, patterns in _configs(card)
             if any(splits := [_split_of(file, patterns) for file in listed])
         }
+        if len(configs) == 1 and _names_say_more(*configs.values(), listed):
+            return None
         if configs:
             return _only_config(configs, listed, card, is_whole=bool(inside))
     return None
@@ -48,6 +51,15 @@ def refuse_declared_splits(images: Members, others: Members, location: str) -> N
                 f"{location}/{_NAME} divides the images: {'; '.join(found.values())}. Pack each "
                 "one's folder by itself, or pass --split-column none to pack all together."
             )
+
+
+def _names_say_more(declared: list[str], files: list[str]) -> bool:
+    """As where the README has only `train`, and leaves out or takes in files named `test`."""
+    named = list(map(any_split_in, files))
+    left_out = {name for name, split in zip(named, declared, strict=True) if not split}
+    taken = {name for name, split in zip(named, declared, strict=True) if split}
+    more = left_out or len(set(declared)) == 1 < len(taken)
+    return bool(more) and None not in named and left_out.isdisjoint(taken)
 
 
 def _only_config(
@@ -86,7 +98,7 @@ def _configs(card: str) -> list[tuple[str, list[tuple[str, str]]]]:
 
     try:
         return [
-            (str(config["config_name"]), list(_patterns(config)))
+            (str(config.get("config_name", "default")), list(_patterns(config)))
             for config in yaml.load(front[1], yaml.BaseLoader)["configs"]
             if isinstance(config, dict)  # an older form only names them
         ]

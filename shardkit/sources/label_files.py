@@ -3,8 +3,8 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardkit.errors import ShardkitError, warn
@@ -13,12 +13,12 @@ from shardkit.sources import names
 from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.containers import require
 from shardkit.sources.rules import rows
-from shardkit.sources.rules.columns import Exists
-from shardkit.sources.rules.folders import listed_split
+from shardkit.sources.rules.columns import Exists, simplify
 from shardkit.sources.rules.rows import Images, RowKey
+from shardkit.sources.rules.splits import COLUMN_NAMES
 from shardkit.sources.spool import Spool, SpooledFields
 from shardkit.sources.tables import read_table
-from shardkit.sources.text import Text, trim
+from shardkit.sources.text import Text
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.nested import archive_at
@@ -90,29 +90,16 @@ def read_metadata(
         folder = member.name[: member.name.rfind("/") + 1]
         if not (folder.startswith(root) or prefix.startswith(folder)):
             continue
-        text = _text(member, location, options.encoding)
+        text = text_of(member, location, options.encoding)
         if re.search("file.?name", text.start, re.IGNORECASE):
-            file = _table(text.checked(), options, _among(tree), folder, keep_all=True)
+            # In a split's folder, a column such as `original_split` only describes the images.
+            described = root and not (options.split_column or has_column(text, COLUMN_NAMES))
+            own = replace(options, split_column="none") if described else options
+            file = label_table(text.checked(), own, among(tree), folder, keep_all=True)
             joined = joined or _Metadata(**vars(file))
             joined.labels |= file.labels
             joined.fields |= file.fields
             joined.members.append(member)
-    return joined
-
-
-def read_split_lists(
-    tree: Tree, lists: Members, location: str, options: SourceOptions
-) -> LabelFile | None:
-    """train.txt and test.txt as one table with a split column, if they only list images."""
-    joined, exists = LabelFile(f"{location}/{lists[0].name}", {}, members=list(lists)), _among(tree)
-    for member in lists:
-        if not (split := listed_split(member.name)):
-            return None
-        lines = _text(member, location, options.encoding).checked().lines()
-        paths = [path.replace("\\", "/").removeprefix("./") for path in map(trim, lines) if path]
-        if not all(map(exists, paths)):
-            return None
-        joined.labels |= {(split, path): None for path in paths}
     return joined
 
 
@@ -125,8 +112,8 @@ def find_label_file(
         for member in tree.members:
             if (name := names.base_name(member.name)) in _TABLES:
                 options = SourceOptions(label_column="2" if name == _TABLES[1] else None)
-                text = _text(member, location, encoding).checked()
-                return _table(text, options, _among(tree))
+                text = text_of(member, location, encoding).checked()
+                return label_table(text, options, among(tree))
     if not official:
         return None
     if any(member.name.endswith(_GROUND_TRUTH) for member in tree.members):
@@ -150,16 +137,22 @@ def read_label_file(path: str, options: SourceOptions, tree: Tree) -> LabelFile:
         return _devkit(list_folder(path), path.rstrip("/"))
     if names.is_archive(path):
         return _devkit(archive_at(file_member(path)).list(), path)
-    return _table(Text.of_file(path, options.encoding), options, _among(tree))
+    return label_table(Text.of_file(path, options.encoding), options, among(tree))
 
 
-def _text(member: Member, location: str, encoding: str | None) -> Text:
+def text_of(member: Member, location: str, encoding: str | None) -> Text:
     on_disk = type(member.volume) is FolderVolume  # and not a bucket
     content = Path(path_of(member)) if on_disk else member.read()
     return Text(content, f"{location}/{member.name}", encoding)
 
 
-def _among(tree: Tree) -> Exists:
+def has_column(text: Text, wanted: Collection[str]) -> bool:
+    """By the first line, which is a header or a JSON object."""
+    cells = re.split(r"[,;|\t:\r]", text.start.partition("\n")[0])
+    return any(simplify(cell) in wanted for cell in cells)
+
+
+def among(tree: Tree) -> Exists:
     """Judges by base names: it only has to tell a column of files from other columns."""
     known = {fold(names.base_name(m.name)) for m in tree.members if names.is_image(m.name)}
     known |= {base.rpartition(".")[0] for base in known}
@@ -175,7 +168,7 @@ def _among(tree: Tree) -> Exists:
     return exists
 
 
-def _table(
+def label_table(
     text: Text, options: SourceOptions, exists: Exists, folder: str = "", keep_all: bool = False
 ) -> LabelFile:
     """Paths start at `folder`. Beside labels, further columns are kept only with `keep_all`."""

@@ -45,8 +45,12 @@ def test_cub_200(tmp_path):
         "train_test_split.txt": "1 0\n2 1\n3 1\n",
     }
     write_files(tmp_path, images(*(f"images/{name}" for name in birds)) | tables)
-    with pytest.raises(ShardkitError, match=r"train_test_split\.txt.*--split-column none"):
-        read(tmp_path)
+    with no_warnings():
+        splits = read_splits(tmp_path)
+    assert {name: each.labels for name, each in splits.items()} == {
+        "train": [(birds[1], 0), (birds[2], 1)],
+        "test": [(birds[0], 0)],
+    }
     with pytest.warns(ShardkitWarning, match="train_test_split.txt"):
         assert labels(read(tmp_path, split_column="none")) == [0, 0, 1]
     found = read(tmp_path, labels=tmp_path / "images.txt", classes=tmp_path / "classes.txt")
@@ -61,9 +65,9 @@ def test_places_365(tmp_path):
     }
     data = write_files(tmp_path / "data_256", images(*scenes))
     write_files(tmp_path, tables)
-    with pytest.raises(ShardkitError, match=r"by their first letter.*--labels"):
-        read(data)
     with no_warnings():
+        assert [*class_names(read(data)).values()] == ["abbey", "arena/hockey", "barn"]
+        assert labels(read(data, classes=tmp_path / "categories.txt")) == [0, 1, 2]
         found = read(
             data, labels=tmp_path / "places_train.txt", classes=tmp_path / "categories.txt"
         )
@@ -91,9 +95,8 @@ def test_oxford_pets(tmp_path):
     write_files(tmp_path, files | {"annotations/trainval.txt": rows})
     with pytest.raises(ShardkitError, match="its images in 'images'"):
         read(tmp_path)
-    with pytest.raises(ShardkitError, match="--label-column: 2, 3, 4"):
-        read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt")
-    found = read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt", label_column=2)
+    with no_warnings():
+        found = read(tmp_path / "images", labels=tmp_path / "annotations/trainval.txt")
     assert (labels(found), found.left_out) == ([1, 1, 3, 2], ["beagle_1.jpg"])
 
 
@@ -120,10 +123,24 @@ def test_a_kaggle_competition(tmp_path):
     files = images("train_images/1.png", "train_images/2.png", "test_images/1.png")
     tables = {"train.csv": "id,label\n1,4\n2,0\n", "sample_submission.csv": "id,label\n1,0\n"}
     write_files(tmp_path, files | tables)
-    with pytest.warns(ShardkitWarning, match=r"^train\.csv in .* --labels"):
-        read_splits(tmp_path)
-    splits = read_splits(tmp_path, labels=tmp_path / "train.csv")
-    assert (labels(splits["train"]), labels(splits["test"])) == ([4, 0], [None])
+    for options in ({}, {"labels": tmp_path / "train.csv"}):
+        with no_warnings():
+            splits = read_splits(tmp_path, **options)
+        assert (labels(splits["train"]), labels(splits["test"])) == ([4, 0], [None])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("txt", "1.jpg 0\n2.jpg 2\n3.jpg 1\n"), ("csv", "id,partition\n1.jpg,0\n2.jpg,2\n3.jpg,1\n")],
+)
+def test_celeba(tmp_path, name, text):
+    files = images(*(f"img/{i}.jpg" for i in "123")) | {f"list_eval_partition.{name}": text}
+    splits = read_splits(write_files(tmp_path, files))
+    assert {split: [item.name for item in each.items] for split, each in splits.items()} == {
+        "train": ["1.jpg"],
+        "val": ["3.jpg"],
+        "test": ["2.jpg"],
+    }
 
 
 def test_a_hugging_face_image_folder(tmp_path):

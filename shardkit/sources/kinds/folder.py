@@ -39,16 +39,15 @@ from shardkit.sources.label_files import (
     find_label_file,
     read_label_file,
     read_metadata,
-    read_split_lists,
 )
 from shardkit.sources.rules.folders import (
     FolderLayout,
     is_metadata,
-    lists_of_splits,
     may_hold_labels,
 )
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.rules.sanity import warn_of_overlap
+from shardkit.sources.split_tables import SplitTables
 from shardkit.sources.text import decoded
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.listing import HashIndex
@@ -155,6 +154,7 @@ class _Folders:
         files = self._images.folders(), self._others.names()
         known = {*given, *given.as_written} if given else None
         self.layout = FolderLayout(*files, tree.folders, location, options.kind, known, in_archive)
+        self._tables = SplitTables(tree, location, options)
         self.found: list[str] = []
         self._unused: set[str] = set()  # the files that are neither images nor read
         self._has_own_table, self._in_archive = False, in_archive
@@ -231,23 +231,14 @@ class _Folders:
         return table.unmatched(row for found in rows.values() for row in found)
 
     def _find_split_lists(self, whole: _SplitFolder) -> None:
-        """Lists such as meta/train.txt make splits, if they plainly name every image."""
+        """Lists such as meta/train.txt make splits."""
         if not self._in_archive:
             refuse_declared_splits(whole.images, self._others, self.location)
-        if lists := lists_of_splits(self._others.names()):  # train.txt may be train.jpg's caption
-            stems = {name.rpartition(".")[0] for name in whole.images.names()}
-            lists = lists_of_splits(name for name in lists if name.rpartition(".")[0] not in stems)
-        if not lists:
-            return
-        members = self._others.named(set(lists).__contains__)
-        if table := read_split_lists(self.tree, members, self.location, self.options):
-            self._match(table, [whole])
-        if not whole.table or None in whole.rows:
-            raise ShardkitError(
-                f"{self.location} has its splits in {' and '.join(lists[:3])}. Pack each split "
-                "with its list of images as --labels, or pass --split-column none to pack all "
-                "together."
-            )
+        flat = self.layout.is_flat(whole.prefix)
+        if table := self._tables.dividing(whole.images, self._others, labelled=not flat):
+            whole.skips += self._match(table, [whole])
+            if not whole.table:
+                raise self._tables.unreadable(table.members)
 
     def _divided_by_table(self, splits: Sequence[_SplitFolder]) -> list[_SplitFolder]:
         """A folder whose images a table puts into several splits becomes those."""
@@ -276,6 +267,12 @@ class _Folders:
         if table := find_label_file(self.tree, split.images, self.location, self.options.encoding):
             self._match(table, [split])
             self._has_own_table = True
+        elif table := self._tables.labelling(split.name, self._others):
+            rows = table.rows_of(
+                {split.name: (split.prefix, [*split.images.names()])}, self.location
+            )
+            if None not in rows[split.name]:
+                split.skips += self._match(table, [split])
 
     def _label(self, split: _SplitFolder) -> None:
         options = self.options
@@ -310,13 +307,13 @@ class _Folders:
 
     def _label_by_folder(self, split: _SplitFolder, folders: dict[str, str]) -> None:
         self.found.append("class folders")
-        folders = {
-            prefix: decoded(
-                os.fsencode(name), self.options.encoding, f"The name of {self.location}/{prefix}"
-            )
-            for prefix, name in folders.items()
-        }
-        depths = sorted({folder.count("/") for folder in folders})
+        if self.options.typed_cells:  # else the dataset's names have the source's bytes
+            encoding, what = self.options.encoding, f"The name of {self.location}/"
+            folders = {
+                prefix: decoded(os.fsencode(name), encoding, what + prefix)
+                for prefix, name in folders.items()
+            }
+        depths = sorted({folder.count("/") for folder in folders}, reverse=True)
 
         @functools.cache
         def class_of(folder: str) -> str | None:

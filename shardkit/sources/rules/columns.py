@@ -180,6 +180,10 @@ def _unnamed_label(
     # A number and a name for the same class are counted alike, and come in the same order.
     if all(table[name].values() == table[first].values() for name in candidates):
         return first
+    # So are the column and the word in names such as Bengal_1 and pug/7.jpg.
+    words = Counter(re.sub(r"[\W\d_]*(\.\w+)?$", "", path, count=1) for path in table[image])
+    if [name for name in candidates if table[name].values() == [*words.values()]] == [first]:
+        return first
     raise ShardkitError(
         f"Cannot tell which column of {title} holds the labels. Choose with --label-column: "
         f"{', '.join(candidates)} or none."

@@ -16,7 +16,10 @@ _IMAGE_FOLDERS = {"images", "imgs", "jpegimages"}
 _NOT_CLASSES = {*_IMAGE_FOLDERS, "image", "img", "jpg", "png", "data", "dataset", "unlabeled"}
 _COMPANIONS = re.compile(r"(annotation|mask|label|trimap|thumbnail|depth)s?|segmentation\w*|gt")
 _LABEL_FILE = re.compile(r"label|anno|train|test|(?<![a-z])val|setid|caption|metadata|truth")
-_SPLIT_TABLE = re.compile(r"(train\w+|data_?)?splits?|list_eval_partition")
+_PURPOSES = re.compile(  # of images beside train/ and test/
+    r"(seg_)?pred\w*|infer\w*|extra|additional|unlabell?ed|unknown|query|gallery|(ex|s)amples?|demo"
+    r"|all|raw|new|public|private|aug\w*|(in|out)puts?|results?"
+)
 _PART = re.compile(
     r"(.*[^a-z])?(part|shard|chunk|batch|fold|volume|archive|download|images?|imgs?|photos|data"
     r"|train|val|test)[-_. ]*(?=\(?\d+\)?$)"
@@ -38,22 +41,9 @@ def _alike_but_for_split(folders: Iterable[str]) -> dict[str, str]:
     return {name: str(names.split_in(name)) for group in groups for name in group}
 
 
-def lists_of_splits(files: Iterable[str]) -> list[str]:
-    """Tables that say which split each image is in: train.txt beside test.txt, or splits.csv."""
-    stems = {
-        name: names.base_name(name).rpartition(".")[0].lower()
-        for name in files
-        if name.lower().endswith((*names.TABLE_SUFFIXES, ".txt", ".lst"))
-    }
-    named = {name: split for name in stems if (split := listed_split(name))}
-    if len(set(named.values())) > 1:
-        return sorted(named)
-    return sorted(name for name, stem in stems.items() if _SPLIT_TABLE.fullmatch(stem))
-
-
-def listed_split(file: str) -> str | None:
-    stem = names.base_name(file).rpartition(".")[0].lower()
-    return names.split_named(re.sub("list|labels?", "", stem))
+def _is_no_class(folder: str) -> bool:
+    name = folder.lower()
+    return name in _NOT_CLASSES or any(each.fullmatch(name) for each in (_PURPOSES, _COMPANIONS))
 
 
 def is_metadata(name: str) -> bool:
@@ -131,6 +121,8 @@ class FolderLayout:
             )
         if self._kind != "classes":
             self._refuse_splits_inside(prefix)
+            if indexed := self._classes_under_letters(prefix):
+                return indexed
         if self._kind != "classes" and not self._classes:
             self._check_classes(prefix)
         below = (name[len(prefix) :] for name in self._all_folders if name.startswith(prefix))
@@ -157,8 +149,9 @@ class FolderLayout:
         folders = self._folders(root)
         named = {name: split for name in folders if (split := names.split_named(name))}
         named |= _alike_but_for_split(folders)
-        if named and all(map(names.any_split_in, folders)):  # `test_a` beside `train`
-            named = {name: name for name in folders} | named
+        words = set(map(names.any_split_in, folders))
+        if named and None not in words and (len(words) > 1 or not self._are_flat(root, named)):
+            named = {name: name for name in folders} | named  # `test_a` beside `train`
         classes = {name for split in named for name in self._folders(f"{root}{split}/")}
         if named and len(classes) > 1:  # `holdout/`, with the classes of `train/`
             for name in folders:
@@ -216,6 +209,21 @@ class FolderLayout:
             )
         return {f"{inside}{name}/": name for inside in insides for name in self._folders(inside)}
 
+    def _classes_under_letters(self, prefix: str) -> dict[str, str]:
+        """Where letters only sort words, a class is a path: `abbey` or `arena/hockey` in `a`."""
+        letters = self._folders(prefix)
+        if len(letters) < 2 or any(len(each) > 1 or each in self._classes for each in letters):
+            return {}
+        classes = {}
+        for folder, counts in self._images.items():
+            if "" in counts and folder.startswith(prefix) and folder != prefix:
+                letter, _, name = (path := folder[len(prefix) : -1]).partition("/")
+                if not (name.startswith(letter) and re.fullmatch(r"[^\W\d_]{2}\D*", name)):
+                    return {}
+                listed = (each for each in (f"/{path}", path) if each in self._classes)
+                classes[folder] = next(listed, name)
+        return classes
+
     def _refuse_splits_inside(self, prefix: str) -> None:
         for name in self._folders(prefix):
             inner = self._folders(f"{prefix}{name}/")
@@ -247,8 +255,8 @@ class FolderLayout:
         splits = sorted({*filter(names.split_named, folders), *_alike_but_for_split(folders)})
         shared = set.intersection(*inner.values())
         hint = ""
-        if 5 * len(splits) < len(folders) and not any(inner[name] for name in splits):
-            splits = []  # among many classes, a train is a vehicle
+        if self._are_like_the_other_classes(prefix, splits):
+            splits = []
         if main:
             hint = f"{main!r} is among them"
         elif len(splits) > 1 or (splits and len(inner[splits[0]]) > 1 and not all(inner.values())):
@@ -262,6 +270,20 @@ class FolderLayout:
                 f"The folders of {where} may not be classes, as {hint}. Pass {flag} "
                 "if they are, or else pack one folder or give the labels with --labels."
             )
+
+    def _are_like_the_other_classes(self, prefix: str, splits: Collection[str]) -> bool:
+        """Beside `car`, a train is a vehicle, unless it has most images or folders of its own."""
+        counts, others = self._images[prefix], set(self._folders(prefix)) - set(splits)
+        if not others or not self._are_flat(prefix, splits):
+            return False
+        return len(others) > 4 * len(splits) or (
+            {name.lower() for name in splits} <= {"train", "test"}
+            and all(counts[name] <= 2 * max(map(counts.__getitem__, others)) for name in splits)
+            and not any(map(_is_no_class, others))
+        )
+
+    def _are_flat(self, prefix: str, folders: Iterable[str]) -> bool:
+        return all(self.is_flat(f"{prefix}{name}/") for name in folders)
 
     def _holds_classes(self, prefix: str) -> bool:
         return len(self._folders(prefix)) > 1 and "" not in self._images[prefix]

@@ -36,7 +36,7 @@ def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
     samples = _group(members, ())
     alike = len({frozenset(sample) for _, sample in samples[:-1] or samples}) == 1
     several = len(samples) > 1 and all(len(sample) > 1 for _, sample in samples[:-1])
-    described = all(any(map(_is_description, sample)) for _, sample in samples[:-1] or samples)
+    described = all(_is_described(sample) for _, sample in samples[:-1] or samples)
     if described and any("." in field and _is_image_field(field) for field in fields):
         return True  # k.1.jpg, k.2.jpg and k.json
     if several and not any(re.match(r"\d+\.", field) for field in fields):  # not cat.1.jpg
@@ -161,8 +161,9 @@ def json_object(data: bytes) -> dict:
     return value if isinstance(value, dict) else {}
 
 
-def _is_description(field: str) -> bool:
-    return field in names.SIDECAR_EXTENSIONS
+def _is_described(fields: Collection[str]) -> bool:
+    has_text = any(field in names.SIDECAR_EXTENSIONS for field in fields)
+    return has_text and any(map(_is_image_field, fields))
 
 
 def _is_image_field(field: str) -> bool:

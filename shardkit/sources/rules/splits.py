@@ -115,7 +115,11 @@ def find_column(
     for name in COLUMN_NAMES:
         for column in (column for column in columns if fold(column) == name):
             cells = cells_of(column)
-            if any(map(names.split_named, cells)) or (name == "split" and len(cells) > 1):
+            named = set(map(names.split_named, cells)) - {None}
+            rows = zip(cells, cells.values(), strict=True)
+            # One `test` among sets such as `birds` and `cars` makes no splits.
+            mostly = named and 2 * sum(n for cell, n in rows if _is_split(cell)) >= cells.total()
+            if mostly or len(named) > 1 or (name == "split" and len(cells) > 1):
                 return column
     return next((column for column in columns if _holds_splits(cells_of(column))), None)
 

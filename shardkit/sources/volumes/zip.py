@@ -8,6 +8,7 @@ import bz2
 import contextlib
 import lzma
 import os
+import re
 import stat
 import struct
 import zipfile
@@ -30,6 +31,8 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # flags
 _UNICODE_FIELD = 0x7075
 _END_BYTES, _LONGEST_COMMENT = 22, 65_535
+# What another code page looks like in cp437: signs, a word of accents alone, or `âL`.
+_GARBLED = re.compile(r"[^ -~À-ÿ°²µ]|÷|(?<![^\W\d_])[À-ÿ]{2,}(?![^\W\d_])|[à-ÿ][A-Z]")
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,11 @@ class ZipVolume(Volume):
         try:
             name = raw.decode() or name
         except UnicodeError:
-            if self.encoding or is_image(name):  # another file's name is not stored
-                what = f"The name {raw!r} in {self.path} (Windows often writes cp437 or cp866)"
-                name = decoded(raw, self.encoding, what)
+            if self.encoding:
+                name = decoded(raw, self.encoding, f"The name {raw!r} in {self.path}")
+            else:
+                *folders, base = name.replace("\\", "/").split("/")
+                name = "/".join([*map(_unless_garbled, folders), base])
         return name.replace("\\", "/")
 
     def _check_end(self) -> None:
@@ -119,6 +124,11 @@ class ZipVolume(Volume):
         return ShardkitError(
             f"{self.path} is not a whole zip archive: {cause}. Download or copy it again."
         )
+
+
+def _unless_garbled(folder: str) -> str:
+    """In cp437, the format's default, or else as bytes, which make no class without --encoding."""
+    return os.fsdecode(folder.encode("cp437")) if _GARBLED.search(folder) else folder
 
 
 def _read(file: BinaryIO, member: Member) -> bytes:

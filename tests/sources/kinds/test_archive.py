@@ -75,7 +75,7 @@ def test_zip_names_in_any_encoding(tmp_path):
         )
         archive.writestr(info, jpeg())
     data = buffer.getvalue().replace(b"a/UU", "a/é".encode()).replace(b"a/C", "a/ñ".encode("cp437"))
-    found = read(write_files(tmp_path, {"a.zip": data}) / "a.zip", encoding="cp437")
+    found = read(write_files(tmp_path, {"a.zip": data}) / "a.zip")
     assert [name for name, _ in found.labels] == [
         "a/é.jpg",
         "a/ñ.jpg",
@@ -340,3 +340,28 @@ def test_an_endless_path_among_the_labels_costs_little(tmp_path):
     write_files(tmp_path, {"a.zip": zip_bytes(images("x.jpg")), "l.csv": table})
     with memory_under(4 << 20):
         assert read(tmp_path / "a.zip", labels=tmp_path / "l.csv").labels == [("x.jpg", 1)]
+
+
+def zip_with_class(tmp_path, raw):
+    mark = "X" * len(raw)
+    data = zip_bytes({"fox/a.jpg": jpeg(), f"{mark}/{mark}.jpg": jpeg()})
+    return (
+        write_files(tmp_path, {"a.zip": data.replace(mark.encode() + b"/", raw + b"/")}) / "a.zip"
+    )
+
+
+@pytest.mark.parametrize("name", ["Möwe", "été à Paris", "Größe", "20°", "Ñandú"])
+def test_a_zips_classes_in_cp437(tmp_path, name):
+    assert name in read(zip_with_class(tmp_path, name.encode("cp437"))).classes
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("сова", "cp866"), ("еда", "cp866"), ("Möwe", "cp1252"), ("狗", "gbk"), ("猫", "shift_jis")],
+)
+def test_a_zips_classes_in_another_code_page(tmp_path, name, encoding):
+    path = zip_with_class(tmp_path, name.encode(encoding))
+    with pytest.raises(ShardkitError, match="--encoding"):
+        read(path)
+    assert name in read(path, encoding=encoding).classes
+    assert len(read(path, kind="flat").items) == 2

@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from sources.helpers import images, jpeg, read, read_splits, write_files
+from sources.helpers import images, jpeg, no_warnings, read, read_splits, write_files
 
 from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
 from shardkit.sources import files
@@ -113,12 +113,18 @@ def test_splits_share_one_class_list(tmp_path):
 
 def test_a_class_may_be_called_train(tmp_path):
     write_files(tmp_path, images("train/1.jpg", "test/1.jpg", "car/1.jpg"))
+    with no_warnings():
+        assert read(tmp_path).classes == ["car", "test", "train"]
+    write_files(tmp_path, images("train/2.jpg", "train/3.jpg"))
     with pytest.raises(ShardkitError, match="--kind classes"):
         read(tmp_path)
-    assert read(tmp_path, kind="classes").classes == ["car", "test", "train"]
-    assert (
-        len(read(write_files(tmp_path, images(*(f"{n}/1.jpg" for n in "abcdefgh")))).classes) == 11
-    )
+    write_files(tmp_path, images(*(f"{name}/1.jpg" for name in "abcdefgh")))
+    assert len(read(tmp_path).classes) == 11
+
+
+def test_kinds_of_trains_are_classes(tmp_path):
+    write_files(tmp_path, images("train/1.jpg", "bullet_train/1.jpg", "train_station/1.jpg"))
+    assert read(tmp_path).classes == ["bullet_train", "train", "train_station"]
 
 
 def test_class_list_sets_the_order(tmp_path):

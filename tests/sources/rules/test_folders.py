@@ -88,6 +88,8 @@ def test_parts_without_classes(source, tmp_path):
         (images("images/a.jpg", "masks/a.png"), "its images in 'images', which is no class"),
         (animals("photo/", "sketch/"), "each holds the same folders"),
         (animals("train/") | {"predict/1.jpg": jpeg()}, "'train' may be a split"),
+        (images("train/a.jpg", "test/a.jpg", "extra/a.jpg"), "'test' may be a split"),
+        (images("a/a1/a.jpg", "b/b1/a.jpg"), "by their first letter"),
         (images("box_train/a.jpg", "box_test/a.jpg", "query/a.jpg"), "'box_test' may be a split"),
         (images("fox/train/a.jpg", "fox/test/a.jpg", "owl/b.jpg"), "the splits train and test"),
     ],

@@ -99,3 +99,8 @@ def test_pointers_of_git_lfs(tmp_path, name):
     for location in (tmp_path, tmp_path / "*", tmp_path / name):
         with pytest.raises(ShardkitError, match="Git LFS pointer"):
             read(location)
+
+
+def test_a_readme_does_not_make_one_sample_of_numbered_images(tmp_path):
+    files = {"README.txt": b"Cats"} | images("cat.1.jpg", "cat.2.jpg", "cat.3.jpg")
+    assert read(shards(tmp_path, files) / "00000.tar").kind == "archive"

@@ -219,3 +219,72 @@ def test_arrays(tmp_path):
     with pytest.raises(ShardkitError, match="--split-column none"):
         read(tmp_path / "b.npz")
     assert labels(read(tmp_path / "b.npz", split_column="none")) == [None] * 6
+
+
+PETS = images("fox/a.jpg", "fox/b.jpg", "owl/c.jpg")
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"splits.csv": "path,split\nfox/a.jpg,train\nfox/b.jpg,val\nowl/c.jpg,train\n"},
+        {"metadata.csv": "file_name,label,split\na.jpg,1,train\nb.jpg,1,val\nc.jpg,0,train"},
+        {"split.txt": "a train\nb val\nc train\n"},
+        {"train.txt": "a\nc\n", "val.txt": "b\n", "trainval.txt": "a\nb\nc\n"},
+    ],
+)
+def test_a_table_beside_class_folders_divides_them(tmp_path, tables):
+    train, val = read_splits(write_files(tmp_path, PETS | tables)).values()
+    assert (train.labels, val.labels) == ([("fox/a.jpg", 0), ("owl/c.jpg", 1)], [("fox/b.jpg", 0)])
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"splits.csv": "split,images\ntrain,80\ntest,20\n"},
+        {"train.txt": "epoch one went well\n", "test.txt": "to do\n"},
+        {"README.md": "---\nconfigs:\n- data_files: '**/*.jpg'\n---\n"},
+    ],
+)
+def test_a_stray_file_divides_nothing(tmp_path, tables):
+    assert labels(read(write_files(tmp_path, PETS | tables))) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"train.txt": "fox\n", "test.txt": "owl\n"},
+        {"train1.txt": "a\nb\n", "test1.txt": "c\n", "train2.txt": "c\n", "test2.txt": "a\nb\n"},
+        {"train_test_split.txt": "a 0\nb 1\nc 1\n"},
+    ],
+)
+def test_tables_of_splits_that_are_not_plain(tmp_path, tables):
+    with pytest.raises(ShardkitError, match=r"has its splits in .*--split-column none"):
+        read_splits(write_files(tmp_path, PETS | tables))
+    assert len(read(tmp_path, split_column="none").items) == 3
+
+
+def test_an_image_that_no_list_has_is_a_bad_file(tmp_path):
+    train, _ = read_splits(
+        write_files(tmp_path, PETS | {"train.txt": "a", "val.txt": "b"})
+    ).values()
+    assert list(train.errors) == ["owl/c.jpg"]
+
+
+@pytest.mark.parametrize("column", ["set", "subset", "fold"])
+def test_a_column_that_is_no_split(with_column, column):
+    assert with_column(["birds", "test", "cars", "cars"], column)() == {"": [0, 1, 2, 3]}
+
+
+def test_a_column_that_tells_where_a_splits_images_came_from(tmp_path):
+    rows = "file_name,text,original_split\na.jpg,A,train\nb.jpg,B,test\n"
+    for split in ("train", "test"):
+        write_files(tmp_path / split, images("a.jpg", "b.jpg") | {"metadata.csv": rows})
+    assert [len(each.items) for each in read_splits(tmp_path).values()] == [2, 2]
+
+
+@pytest.mark.parametrize("files", ["data/*", "data/train-*"])
+def test_a_readme_with_fewer_splits_than_the_names(tmp_path, files):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {files}\n---\n"
+    tables = {f"data/{split}-0.parquet": parquet() for split in ("train", "test")}
+    assert sizes(write_files(tmp_path, tables | {"README.md": card})) == {"train": 1, "test": 1}
