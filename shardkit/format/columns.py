@@ -3,6 +3,7 @@
 The file repeats what the shards hold, so a dataset is whole without it.
 """
 
+import collections
 import contextlib
 import json
 import zlib
@@ -103,8 +104,26 @@ class ColumnFile:
     def stored(self, shard: int) -> ShardColumns:
         """As `write_columns` takes them."""
         with self._checking():
-            places = self._places[shard].items()
-            return {column: bytes(self._store.read(self._name, *at)) for column, at in places}
+            places = self._places[shard]
+            start = min((at for at, _ in places.values()), default=0)
+            size = sum(length for _, length in places.values())
+            data = memoryview(self._store.read(self._name, start, size) if size else b"")
+            return {name: bytes(data[at - start :][:n]) for name, (at, n) in places.items()}
+
+    def filled(self, shard: int) -> Iterator[tuple[str, dict[int, Any]]]:
+        """Each column's values by row. A row that lacks a column costs nothing."""
+        for column, data in self.stored(shard).items():
+            with self._checking():
+                values = _by_row(data, self._shards[shard])
+            yield column, values
+
+    def kinds(self) -> dict[str, set[type]]:
+        """The types of each column's values, in the first shard that has it."""
+        kinds: dict[str, set[type]] = {}
+        for shard, places in enumerate(self._places):
+            for column, values in self.filled(shard) if not places.keys() <= kinds.keys() else ():
+                kinds.setdefault(column, set(map(type, values.values())))
+        return kinds
 
     def values(self, shard: int, column: str) -> list[Any]:
         """One for each of the shard's samples; None where it has none."""
@@ -112,12 +131,12 @@ class ColumnFile:
             return [None] * self._shards[shard].samples
         with self._checking():
             data = self._store.read(self._name, *self._places[shard][column])
-            return _values(data, self._shards[shard])
+            values = _by_row(data, self._shards[shard])
+        return list(map(values.get, range(self._shards[shard].samples)))
 
     def check(self) -> None:
-        for shard, places in enumerate(self._places):
-            for column in places:
-                self.values(shard, column)
+        for shard in range(len(self._shards)):
+            collections.deque(self.filled(shard), 0)
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
@@ -138,18 +157,15 @@ class ColumnFile:
             raise DamagedColumns(where, str(error)) from None
 
 
-def _values(data: bytearray, shard: Shard) -> list[Any]:
+def _by_row(data: bytes | bytearray, shard: Shard) -> dict[int, Any]:
     entries = _inflate(data, shard.size)
-    rows, found = entries[::2], entries[1::2]
-    if len(found) == shard.samples:
-        return list(found)
-    values = [None] * shard.samples
-    for row, value in zip(rows, found, strict=True):
-        values[row] = value
+    values = dict(zip(entries[::2], entries[1::2], strict=True))
+    if values and not 0 <= min(values) <= max(values) < shard.samples:
+        raise ValueError("it does not decode")
     return values
 
 
-def _inflate(data: bytearray, stored_bytes: int) -> Any:
+def _inflate(data: bytes | bytearray, stored_bytes: int) -> Any:
     """JSON's escapes make a byte at most six, so a forged file gets no more room than that."""
     inflater = zlib.decompressobj()
     text = inflater.decompress(data, 6 * stored_bytes + _LEAST_ROOM)

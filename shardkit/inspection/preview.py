@@ -24,7 +24,7 @@ _IGNORED = 255  # the usual value for "no class", which is drawn white
 
 def contact_sheet(dataset: Dataset) -> Image.Image:
     index = index_of(dataset)
-    annotations, fields = index.manifest.annotations, index.manifest.fields
+    annotations = index.manifest.annotations
     columns, rows, side = _ANNOTATED if annotations else _PLAIN
     numbers = np.linspace(0, len(dataset) - 1, min(len(dataset), columns * rows)).round()
     tiles = []
@@ -34,7 +34,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
             picture, notes = _picture(sample, side, annotations, dataset.box_classes)
         except ValueError as error:
             raise index.sample_error(number, str(error)) from None
-        caption = next((sample.fields[name] for name in ("txt", "caption") if name in fields), b"")
+        caption = sample.fields.get("txt", sample.fields.get("caption", b""))
         lines = [_label(sample, dataset.classes)] * (sample.label != NO_LABEL) + notes
         lines += _wrapped(caption[:600].decode(errors="replace"), side)
         tiles.append((picture, lines or ["no label"], sample.key.rpartition("/")[2]))

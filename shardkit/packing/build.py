@@ -38,7 +38,7 @@ from shardkit.format.manifest import (
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.destination import Destination
-from shardkit.packing.fields import check_field_names, check_one_split
+from shardkit.packing.fields import check_field_names, check_one_split, padded_fields, with_padding
 from shardkit.packing.findings import (
     ENOUGH_TO_TELL,
     deep_pictures,
@@ -183,9 +183,11 @@ class Build:
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
         images, fields = split_fields(base.fields, base.origin) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
-        check_field_names({*fields, *notes.fields})
-        check_one_split(notes.splits)
-        schema = Schema(sorted({*fields, *notes.fields}), labelled, labels, box_labels)
+        fields, origin = sorted({*fields, *notes.fields}), dict(self._origin)
+        appends = len(base.earlier) + 1 if base else 0
+        if TYPED_FIELDS in origin or not self._options.repair:  # else it is padded as it was
+            origin = with_padding(origin, appends, fields, notes.fields, self.resized.samples)
+        schema = Schema(padded_fields(origin, appends, fields), labelled, labels, box_labels)
         old, earlier = list(base.shards) if base else [], list[Earlier]()
         if base:
             earlier = [
@@ -207,10 +209,10 @@ class Build:
             shards=old + new,
             index=summary,
             classes=list(classes),
-            fields=[*sorted({*images, *notes.extensions}), *["cls"] * labelled, *schema.fields],
+            fields=[*sorted({*images, *notes.extensions}), *["cls"] * labelled, *fields],
             shuffled=self._options.shuffle,
             skipped=0,
-            origin=dict(self._origin),
+            origin=origin,
             original_sizes=sizes_digest,
             annotations=sorted(notes.annotations),
             box_classes=list(box_classes) if BOXES in notes.annotations else [],
@@ -272,6 +274,10 @@ class Build:
         found, samples = self.resized.notes.warnings, self.resized.samples
         samples += self._base.samples if self._base else 0
         stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
+        check_field_names(self.resized.notes.fields)
+        # Where the source has splits of its own, the key tells where a sample once came from.
+        if not self._origin["split"] and self._options.split_column != "none":
+            check_one_split(self.resized.notes.splits)
 
     def _check_errors(self, work: SplitWork, files: int) -> None:
         if not (problem := too_many_errors(self.resized.bad, files, self._options.max_errors)):

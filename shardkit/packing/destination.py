@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.format import companions, tar
-from shardkit.format.columns import COLUMNS_NAME
+from shardkit.format.columns import COLUMNS_NAME, ColumnFile, DamagedColumns
 from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
@@ -384,6 +384,18 @@ class Target:
     def has_typed_fields(self) -> bool:
         manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
         return TYPED_FIELDS in manifest.origin
+
+    def stored_columns(self) -> dict[str, bool]:
+        """Whether each key of the `json` fields is numbers, where it is that or text."""
+        found = {}
+        for split, manifest in self.manifests.items() if self.has_typed_fields else ():
+            with contextlib.suppress(FileNotFoundError, DamagedColumns):
+                for name, kinds in (
+                    ColumnFile(self.dest.folder.child(split), manifest).kinds().items()
+                ):
+                    if str in kinds or (kinds <= {int, float, type(None)} and name not in found):
+                        found[name] = str not in kinds
+        return found
 
     @classmethod
     def find(

@@ -1,23 +1,59 @@
 """What a sample's fields must be to be stored."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import DataError, ShardkitError
 from shardkit.sources.names import split_named
 from shardkit.sources.rules.members import json_object
 from shardkit.sources.text import decoded
 
-MAX_FIELD_NAMES = 256  # every sample gets a member for each, so they multiply
+MAX_FIELD_NAMES = 10_000  # the manifest lists them
+MOST_RARE_PADDED = 8
+# In `origin`, by the number of appends before: the fields that a sample has though it lacks them.
+# Without an entry, those are all.
+_PADDED = "padded_fields"
 _TEXT_FIELDS = ("txt", "caption", "json")
 
 
-def text_as_utf8(fields: Mapping[str, bytes], encoding: str | None, name: str) -> dict[str, bytes]:
-    """The fields that are text, without a byte-order mark."""
-    return {
-        field: decoded(fields[field], encoding, f"The {field} of {name}").encode()
-        for field in _TEXT_FIELDS
-        if field in fields
-    }
+def text_as_utf8(
+    fields: Mapping[str, bytes], encoding: str | None, note: Callable[[str], None]
+) -> dict[str, bytes]:
+    """The fields that are text, without a byte-order mark. One that is not gets a `note`."""
+    text = {}
+    for name in (name for name in _TEXT_FIELDS if name in fields):
+        try:
+            text[name] = decoded(fields[name], encoding, name).encode()
+        except ShardkitError:
+            note(f"encoded {name}")
+    return text
+
+
+def with_padding(
+    origin: Mapping[str, Any],
+    appends: int,
+    names: Collection[str],
+    counts: Mapping[str, int],
+    samples: int,
+) -> dict[str, Any]:
+    """`origin`, with the fields to pad in so many new `samples`, if not all.
+
+    Other libraries want the same members in every sample. Many rare fields would multiply the
+    dataset's size that way.
+    """
+    common = sorted(name for name in names if 2 * counts.get(name, 0) >= samples)
+    if len(names) - len(common) <= MOST_RARE_PADDED:
+        return dict(origin)
+    return {**origin, _PADDED: {**origin.get(_PADDED, {}), str(appends): common}}
+
+
+def padded_fields(origin: Mapping[str, Any], appends: int, names: list[str]) -> list[str]:
+    try:
+        return list(map(str, origin.get(_PADDED, {}).get(str(appends), names)))
+    except (AttributeError, TypeError):
+        raise DataError(
+            f"The dataset's {_PADDED!r} is impossible. Pack again with --overwrite."
+        ) from None
 
 
 def splits_named(fields: Mapping[str, bytes]) -> set[str]:
@@ -39,7 +75,7 @@ def check_one_split(splits: Collection[str]) -> None:
 def check_field_names(names: Collection[str]) -> None:
     if len(names) > MAX_FIELD_NAMES:
         raise ShardkitError(
-            f"The samples have more than {MAX_FIELD_NAMES} fields of different names, such as "
-            f"{min(names)!r} and {max(names)!r}, and each sample would get them all. Name a field "
-            "alike in all samples: in a tar, its name is what follows the first dot."
+            f"The samples have more than {MAX_FIELD_NAMES:,} fields of different names, such as "
+            f"{min(names)!r} and {max(names)!r}. Name a field alike in all samples: in a tar, its "
+            "name is what follows the first dot."
         )

@@ -6,6 +6,7 @@ A finding's key may be followed by a space and a {field}. Its text speaks of so 
 from collections.abc import Mapping
 
 from shardkit.errors import ShardkitError
+from shardkit.sources.text import NAME_THE_ENCODING
 
 Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and the name of one
 
@@ -43,8 +44,12 @@ _NOT_AS_A_RULE = {
     f"depth would be. {_BAND}",
     "tiny": "{samples} boxes only within the first pixel. Boxes count in pixels, not from 0 to 1: "
     "multiply them by the width and the height.",
+    "encoded": "{samples} a field {field} that is not Unicode text. Convert it to UTF-8, or "
+    + NAME_THE_ENCODING,
 }
 _WARNINGS = {
+    "encoded": "{samples} a field {field} that is not Unicode text, and keeps its bytes. To store "
+    f"it as UTF-8, {NAME_THE_ENCODING}",
     "tiny": _NOT_AS_A_RULE["tiny"],
     "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",
     "outside": "{samples} a box that lies more outside the image than inside, and is clipped. "
@@ -78,7 +83,7 @@ def stop_if_wrong(
             is_the_rule = count >= peers or count > max(1, peers // 4)
         else:
             is_the_rule = count >= max(peers, unanimous)
-        if key in _NEVER or (key in _NOT_AS_A_RULE and is_the_rule):
+        if key in _NEVER or (key.partition(" ")[0] in _NOT_AS_A_RULE and is_the_rule):
             raise WouldBeWrong(_describe(key, findings, _NEVER | _NOT_AS_A_RULE))
 
 

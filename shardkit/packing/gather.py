@@ -14,6 +14,7 @@ from shardkit.format.annotations import BOXES, number_box_labels
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardWriter
+from shardkit.packing.fields import padded_fields
 from shardkit.packing.runs import (
     DamagedRun,
     Notes,
@@ -72,9 +73,10 @@ class PlannedShard:
 
 def schemas_of(manifest: Manifest) -> list[Schema]:
     """Of the first pack and of each append, which may bring fields that those before it lack."""
+    origin = manifest.origin
     return [
-        Schema(split_fields(fields, manifest.origin)[1], "cls" in fields)
-        for fields in [*(each.fields for each in manifest.earlier), manifest.fields]
+        Schema(padded_fields(origin, appends, split_fields(fields, origin)[1]), "cls" in fields)
+        for appends, fields in enumerate([*(e.fields for e in manifest.earlier), manifest.fields])
     ]
 
 
@@ -95,6 +97,9 @@ def plan_shards(
     keys = np.concatenate([run.table["key"] for run in resized.runs])
     sizes = np.concatenate([run.table["payload"] for run in resized.runs], dtype=np.int64)
     sizes += tar.BLOCK * (1 + len(schema.fields)) + LABEL_BYTES * schema.labelled
+    padded = set(schema.fields)
+    rare = sum(count for name, count in resized.notes.fields.items() if name not in padded)
+    sizes += tar.BLOCK * rare // len(sizes)  # their headers, as if evenly spread
     first_keys, counts = cut_shards(keys, sizes, shard_size)
     firsts = itertools.accumulate(counts[:-1], initial=sum(shard.samples for shard in after))
     rows = zip(firsts, first_keys, [*first_keys[1:], 2**64], strict=True)

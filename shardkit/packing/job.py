@@ -99,7 +99,7 @@ def run_job(
     started = time.monotonic()
 
     def open_job(pool: WorkerPool) -> _PackJob:
-        opened = OpenSource(source, dest, options, storage, not target or target.has_typed_fields)
+        opened = OpenSource(source, dest, options, storage, target)
         if not (pool.is_parallel or options.dry_run) and _is_worth_ray(opened.detected):
             pool = pool_for(options, usable_cores())
         root = target.dest if target else dest

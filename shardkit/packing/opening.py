@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
-from shardkit.packing.destination import Destination
+from shardkit.packing.destination import Destination, Target
 from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.transcode import are_kept_by_png
 from shardkit.packing.workspace import Workspace
@@ -45,9 +45,9 @@ class OpenSource:
         dest: Destination,
         options: PackOptions,
         storage: StorageOptions,
-        typed_cells: bool,
+        target: Target | None,
     ) -> None:
-        self.options = _source_options(options, dest, typed_cells)
+        self.options = _source_options(options, dest, target)
         self.title = title_of(source)
         self.landmark = Path(os.sep)  # a path that every worker must see
         if not isinstance(source, str | os.PathLike):
@@ -103,10 +103,17 @@ def _examples(source: Source) -> list[bytes]:
     return [entry.image for entries in firsts for entry in entries if isinstance(entry, Item)]
 
 
-def _source_options(options: PackOptions, dest: Destination, typed_cells: bool) -> SourceOptions:
+def _source_options(
+    options: PackOptions, dest: Destination, target: Target | None
+) -> SourceOptions:
     shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() & OPTIONS}
     exclude = os.path.realpath(dest.location) if dest.path else dest.location
-    return SourceOptions(exclude=exclude, typed_cells=typed_cells, **shared)
+    if target:
+        shared |= {
+            "typed_cells": target.has_typed_fields,
+            "stored_columns": target.stored_columns(),
+        }
+    return SourceOptions(exclude=exclude, **shared)
 
 
 def _landmark(source: str, dest: Destination) -> Path:

@@ -17,7 +17,7 @@ from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.packing.annotate import annotate
-from shardkit.packing.fields import check_field_names, check_one_split, splits_named, text_as_utf8
+from shardkit.packing.fields import splits_named, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, KnownSample, fingerprint
@@ -264,13 +264,11 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
         for name, data in own.items()
     } | moved
-    if settings.typed_fields:
-        fields |= text_as_utf8(fields, settings.options.encoding, item.title or item.name)
-    notes.fields.update(fields)
-    check_field_names(notes.fields)
-    if fields and settings.options.split_column != "none":
+    if settings.typed_fields and not item.stored_as:  # a packed dataset's samples stay as they are
+        note = functools.partial(notes.note_warning, name=item.title or item.name)
+        fields |= text_as_utf8(fields, settings.options.encoding, note)
         notes.splits |= splits_named(fields)
-        check_one_split(notes.splits)
+    notes.count_fields(dict.fromkeys(fields, 1))
     notes.extensions.add(image.extension)
     return PackedSample(item.name, item.label, image, fields)
 

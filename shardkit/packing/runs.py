@@ -54,7 +54,7 @@ class Notes:
     label_names: set[str] = field(default_factory=set)
     top_label: int = -1  # the highest integer label
     extensions: set[str] = field(default_factory=set)  # of the images
-    fields: set[str] = field(default_factory=set)
+    fields: dict[str, int] = field(default_factory=dict)  # the samples with each
     splits: set[str] = field(default_factory=set)  # those that the `json` fields name
     annotations: dict[str, int] = field(default_factory=dict)  # the samples with each
     box_names: set[str] = field(default_factory=set)
@@ -73,6 +73,10 @@ class Notes:
     def count_annotation(self, member: str, count: int = 1) -> None:
         self.annotations[member] = self.annotations.get(member, 0) + count
 
+    def count_fields(self, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            self.fields[name] = self.fields.get(name, 0) + count
+
     def add(self, other: "Notes") -> None:
         self.covers += other.covers
         self.source_bytes += other.source_bytes
@@ -81,7 +85,7 @@ class Notes:
         self.label_names |= other.label_names
         self.top_label = max(self.top_label, other.top_label)
         self.extensions |= other.extensions
-        self.fields |= other.fields
+        self.count_fields(other.fields)
         self.splits |= other.splits
         self.fingerprints += other.fingerprints
         self.box_names |= other.box_names
@@ -181,7 +185,7 @@ def load_run(folder: Folder, name: str) -> Run | None:
     notes = Notes(**json.loads(tail[-text_size:]))
     notes.covers = [(part, first, stop) for part, first, stop in notes.covers]
     notes.skips = [Skip(**skip) for skip in vars(notes)["skips"]]
-    notes.label_names, notes.fields = set(notes.label_names), set(notes.fields)
+    notes.label_names = set(notes.label_names)
     notes.extensions, notes.box_names = set(notes.extensions), set(notes.box_names)
     notes.splits = set(notes.splits)
     return Run(name, np.frombuffer(tail, ROW, rows).copy(), notes)

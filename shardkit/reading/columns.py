@@ -16,7 +16,7 @@ from shardkit.progress import Progress
 from shardkit.reading.composition import Component, Composition
 from shardkit.storage import LocalStore
 from shardkit.storage.cache import cache_folder
-from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number
+from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number, fold
 
 _KINDS_WITH_TABLES = ("list", "folder", "archive", "classes", "flat")
 
@@ -91,11 +91,23 @@ def _has_numbers_as_text(manifest: Manifest, file: ColumnFile, name: str) -> boo
     if TYPED_FIELDS in manifest.origin or kind not in _KINDS_WITH_TABLES:
         return False
     values = (v for shard in range(len(manifest.shards)) for v in file.values(shard, name))
-    # A value that is no string shows that the source had types of its own, as JSON does.
-    first = (value for column in file.names for value in file.values(0, column))
-    return are_numbers(v if isinstance(v, str) else "x" for v in values if v is not None) and all(
-        isinstance(value, str | None) for value in first
-    )
+    cells = (v if isinstance(v, str) else "x" for v in values if v is not None)
+    return are_numbers(cells) and _came_from_a_csv(file)
+
+
+def _came_from_a_csv(file: ColumnFile) -> bool:
+    """The manifest does not say. A CSV gave every row the same keys, folded and sorted, with text.
+
+    JSON that has types of its own, gaps or other keys was written so by its source.
+    """
+    last, rows = "", None
+    for column, values in file.filled(0):
+        rows = rows or values.keys()
+        is_text = all(isinstance(value, str) for value in values.values())
+        if not (is_text and values.keys() == rows and last < column == fold(column)):
+            return False
+        last = column
+    return True
 
 
 def _array(values: list[Any], final: bool) -> np.ndarray:

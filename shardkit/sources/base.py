@@ -101,6 +101,8 @@ class SourceOptions(AnnotationOptions, InputOptions):
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
     range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
     typed_cells: bool = True  # whether a CSV's columns of numbers are stored as numbers
+    # For an append or a repair: whether each column that the dataset has is numbers.
+    stored_columns: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ def declared_splits(files: Sequence[Member], tree: Tree) -> list[str] | None:
             for name, patterns in _configs(card)
             if any(splits := [_split_of(file, patterns) for file in listed])
         }
-        if len(configs) == 1 and _names_say_more(*configs.values(), listed):
+        if len(configs) == 1 and _names_say_more(next(iter(configs.values())), listed):
             return None
         if configs:
             return _only_config(configs, listed, card, is_whole=bool(inside))

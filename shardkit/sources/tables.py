@@ -92,7 +92,9 @@ def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool =
     records = reader.records()
     if options.typed_cells and isinstance(reader, _Delimited):
         others = {column: table[column] for column in table if column not in roles}
-        numeric = columns.of_numbers(others, reader.has_decimal_commas, text.title)
+        numeric = columns.of_numbers(
+            others, reader.has_decimal_commas, text.title, options.stored_columns
+        )
         records = _with_numbers(records, numeric)
     return Table(
         reader.form, text.title, roles, _rows(records, text.title, roles, splits, mask), mask

@@ -1,5 +1,6 @@
 """Text stays as it was written, and numbers are numbers."""
 
+import functools
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ from sources.helpers import images, jpeg, no_warnings, tar_bytes, write_files, z
 
 import shardkit
 from shardkit import Dataset, ShardkitError
-from shardkit.packing import job
+from shardkit.packing import fields, opening
 from shardkit.packing.index import index_tars
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
@@ -59,11 +60,41 @@ def test_a_column_is_numbers_as_a_whole_or_text(tmp_path):
         assert json.loads(dataset[row].fields["json"]) == expected
 
 
+def as_text(patch):
+    patch.setattr(opening, "SourceOptions", functools.partial(SourceOptions, typed_cells=False))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ['{"zip": "12345", "city": "Ulm"}'] * 2,
+        ['{"Name": "a", "zip": "12345"}'] * 2,
+        ['{"zip": "12345"}', '{"a": "b", "zip": "12345"}'],
+        ['{"n": 1, "zip": "12345"}'] * 2,
+    ],
+)
+def test_its_json_strings_stay_strings(tmp_path, monkeypatch, rows):
+    as_text(monkeypatch)
+    files = images("0.jpg", "1.jpg") | {f"{i}.json": row for i, row in enumerate(rows)}
+    dataset = pack(write_files(tmp_path / "in", files), tmp_path / "out")
+    assert dataset.column("zip").tolist() == ["12345"] * 2
+
+
+def test_appended_cells_take_the_datasets_types(tmp_path):
+    pack(listed(tmp_path, {"code": ["12", "007", "3"], "n": "123"}), tmp_path / "out")
+    more = write_files(tmp_path, {"3.jpg": jpeg(3)}) / "more.csv"
+    more.write_text("path,label,code,n\n3.jpg,a,13,007\n")
+    with pytest.raises(ShardkitError, match=r"'n' is numbers in the dataset.*'007'.*--overwrite"):
+        pack(more, tmp_path / "out", append=True)
+    more.write_text("path,label,code,n\n3.jpg,a,13,NA\n")
+    grown = pack(more, tmp_path / "out", append=True)
+    assert json.loads(grown[3].fields["json"]) == {"code": "13", "n": None}
+
+
 def test_a_dataset_that_stores_its_cells_as_text(tmp_path, monkeypatch):
     source = listed(tmp_path, {name: cells for name, (cells, _) in COLUMNS.items()})
-    opened = job.OpenSource
     with monkeypatch.context() as patch:
-        patch.setattr(job, "OpenSource", lambda *arguments: opened(*arguments[:-1], False))
+        as_text(patch)
         check_columns(pack(source, tmp_path / "out"))
     write_files(tmp_path, {"3.jpg": jpeg(3), "l.csv": source.read_text() + "3.jpg,b,7\n"})
     grown = pack(source, tmp_path / "out", append=True)
@@ -89,8 +120,12 @@ def test_captions_are_stored_as_utf8(tmp_path, in_tar, field, text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1251"):
         files |= {f"{encoding}.jpg": jpeg(), f"{encoding}.{field}": text.encode(encoding)}
     source = write_files(tmp_path / "in", {"a.tar": tar_bytes(files)} if in_tar else files)
-    with pytest.raises(ShardkitError, match=rf"{field} of cp1251\.jpg .*--encoding"):
-        pack(source, tmp_path / "out")
+    with pytest.warns(shardkit.ShardkitWarning, match=r"cp1251\.jpg .*keeps its bytes.*--encoding"):
+        shardkit.pack(source, tmp_path / "odd", workers=0)
+    assert text.encode("cp1251") in [sample.fields[field] for sample in Dataset(tmp_path / "odd")]
+    alone = write_files(tmp_path / "alone", {n: d for n, d in files.items() if "1251" in n})
+    with pytest.raises(ShardkitError, match=rf"cp1251\.jpg has a field '{field}'.*--encoding"):
+        pack(alone, tmp_path / "out")
     dataset = pack(source, tmp_path / "out", encoding="cp1251")
     assert [sample.fields[field].decode() for sample in dataset] == [text] * 4
 
@@ -109,10 +144,63 @@ def test_class_names_in_a_code_page(tmp_path, holder):
     assert pack(source, tmp_path / "out", encoding="cp1251").classes == ["fox", "сова"]
 
 
-def test_a_field_name_for_each_sample_is_refused(tmp_path):
-    samples = ({"image": jpeg(), f"note{i}": b"x"} for i in range(300))
-    with pytest.raises(ShardkitError, match="more than 256 fields"):
+def with_notes(root, numbers, names):
+    """A tar whose samples have one of so many rare fields, and but for the first a caption."""
+    files = {}
+    for i in numbers:
+        files |= {f"{i}.jpg": jpeg(i), f"{i}.cls": b"%d" % (i % 2), f"{i}.note{i % names}": b"x"}
+        files |= {f"{i}.txt": b"A"} if i else {}
+    return write_files(root, {"a.tar": tar_bytes(files)}) / "a.tar"
+
+
+def test_a_few_rare_fields_are_in_every_sample(tmp_path):
+    dataset = pack(with_notes(tmp_path, range(20), 8), tmp_path / "out")
+    assert {len(sample.fields) for sample in dataset} == {11}
+
+
+def test_many_rare_fields_cost_the_other_samples_nothing(tmp_path):
+    dataset = pack(with_notes(tmp_path, range(20), 20), tmp_path / "out")
+    assert [set(s.fields) for s in dataset] == [
+        {"jpg", "cls", "txt", f"note{i}"} for i in range(20)
+    ]
+    (batch,) = shardkit.Reader(dataset, 20, shuffle=False, fields=("note1",))
+    assert list(batch.fields["note1"]) == [b"", b"x", *[b""] * 18]
+
+
+@pytest.mark.parametrize("all_padded", [False, True])
+@pytest.mark.parametrize("lost", ["shard-000000.tar", "shard-000001.tar", "index-1.bin"])
+def test_a_repair_pads_as_the_pack_did(tmp_path, monkeypatch, all_padded, lost):
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        if all_padded:  # as acf97a0 packed
+            as_text(patch)
+            patch.setattr(fields, "MOST_RARE_PADDED", 99)
+        pack(with_notes(tmp_path, range(12), 12), out)
+        pack(source := with_notes(tmp_path, range(16), 12), out, append=True)
+    before = (out / lost).read_bytes()
+    (out / lost).unlink()
+    pack(source, out, repair=True)
+    assert (out / lost).read_bytes() == before
+
+
+def test_too_many_field_names_are_refused(tmp_path):
+    samples = [{"image": jpeg()} | {f"note{i}": b"x" for i in range(10_001)}]
+    with pytest.raises(ShardkitError, match="more than 10,000 fields"):
         pack(samples, tmp_path / "out")
+
+
+def test_a_split_key_within_the_sources_own_splits(tmp_path):
+    files = {}
+    for i, name in enumerate(["train/a", "train/b", "val/c", "val/d"]):
+        files |= {
+            f"{name}.jpg": jpeg(i),
+            f"{name}.json": json.dumps({"split": ["train", "val"][i % 2]}),
+        }
+    with no_warnings():
+        assert (
+            shardkit.pack(write_files(tmp_path / "in", files), tmp_path / "out", workers=0).samples
+            == 4
+        )
 
 
 def test_samples_that_name_their_splits_are_not_packed_together(tmp_path):

@@ -1,5 +1,6 @@
 """Which column of a table is the image, the label, the caption and the split."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -90,18 +91,33 @@ def split_column(
     return splits.find_column(columns, cells_of)
 
 
-def of_numbers(table: Mapping[str, Cells], decimal_commas: bool, title: str) -> list[str]:
-    """A column is numbers as a whole, or else text."""
-    numeric = [name for name, cells in table.items() if are_numbers(cells, decimal_commas)]
-    for name in (name for name in table if name not in numeric):
-        cells = table[name]
-        if _mostly(lambda cell: bool(_LIKE_A_NUMBER.fullmatch(cell)), cells):
-            odd = (cell for cell in cells if not are_numbers([cell, "0"], decimal_commas))
-            if not (cell := next(odd, next(iter(cells)))).lstrip("+").isdigit():  # else it is an id
-                warn(
-                    f"Column {name!r} of {title} is kept as text, because of values such as "
-                    f"{cell[:60]!r}. For numbers, write each one plainly, as in -1234.5."
-                )
+def of_numbers(
+    table: Mapping[str, Cells], decimal_commas: bool, title: str, stored: Mapping[str, bool]
+) -> list[str]:
+    """A column is numbers as a whole, or else text. One that is `stored` stays what it is."""
+
+    def odd_cell(name: str) -> str:
+        odd = (cell for cell in table[name] if not are_numbers([cell, "0"], decimal_commas))
+        return next(odd, next(iter(table[name])))
+
+    numeric = []
+    for name, cells in table.items():
+        if stored.get(name) and not are_numbers(itertools.chain(cells, "0"), decimal_commas):
+            raise ShardkitError(
+                f"Column {name!r} is numbers in the dataset, and {title} has "
+                f"{odd_cell(name)[:60]!r} in it. Write that as a plain number, or for text pack "
+                "all rows with --overwrite."
+            )
+        if stored[name] if name in stored else are_numbers(cells, decimal_commas):
+            numeric.append(name)
+            continue
+        like_numbers = _mostly(lambda cell: bool(_LIKE_A_NUMBER.fullmatch(cell)), cells)
+        is_id = like_numbers and odd_cell(name).lstrip("+").isdigit()
+        if like_numbers and not is_id and name not in stored:
+            warn(
+                f"Column {name!r} of {title} is kept as text, because of values such as "
+                f"{odd_cell(name)[:60]!r}. For numbers, write each one plainly, as in -1234.5."
+            )
     return numeric
 
 
