@@ -11,6 +11,7 @@ import inspect
 import itertools
 import os
 import sys
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,6 @@ from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
 from shardkit.reading.claims import Board, Claim, Terms, digest
 from shardkit.reading.groups import distributed, stores_by_group
-from shardkit.reading.launchers import variable
 from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import Ranks
 
@@ -147,11 +147,12 @@ class _Loops:
         self._session, self._place, self._reader = session, place, reader
         self._count, self._steps, self._is_short = itertools.count(), 0, False
         self._error: str | None = None
+        self._has_heard = False
 
     def begin(self, terms: dict[str, tuple[Terms, Terms]], held: list[str], is_short: bool) -> None:
         self._raise_if_told()
         loop, rank = next(self._count), self._session.rank
-        self._steps, self._is_short = 0, is_short
+        self._steps, self._is_short, self._has_heard = 0, is_short, False
         self._exchange(
             {circle: Claim(self._reader, loop, rank, *each, held) for circle, each in terms.items()}
         )
@@ -164,7 +165,7 @@ class _Loops:
         is_hurried = steps == verdict == 1 or (is_last and steps < verdict)
         if is_hurried or steps.bit_count() == 1:
             self._exchange({})
-        if is_hurried:
+        if is_hurried or (is_last and not self._has_heard):
             self._session.wait()
         if is_last or steps >= verdict:
             self._raise_if_told()
@@ -174,6 +175,7 @@ class _Loops:
             for circle, claim in claims.items():
                 board.post(self._place, circle, claim)
             self._error = self._error or board.dispute(self._place, self._reader)
+            self._has_heard = True
 
         self._session.submit(exchange)
 
@@ -193,7 +195,7 @@ class _Session:
 
     def __init__(self, dist: Any, is_usable: bool = True) -> None:
         self.rank, self._size, self._is_usable = dist.get_rank(), dist.get_world_size(), is_usable
-        self._group, self._prefix = weakref.ref(dist.group.WORLD), ""
+        self._group, self._name = weakref.ref(dist.group.WORLD), uuid.uuid4().hex
         self._readers: Counter[str] = Counter()
         self._loops = weakref.WeakKeyDictionary[Ranks, dict[str, _Loops]]()
         self._pool = threads.ThreadPool("agreement", 1)
@@ -242,15 +244,9 @@ class _Session:
         try:
             if self._is_usable and distributed():
                 store = stores_by_group()[self._group()]
-                self._prefix = self._prefix or self._join(store)
-                work(Board(store, self._prefix))
+                work(Board(store, self.rank, self._size, self._name))
         except (RuntimeError, KeyError):  # the store has gone with its host, or MPI made none
             self._is_usable = False
-
-    def _join(self, store: Any) -> str:
-        """A store may outlast a group, and what earlier ones left there must not count."""
-        run = f"shardkit/{variable('TORCHELASTIC_RESTART_COUNT') or 0}/{self._size}"
-        return f"{run}/{store.add(f'{run}/joined/{self.rank}', 1)}"
 
 
 atexit.register(_Session.close)

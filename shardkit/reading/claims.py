@@ -52,8 +52,14 @@ class Claim(NamedTuple):
 class Board:
     """Keys are used again in turn, so that the store does not grow with the run."""
 
-    def __init__(self, store: Any, prefix: str) -> None:
-        self._store, self._prefix = store, prefix
+    def __init__(self, store: Any, rank: int, size: int, session: str) -> None:
+        """A store may outlast a process group. A rank that finds its seat taken by an earlier
+        session starts a clean board, and the others follow."""
+        self._store, newest = store, f"shardkit/{size}"
+        number = store.compare_set(newest, "", "0").decode()
+        while store.compare_set(f"{newest}/{number}/{rank}", "", session).decode() != session:
+            number = store.compare_set(newest, number, str(int(number) + 1)).decode()
+        self._prefix = f"{newest}/{number}"
 
     def post(self, place: str, circle: str, claim: Claim) -> None:
         key = f"{self._key(place, claim.reader)}/{_slot(claim.loop)}/{circle}"

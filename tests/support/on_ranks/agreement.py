@@ -169,16 +169,20 @@ def no_false_alarm_in_turn(rank):
 def restarts_on_one_store(rank):
     """gloo needs keys of its own each time, and the reader's stay where they were."""
     shared = dist.group.WORLD.get_group_store()
-    for attempt in range(3):
+    for attempt in range(4):
         dist.barrier()
         group = weakref.ref(dist.group.WORLD)
         dist.destroy_process_group()
         assert group() is None
         start_group(_SharedForReaders(shared, attempt), rank)
-        with (
-            pytest.raises(UsageError, match="`seed`") if attempt == 2 else contextlib.nullcontext()
-        ):
-            train(reader(seed=rank if attempt == 2 else attempt))
+        made = reader(seed=rank if attempt == 3 else 0)
+        made.set_epoch(max(attempt, 1))
+        if attempt == 0 and rank == 1:  # it fails before the first checkpoint
+            continue
+        with pytest.raises(UsageError, match="seed") if attempt == 3 else contextlib.nullcontext():
+            for _ in made:
+                if attempt:
+                    dist.barrier()
 
 
 class _SharedForReaders(dist.Store):
