@@ -28,9 +28,8 @@ def main() -> None:
     dataset = Dataset(args.data)
     options = {"dtype": "float32", "device": device}  # from 0 to 1: the model normalises them
     crop = ScaleJitter(args.size, scale=(0.5, 1.5), flip=True)
-    reader = Reader(
-        dataset, args.batch_size, shuffle=True, drop_last=True, crop=crop, boxes=True, **options
-    )
+    order = {"shuffle": True, "seed": 0, "drop_last": True}
+    reader = Reader(dataset, args.batch_size, crop=crop, boxes=True, **order, **options)
     torch.manual_seed(0)
     classes = ["background", *dataset.box_classes]
     model = ssdlite320_mobilenet_v3_large(num_classes=len(classes), weights_backbone=None)

@@ -32,6 +32,7 @@ def main() -> None:
         args.data,
         args.batch_size,
         shuffle=True,
+        seed=0,
         drop_last=True,
         crop=ScaleJitter(args.size, scale=(0.5, 2.0), flip=True),
         augment=[augment.RandomRotation(10, "bilinear"), augment.ColorJitter(0.3, 0.3, 0.3)],

@@ -42,7 +42,7 @@ def main() -> None:
         augment.RandomApply([augment.GaussianBlur(args.size // 10 | 1)], p=0.5),
     ]
     options = {"shuffle": True, "drop_last": True, "normalize": IMAGENET, "device": device}
-    reader = Reader(args.data, args.batch_size, views=[view, view], **options)
+    reader = Reader(args.data, args.batch_size, views=[view, view], seed=0, **options)
 
     torch.manual_seed(0)
     encoder = torchvision.models.get_model(args.model, num_classes=512)

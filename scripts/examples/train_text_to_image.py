@@ -52,6 +52,7 @@ def main() -> None:
         args.data,
         args.batch_size,
         shuffle=True,
+        seed=0,
         crop=Buckets(bucket_shapes(args.size**2, args.size // 16), random=True),
         normalize=(0.5, 0.5),
         fields={"txt": tokenize},

@@ -17,16 +17,19 @@ from shardkit import Reader
 UNSUPPORTED = "num_aug_repeats", "num_aug_splits", "re_split", "input_size_choices"
 
 
-def create_dataset(name: str, root: str, split: str, **_: Any) -> str:
-    return f"{root}/{split}"
+def create_dataset(name: str, root: str, split: str, seed: int = 0, **_: Any) -> tuple[str, int]:
+    return f"{root}/{split}", seed
 
 
-def create_loader(path: str, batch_size: int, is_training: bool, **options: Any) -> Reader:
+def create_loader(
+    dataset: tuple[str, int], batch_size: int, is_training: bool, **options: Any
+) -> Reader:
+    path, seed = dataset
     if refused := [name for name in UNSUPPORTED if options.get(name)]:
         sys.exit(f"A Reader cannot stand in for timm's loader with {refused[0]}.")
     names = inspect.signature(timm.data.create_transform).parameters.keys() & options.keys()
     recipe = timm.data.create_transform(is_training=is_training, **{n: options[n] for n in names})
-    order = {"shuffle": is_training, "drop_last": is_training}
+    order = {"shuffle": is_training, "seed": seed, "drop_last": is_training}
     return Reader(path, batch_size, augment=recipe, device=options["device"], **order)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
+import transformers.trainer
 
 from shardkit import IMAGENET, Dataset, RandomResizedCrop, Reader
 
@@ -22,7 +23,7 @@ class ReaderTrainer(transformers.Trainer):
     def get_train_dataloader(self) -> Reader:
         return self.train_dataset
 
-    def get_resumed_dataloader(self, reader: Reader, steps: int) -> Reader:
+    def skip_first_batches(self, reader: Reader, steps: int) -> Reader:
         reader.set_epoch(int(self.state.epoch), step=steps)
         return reader
 
@@ -54,6 +55,7 @@ def main() -> None:
     trainer = ReaderTrainer(
         transformers.ViTForImageClassification(config), training, train_dataset=reader
     )
+    transformers.trainer.skip_first_batches = trainer.skip_first_batches  # 4.57 has no hook for it
     trainer.train(training.resume_from_checkpoint)
 
 

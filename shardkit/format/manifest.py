@@ -201,7 +201,7 @@ def fetch_manifest(store: Store) -> bytearray:
         raise NoDataset(
             f"{store.location} is not a packed dataset: there is no {where}. Check the path (a "
             "source with splits gives DEST/train and DEST/val), or run `shardkit pack` to make "
-            "or finish it."
+            "or finish it. To read WebDataset tars where they lie, run `shardkit index` on them."
         ) from None
     except OSError as error:
         raise DataError(f"Cannot read {where}: {error.strerror or error}.") from error

@@ -33,7 +33,8 @@ def interpolation_name(interpolation: object) -> str:
     """Accept a name, or torchvision's or Pillow's constant."""
     if type(interpolation) is int and interpolation in tuple(Image.Resampling):
         interpolation = Image.Resampling(interpolation)
-    name = str(getattr(interpolation, "name", interpolation)).lower().removesuffix("_exact")
+    name = str(getattr(interpolation, "name", interpolation)).lower()
+    name = name.replace("-", "_").removesuffix("_exact")
     if name not in INTERPOLATIONS:
         choices = ", ".join(INTERPOLATIONS)
         raise UsageError(f"Unknown interpolation {interpolation!r}: choose one of {choices}.")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -127,6 +128,12 @@ def _outline(value: Any) -> str:
     return type(value).__name__
 
 
+def _moved(device: Any, value: Any) -> Any:
+    import torch
+
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
 def _channels_last(images: Any) -> Any:
     return images.swapaxes(-3, -2).swapaxes(-2, -1)
 
@@ -167,6 +174,9 @@ class PendingBatch:
                 outputs |= builder.result()
         except BadSample as error:
             raise self._named(error) from error.__cause__
+        if device is not None and device.type not in ("cpu", "cuda"):  # no decoder knows it
+            for name in outputs.keys() & _MOVED:
+                outputs[name] = map_leaves(functools.partial(_moved, device), outputs[name])
         batch = Batch(**outputs, _provenance=self._provenance)
         if self._spec.layout == "NHWC":  # which is how they lie in memory
             batch.images = map_leaves(_channels_last, batch.images)

@@ -207,11 +207,7 @@ class DecodeOptions:
 
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
-        if self.transform is None:
-            return
-        if spec.masks or spec.boxes:
-            yield "Masks and boxes do not follow a `transform`, so it must not move any pixel."
-        if _could_run_natively(self.transform, spec):
+        if self.transform is not None and _could_run_natively(self.transform, spec):
             yield (
                 "This `transform` can run natively, several times as fast and on the GPU too: pass "
                 "it as `augment=` instead."
@@ -298,10 +294,8 @@ def _torch_device(device: Any) -> Any:
         raise UsageError(
             f"device={device!r} needs PyTorch: install it, or leave `device` out for NumPy arrays."
         ) from None
-    kind = str(device).partition(":")[0]
     if isinstance(device, int):
         return torch.device("cuda", device)
-    _choice("device", kind, ("cpu", "cuda"))
     try:
         return torch.device(device)
     except (RuntimeError, TypeError) as error:

@@ -312,7 +312,5 @@ def test_what_cannot_be_right_is_refused(data, uneven):
     ]:
         with pytest.raises(UsageError, match=message):
             Reader(dataset, 2, **options)
-    with pytest.warns(ShardkitWarning, match="do not follow a `transform`"):
-        Reader(data, 2, masks=True, transform=np.asarray)
     with pytest.warns(ShardkitWarning, match="`mask_fill` has no effect"):
         Reader(data, 2, mask_fill=0)

@@ -114,8 +114,8 @@ def test_a_batch_is_the_callers(uneven):
 
 
 def test_draws_depend_on_seed_epoch_and_sample_alone(uneven):
-    def by_sample(epoch=0, batch_size=16, **options):
-        with Reader(uneven, batch_size, transform=draws, **options) as reader:
+    def by_sample(epoch=0, batch_size=16, seed=0, **options):
+        with Reader(uneven, batch_size, transform=draws, seed=seed, **options) as reader:
             reader.set_epoch(epoch)
             return {
                 index: tuple(row)

@@ -8,7 +8,8 @@ CROP = CenterCrop(16)
 
 
 def read(dataset, transform, batch_size=16, **options):
-    with Reader(dataset, batch_size, transform=transform, **{"crop": CROP, **options}) as reader:
+    options = {"crop": CROP, "seed": 0, **options}
+    with Reader(dataset, batch_size, transform=transform, **options) as reader:
         return list(reader)
 
 

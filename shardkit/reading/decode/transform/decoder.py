@@ -35,7 +35,12 @@ class TransformDecoder(Decoder):
         self._spec, self.threads = spec, threads
         shapes = [each or (spec.stored.max_height, spec.stored.max_width) for each in spec.shapes]
         options = TransformOptions(
-            function, spec.transform_levels, spec.device is not None, spec.has_views, shapes
+            function,
+            spec.transform_levels,
+            spec.device is not None,
+            spec.has_views,
+            spec.masks or spec.boxes,
+            shapes,
         )
         self._pool = ProcessPool(options, threads, timeout)
         self._memory = _Memory(spec.largest_batch)

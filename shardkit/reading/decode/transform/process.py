@@ -8,6 +8,7 @@ parents, and its fresh interpreters run the caller's script again.
 import contextlib
 import fcntl
 import gc
+import io
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from typing import IO, Any, NoReturn
 
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
+from shardkit.reading.decode.transform.generators import reduce_if_global
 from shardkit.reading.decode.transform.worker import TransformOptions
 
 START_METHOD = "SHARDKIT_START_METHOD"
@@ -51,8 +53,13 @@ def pickled_for_spawning(options: TransformOptions) -> bytes | None:
         raise UsageError(f"{START_METHOD} must be fork or spawn, not {method!r}.")
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            return reduce_if_global(value) or super().reducer_override(value)
+
     try:
-        return bytes(cloudpickle.dumps(options))
+        Pickler(stream := io.BytesIO()).dump(options)
+        return stream.getvalue()
     except Exception as error:
         raise UsageError(
             f"`transform` cannot be sent to a new process: {error}. "

@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import itertools
 import mmap
 import os
 import pickle
-import random
 import signal
 import socket
 import struct
@@ -28,7 +28,8 @@ from shardkit.plan import randomness
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransform
 from shardkit.reading.decode.pool import DecodePool
-from shardkit.reading.decode.transform import wire
+from shardkit.reading.decode.transform import alignment, wire
+from shardkit.reading.decode.transform.generators import Generators
 from shardkit.reading.decode.transform.results import Leaf, take_apart
 
 # A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
@@ -44,6 +45,7 @@ class TransformOptions:
     levels: Levels  # of the PIL images that it returns
     as_tensors: bool
     has_views: bool
+    has_annotations: bool  # masks or boxes, which must still fit its results
     blank_shapes: list[tuple[int, int]]  # for each view
 
 
@@ -128,8 +130,10 @@ class _Worker:
         self._notes = mmap.mmap(notes, PROGRESS.size)  # which spares two system calls a sample
         self._pool = DecodePool(1)
         self._calls = itertools.count(1)
-        self._torch: Any = None
-        self._notice_torch()
+        self._generators = Generators(options.function)
+        self._first_probes: list[tuple[int | str, ...]] = [
+            ("probe", number) for number in range(alignment.FIRST_PROBES)
+        ]
 
     def answer(self, part: Encoded) -> tuple[bytes, list[np.ndarray]]:
         """Each sample's leaf or its pickled outline and leaves, and arrays; or a WorkerFailure."""
@@ -144,8 +148,11 @@ class _Worker:
         for index, draw, *views in zip(indices, draws, *pictures, strict=True):
             self._note(index)
             try:
-                result = self._call(views, part.seed, part.epoch, draw)
+                results = self._call(views, part.seed, part.epoch, draw)
+                result = results if options.has_views else results[0]
                 outline, leaves, values = take_apart(result, options.levels, options.as_tensors)
+                if options.has_annotations:
+                    self._check_alignment(views, results, part.seed, part.epoch, draw)
                 lone = isinstance(outline, Leaf)  # and most likely the one object for all samples
                 header.append(outline if lone else pickle.dumps((outline, leaves)))
             except BaseException as error:
@@ -163,30 +170,31 @@ class _Worker:
         self._pool.decode_now(part, outputs)
         return [output.pictures() for output in outputs]
 
-    def _call(self, views: list[np.ndarray], seed: int, epoch: int, index: int) -> Any:
-        # A key each: all three are Mersenne Twisters, and equal seeds could give equal draws.
-        for_python, for_numpy, for_torch = (
-            randomness.key("transform", name, seed, epoch, index)
-            for name in ("python", "numpy", "torch")
-        )
-        random.seed(for_python)
-        np.random.seed(divmod(for_numpy, 1 << 32))
-        if self._torch:
-            self._torch.default_generator.manual_seed(for_torch)
+    def _call(self, views: list[np.ndarray], *draw: int | str) -> list[Any]:
+        """Each view's result."""
+        self._generators.seed(*draw)
         results = [self._transform(_as_image(view)) for view in views]
-        # A transform that imported torch just now has drawn from it unseeded.
-        if self._notice_torch():
-            return self._call(views, seed, epoch, index)
-        return results if self._options.has_views else results[0]
+        if self._generators.notice_new():  # which the transform has just drawn from unseeded
+            self._generators.seed(*draw)
+            results = [self._transform(_as_image(view)) for view in views]
+        return results
 
-    def _notice_torch(self) -> bool:
-        if self._torch or not sys.modules.get("torch"):
-            return False
-        self._torch = sys.modules["torch"]
-        self._torch.set_num_threads(1)
-        return True
+    def _check_alignment(self, views: list[np.ndarray], results: list[Any], *draw: int) -> None:
+        shapes = [view.shape[:2] for view in views]
+        for shape, result in zip(shapes, results, strict=True):
+            alignment.check_size(result, shape)
+        draws, self._first_probes = self._first_probes, []
+        if randomness.key("probe", *draw) % alignment.PROBE_EVERY == 0:
+            draws.append(draw)
+        for each in draws:
+            alignment.probe(functools.partial(self._probe_call, each), shapes)
+
+    def _probe_call(self, draw: tuple[int | str, ...], views: list[np.ndarray]) -> list[Any]:
+        self._note(self._index)
+        return self._call(views, *draw)
 
     def _note(self, index: int) -> None:
+        self._index = index
         PROGRESS.pack_into(self._notes, 0, index, next(self._calls))
 
 

@@ -1,0 +1,80 @@
+"""Masks and boxes beside a `transform` fit their image, or there is an error."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import ImageChops, ImageFilter, ImageOps
+from reading.transforming import read
+from support.annotated import scene
+from torchvision.transforms import v2
+
+from shardkit import IMAGENET, CenterCrop, ShardkitError, pack
+
+pytestmark = pytest.mark.filterwarnings("ignore:This `transform` can run natively")
+
+TENSOR = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*IMAGENET)]
+STILL = {
+    "array": np.asarray,
+    "grey": lambda image: np.asarray(image.convert("L")),
+    "pair": lambda image: {"views": (image, ImageOps.invert(image)), "number": 1},
+    "erasing": v2.Compose([*TENSOR, v2.RandomErasing(1, value="random")]),
+    "dino": v2.Compose(
+        [v2.ColorJitter(0.8, 0.8, 0.8, 0.2), v2.GaussianBlur(7), v2.RandomSolarize(128)]
+    ),
+    "histogram": v2.RandomChoice([v2.RandomEqualize(1), v2.RandomAutocontrast(1)]),
+    "box blur": lambda image: image.filter(ImageFilter.BoxBlur(2)),
+    "jpeg": v2.JPEG((30, 90)),
+    "unseeded noise": lambda image: np.random.default_rng().normal(np.asarray(image), 10),
+}
+MOVING = {
+    "mirror": ImageOps.mirror,
+    "seldom": v2.RandomVerticalFlip(0.1),
+    "resize": v2.Resize(20),
+    "crop": v2.RandomResizedCrop((48, 64), scale=(0.8, 1)),
+    "turn": v2.Compose([v2.RandomRotation(5), *TENSOR]),
+    "one pixel": lambda image: ImageChops.offset(image, 1, 0),
+    "second view": lambda image: (image, ImageOps.flip(image)),
+    "hidden": lambda image: iter([image]),
+}
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alignment") / "data"
+    pack([scene(number, 80, 80) for number in range(1, 5)], folder, workers=0)
+    return folder
+
+
+OPTIONS = {"crop": CenterCrop((48, 64)), "threads": 1}
+
+
+@pytest.mark.parametrize("name", STILL)
+def test_a_transform_that_moves_no_pixel_keeps_its_masks(scenes, name):
+    (plain,), (batch,) = (read(scenes, t, masks=True, **OPTIONS) for t in (None, STILL[name]))
+    assert np.array_equal(batch.masks, plain.masks)
+
+
+@pytest.mark.parametrize("name", MOVING)
+def test_one_that_does_is_refused(scenes, name):
+    with pytest.raises(ShardkitError, match=r"do not follow a `transform`.*`augment=`"):
+        read(scenes, MOVING[name], boxes=True, **OPTIONS)
+
+
+def test_the_remedy_works(scenes):
+    flip = v2.RandomHorizontalFlip(1)
+    (plain,) = read(scenes, None, masks=True, **OPTIONS)
+    (batch,) = read(scenes, np.asarray, masks=True, augment=flip, **OPTIONS)
+    assert np.array_equal(batch.masks, plain.masks[..., ::-1])
+
+
+def test_probes_change_no_draw_and_no_result(scenes):
+    scratch = np.zeros((48, 64))
+
+    def transform(image):
+        scratch[:] = np.asarray(image)[..., 0] + random.random()
+        return scratch
+
+    (alone,), (beside,) = (read(scenes, transform, masks=each, **OPTIONS) for each in (False, True))
+    assert np.array_equal(alone.images, beside.images)
