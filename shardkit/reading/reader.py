@@ -16,6 +16,7 @@ from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
 from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
+from shardkit.reading.accelerating import AccelerateLoop, LengthUse
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of
@@ -33,6 +34,19 @@ _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
 )
+
+
+class _NoBatchSampler:
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "A Reader cannot be rebuilt as a DataLoader, as `skip_first_batches` does. To resume, "
+            "load its state_dict(), or call reader.set_epoch(epoch, step=batches_done)."
+        )
+
+    __len__ = __iter__
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def _changeable(name: str) -> property:
@@ -70,7 +84,7 @@ class Reader:
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
-        device: None for NumPy arrays; "cpu" or "cuda" for torch tensors.
+        device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
         threads: Decode threads. By default, this rank's share of the usable cores.
         buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
@@ -83,7 +97,7 @@ class Reader:
         cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
     """
 
-    batch_sampler = None  # Lightning expects one of whatever has a `sampler`
+    batch_sampler = _NoBatchSampler()  # Lightning expects one of whatever has a `sampler`
     crop = _changeable("crop")
     augment = _changeable("augment")
     views = _changeable("views")
@@ -163,7 +177,7 @@ class Reader:
         )
         self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
-        self._closed = False
+        self._closed, self._length_use = False, LengthUse()
         idle = *spec.idle_arguments(), *self._fields.idle_arguments()
         for concern in (*idle, *self._concerns(spec, self._planner)):
             warnings.warn(concern, ShardkitWarning, stacklevel=2)
@@ -265,7 +279,7 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
-        position = self._passes.position
+        position, self._length_use.was_asked = self._passes.position, True
         return self._planner.schedule(position).steps_after(position.epoch, ())
 
     def __getitem__(self, position: object) -> NoReturn:
@@ -352,6 +366,7 @@ class Reader:
 
     def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
         planner, began, delivered = self._planner, 0, 0
+        accelerate = AccelerateLoop(self._length_use, planner.source.selection.epoch_length)
         try:
             while delivered != count:
                 self._check_open()
@@ -376,6 +391,7 @@ class Reader:
                     self._passes.delivered(this, prefetcher.position)
                 delivered += 1
                 this.is_open = delivered != count
+                accelerate.delivering(schedule, position)
                 yield batches.pop()  # a waiting iterator keeps no batch alive
         except BaseException as error:
             if isinstance(error, Exception):
@@ -386,6 +402,7 @@ class Reader:
             raise
         finally:
             this.is_open = False
+            accelerate.close()
 
     def _running_pipeline(self) -> Pipeline:
         """Started on first use, so that a reader can be made before ranks and devices are set."""

@@ -3,7 +3,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from shardkit import IMAGENET, Reader
+from shardkit import IMAGENET, RandomResizedCrop, Reader
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkit.ShardkitWarning")
 
@@ -36,13 +36,15 @@ def trainer(**options):
 
 def fit(dataset, checkpoint=None, validate=True, device="cpu", **options):
     model, common = Model(), {"normalize": IMAGENET, "device": device}
+    torch.seed()  # a resumed run has only its checkpoint to go by
+    common["seed"] = None if checkpoint else 0
     with Reader(dataset, 10, shuffle=True, **common) as train, Reader(dataset, 10, **common) as val:
         trainer(**options).fit(model, train, val if validate else None, ckpt_path=checkpoint)
     return model
 
 
 def plain_loop(dataset, steps=None):
-    with Reader(dataset, 10, shuffle=True) as reader:
+    with Reader(dataset, 10, shuffle=True, seed=0) as reader:
         return [(epoch, b.indices.tolist()) for epoch in range(3) for b in list(reader)[:steps]]
 
 
@@ -90,3 +92,96 @@ def test_every_checkpoint_resumes_identically(numbered, tmp_path, when, validate
         resumed = fit(numbered, checkpoint, **options)
         assert resumed.trained == whole.trained[step:], checkpoint.name
         assert torch.equal(resumed.layer.weight, whole.layer.weight)
+
+
+class Noting(lightning.LightningModule):
+    """Keeps each step's samples and pixels, for each loader. It looks at a batch in `hooks`."""
+
+    def __init__(self, hooks=()):
+        super().__init__()
+        self.weight, self.steps, self.validated = torch.nn.Parameter(torch.ones(1)), [], []
+        for hook in hooks:
+            setattr(self, hook, self.look)
+
+    def look(self, *_):
+        for loaders in (self.trainer.train_dataloader, self.trainer.val_dataloaders):
+            for loader in loaders if isinstance(loaders, list) else filter(None, [loaders]):
+                next(iter(loader))
+
+    def training_step(self, batches):
+        self.steps.append([(b.indices.tolist(), b.images.numpy().tobytes()) for b in batches])
+        return self.weight.square().sum()
+
+    def validation_step(self, batch):
+        self.validated += batch.indices.tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def cropping(dataset, batch_size=10):
+    return Reader(dataset, batch_size, shuffle=True, crop=RandomResizedCrop(4), device="cpu")
+
+
+def noted(numbered, sizes=(10,), hooks=(), checkpoint=None, **options):
+    model = Noting(hooks)
+    torch.manual_seed(bool(checkpoint))
+    train = [cropping(numbered, size) for size in sizes]
+    trainer(**options).fit(model, train, Reader(numbered, 10, device="cpu"), ckpt_path=checkpoint)
+    return model
+
+
+def assert_whole_epochs_with_fresh_crops(steps):
+    for first in range(0, len(steps), 5):
+        assert sorted(i for step in steps[first : first + 5] for i in step[0][0]) == [*range(45)]
+    pixels = [each for step in steps for _, each in step]
+    assert len(set(pixels)) == len(pixels)
+
+
+HOOKS = [
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_train_epoch_end",
+    "on_validation_epoch_start",
+    "on_validation_batch_end",
+    "on_validation_epoch_end",
+]
+
+
+@pytest.mark.parametrize("hooks", [*([each] for each in HOOKS), HOOKS], ids="+".join)
+def test_hooks_may_look_at_batches(numbered, tmp_path, hooks):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = noted(numbered, hooks=hooks, callbacks=[saver])
+    assert len(whole.steps) == 15 and whole.validated == [*range(20), *[*range(45)] * 3]
+    assert_whole_epochs_with_fresh_crops(whole.steps)
+    for step in (1, 5, 7):
+        resumed = noted(numbered, hooks=hooks, checkpoint=tmp_path / f"step={step}.ckpt")
+        assert resumed.steps == whole.steps[step:], step
+
+
+def test_a_shorter_loader_is_cycled_with_fresh_crops_and_resumes(numbered, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = noted(numbered, (10, 23), callbacks=[saver])
+    assert_whole_epochs_with_fresh_crops(whole.steps)
+    for step in range(1, 11):
+        resumed = noted(numbered, (10, 23), checkpoint=tmp_path / f"step={step}.ckpt")
+        assert resumed.steps == whole.steps[step:], step
+
+
+@pytest.mark.parametrize("first", [{}, {"max_steps": 7}, {"fast_dev_run": True}], ids=str)
+def test_a_second_fit_has_whole_epochs_and_fresh_crops(numbered, first):
+    models, train = (Noting(), Noting()), [cropping(numbered)]
+    for model, options in zip(models, (first, {}), strict=True):
+        trainer(**options).fit(model, train)
+    assert len(models[1].steps) == 15
+    assert_whole_epochs_with_fresh_crops(models[1].steps)
+    assert not any(step in models[0].steps for step in models[1].steps)
+
+
+def test_what_needs_a_real_dataloader_says_so(numbered):
+    with pytest.raises(ValueError, match="DataLoader"):
+        noted(numbered, overfit_batches=2)
+    with pytest.raises(TypeError, match="DataLoader"):
+        lightning.Fabric(accelerator="cpu").setup_dataloaders(cropping(numbered))

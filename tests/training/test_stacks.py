@@ -80,3 +80,39 @@ assert all(np.array_equal(*pair) for pair in kept)
 def test_jax_trains_without_torch(packed, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # or it would look for a TPU's metadata server
     subprocess.run([sys.executable, "-c", JAX, packed / "train"], check=True, timeout=200)
+
+
+def test_any_torch_device_gets_the_batch(packed):
+    options = {"views": [[CenterCrop(8)]] * 2, "transform": lambda image: (image, "text")}
+    with Reader(packed / "train", 4, device="meta", **options) as reader:
+        batch = next(iter(reader))
+    images, texts = batch.images[1]
+    assert (images.shape, texts) == ((4, 3, 8, 8), ["text"] * 4)
+    assert images.is_meta and batch.labels.is_meta and batch.indices.tolist() == [0, 1, 2, 3]
+
+
+def test_nearest_exact_by_name(packed):
+    named, constant = (
+        next(iter(Reader(packed / "train", 4, augment=v2.Resize((9, 9), each)))).images
+        for each in ("nearest-exact", v2.InterpolationMode.NEAREST_EXACT)
+    )
+    assert np.array_equal(named, constant)
+
+
+ENDLESS = """
+import sys, accelerate, shardkit
+accelerate.Accelerator(cpu=True)
+def cycle(reader):
+    while True:
+        yield from reader
+plain = cycle(shardkit.Reader(sys.argv[1], 8))
+shardkit.kept = cycle(shardkit.Reader(sys.argv[1], 8, transform=lambda image: image, threads=1))
+for _ in range(15):
+    next(plain), next(shardkit.kept)
+"""
+
+
+def test_an_endless_loop_ends_quietly_at_exit(packed):
+    command = [sys.executable, "-c", ENDLESS, packed / "train"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0 and "Error" not in result.stderr, result.stderr

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from training.accelerated import MISTAKEN, RIGHT
 from training.launch import run_to_end
 
 
@@ -29,3 +30,23 @@ def test_accelerate_resumes_in_mid_epoch(ranks):
 
 def test_lightnings_validation_is_exact(ranks):
     assert [rank["lightning"]["mean_index"] for rank in ranks] == pytest.approx([22, 22])
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_schedule_for_all_processes_gives_a_dataloaders_rates(ranks, name):
+    for rank in ranks:
+        assert rank["recipes"][name] == rank["recipes"][f"{name}, DataLoader"]
+
+
+@pytest.mark.parametrize("name", MISTAKEN)
+def test_a_schedule_for_one_process_is_stopped(ranks, name):
+    first, second = (rank["recipes"][name] for rank in ranks)
+    assert first == second and "accelerator.num_processes" in first["error"]
+    assert first["batches"] == MISTAKEN[name][0]
+
+
+def test_gathering_gives_each_sample_once_or_an_error(ranks):
+    for rank in ranks:
+        gathered = rank["recipes"]["gathered"]
+        assert gathered["objects"] == [*range(45)] and gathered["even"] == [*range(44)]
+        assert "shape" in gathered["uneven"] and not gathered["debug"]

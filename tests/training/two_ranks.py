@@ -12,6 +12,9 @@ from accelerate import Accelerator
 
 from shardkit import IMAGENET, Reader
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from training import accelerated
+
 dataset, out = map(Path, sys.argv[1:])
 
 
@@ -78,6 +81,7 @@ def with_lightning():
 seen = {
     "accelerate": with_accelerate(resume=False),
     "resumed": with_accelerate(resume=True),
+    "recipes": accelerated.all_recipes(dataset),
     "lightning": with_lightning(),
 }
 (out / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
