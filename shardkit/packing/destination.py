@@ -15,11 +15,13 @@ from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     Manifest,
     NoDataset,
     name_after,
     read_manifest,
 )
+from shardkit.format.permissions import dataset_permissions
 from shardkit.format.record import SIZES_NAME
 from shardkit.packing.gather import shard_name
 from shardkit.packing.options import PackOptions, changes, with_own_options
@@ -47,6 +49,7 @@ _DATASET_NAMES = {
     MANIFEST_NAME,
     *_TABLE_NAMES,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     shard_name(0),
     companions.OPEN_CLIP_NAME,
     companions.WIDS_NAME,
@@ -154,6 +157,8 @@ class Destination:
         new = self.path if self.path and not self.path.exists() else None
         try:
             with self.workspace.locked():
+                if permissions := dataset_permissions(self.folder):
+                    permissions.guard(Path(self.workspace.folder.location))
                 try:
                     yield
                 finally:
@@ -295,9 +300,12 @@ class Destination:
     def _transfer(self, folder: Folder, files: Mapping[str, str], split: str) -> None:
         """`files` gives, for each name in the split, the file's name in `folder`."""
         target = self.folder.child(split)
+        permissions = dataset_permissions(target, self.folder)
 
         def transfer(name: str) -> None:
             self.workspace.check_lock(ask=False)
+            if permissions:
+                permissions.give_to(Path(folder.location, files[name]))
             folder.transfer(files[name], target, name)
 
         self.workspace.check_lock()
@@ -372,6 +380,11 @@ class Target:
     dest: Destination
     manifests: dict[str, Manifest]  # by split
     named_split: str = ""  # if DEST was given as DEST/train
+
+    @property
+    def has_typed_fields(self) -> bool:
+        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
+        return TYPED_FIELDS in manifest.origin
 
     @classmethod
     def find(

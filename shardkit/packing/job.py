@@ -11,13 +11,14 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError, warn
 from shardkit.format.index import Index
-from shardkit.format.manifest import Manifest
+from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
+from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions, origin_of, with_markers_of
+from shardkit.packing.options import PackOptions, origin_of, with_late_options, with_markers_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
@@ -98,7 +99,7 @@ def run_job(
     started = time.monotonic()
 
     def open_job(pool: WorkerPool) -> _PackJob:
-        opened = OpenSource(source, dest, options, storage)
+        opened = OpenSource(source, dest, options, storage, not target or target.has_typed_fields)
         if not (pool.is_parallel or options.dry_run) and _is_worth_ray(opened.detected):
             pool = pool_for(options, usable_cores())
         root = target.dest if target else dest
@@ -135,8 +136,9 @@ class _PackJob:
         self.context, self._target = context, target
         self._dest, self._options, opened = context.dest, context.options, context.opened
         self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
+        typed = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
         self._origins = {
-            split: origin_of(split, source, opened.kind, self._options)
+            split: origin_of(split, source, opened.kind, self._options) | typed
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
@@ -177,7 +179,8 @@ class _PackJob:
                 if self._appending:
                     self._share_classes()
             except BaseException as error:
-                if not self._resumable or (self._appending and isinstance(error, UsageError)):
+                useless = (WouldBeWrong, UsageError) if self._appending else WouldBeWrong
+                if not self._resumable or isinstance(error, useless):
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
             dest.workspace.end()
@@ -258,7 +261,7 @@ class _PackJob:
         if first := next((each for each in earlier if each.classes), None):
             source = with_classes_of(first, source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
-        origin = base.origin if base else self._origins[split]
+        origin = with_late_options(base.origin, self._options) if base else self._origins[split]
         return Build(self.context, source, origin, base, splits)
 
     def _share_classes(self) -> None:

@@ -1,6 +1,7 @@
 """SOURCE as a pack sees it: found, listed, and watched for changes."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,13 +11,15 @@ from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination
-from shardkit.packing.options import PackOptions
+from shardkit.packing.options import OPTIONS, PackOptions
+from shardkit.packing.transcode import are_kept_by_png
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
-from shardkit.sources.base import SourceOptions
+from shardkit.sources.base import EXAMPLES, Item, Source, SourceOptions, spread
 from shardkit.sources.paths import size_and_time
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
+from shardkit.storage.waiting import only_timeout
 
 
 class MapStyle(Protocol):
@@ -37,9 +40,14 @@ class OpenSource:
     """Making one lists the source."""
 
     def __init__(
-        self, source: AnySource, dest: Destination, options: PackOptions, storage: StorageOptions
+        self,
+        source: AnySource,
+        dest: Destination,
+        options: PackOptions,
+        storage: StorageOptions,
+        typed_cells: bool,
     ) -> None:
-        self.options = _source_options(options, dest)
+        self.options = _source_options(options, dest, typed_cells)
         self.title = title_of(source)
         self.landmark = Path(os.sep)  # a path that every worker must see
         if not isinstance(source, str | os.PathLike):
@@ -47,17 +55,21 @@ class OpenSource:
                 raise UsageError(
                     "Samples from Python cannot repair a dataset. Pass overwrite=True."
                 )
-            as_they_are = not (options.size or options.format)
+            as_they_are = not (options.size or options.format or options.range)
             self.detected = iterables.open_iterable(source, self.options, as_they_are)
         elif is_url(path := os.fspath(source)):
             # The options are DEST's first: one service's credentials must not go to another.
             ours = dest.path or dest.location.startswith(f"{split_urls(path)[0].scheme}:")
-            self.detected = open_source(path, self.options, storage if ours else None)
+            storage = storage if ours else only_timeout(storage)
+            self.detected = open_source(path, self.options, storage)
         else:
             path = os.path.expanduser(path)
             self.landmark = _landmark(path, dest)
             self.detected = open_source(path, self.options)
         self.kind = self.detected.kind
+        for each in () if options.format else self.detected.splits.values():
+            if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
+                each.default_format = "png"
         warn_if_slow()
         self._warn_if_unused(options)
 
@@ -84,10 +96,17 @@ class OpenSource:
             warn("--drawn-on has no effect, as there are no masks or boxes.")
 
 
-def _source_options(options: PackOptions, dest: Destination) -> SourceOptions:
-    shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() - {"exclude"}}
+def _examples(source: Source) -> list[bytes]:
+    """A few of its images, and the same for a copy of it."""
+    parts = source.examples or spread([each for each in source.parts if each.size], 4)
+    firsts = (itertools.islice(part.read(), EXAMPLES // len(parts) or 1) for part in parts)
+    return [entry.image for entries in firsts for entry in entries if isinstance(entry, Item)]
+
+
+def _source_options(options: PackOptions, dest: Destination, typed_cells: bool) -> SourceOptions:
+    shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() & OPTIONS}
     exclude = os.path.realpath(dest.location) if dest.path else dest.location
-    return SourceOptions(exclude=exclude, **shared)
+    return SourceOptions(exclude=exclude, typed_cells=typed_cells, **shared)
 
 
 def _landmark(source: str, dest: Destination) -> Path:

@@ -28,6 +28,7 @@ from shardkit.reading.planner import OrderOptions, Planner, draw_seed
 from shardkit.reading.ranks import Ranks, warn_if_undivided
 from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
+from shardkit.storage.access import Access
 from shardkit.storage.waiting import Opening
 
 _NOT_A_DATASET = (
@@ -137,11 +138,8 @@ class Reader:
     ) -> None:
         drawn = draw_seed() if seed is None else 0  # before `device` imports torch
         self._fetch = FetchOptions(buffer_bytes, page_cache, timeout)
-        self._storage: dict[str, Any] = {
-            "storage_options": storage_options,
-            "cache_dir": cache_dir,
-            "cache_bytes": cache_bytes,
-        }
+        self._access = Access(storage_options or {})  # keeps their secrets out of pickles
+        self._storage: dict[str, Any] = {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
         opening = Opening(timeout)
         self._made_dataset = not isinstance(dataset, Dataset)
         if not self._made_dataset and (
@@ -312,8 +310,13 @@ class Reader:
 
     def _open(self, dataset: str | os.PathLike[str] | Dataset, opening: Opening) -> Dataset:
         if not isinstance(dataset, Dataset):
-            store = open_store(dataset, self._storage["storage_options"])
-            dataset = opening.step(store.location, partial(Dataset, dataset, **self._storage))
+            if not self._access.usable:
+                raise UsageError(f"{self._access.lack}.")
+            options, timeout = self._access.options, self._fetch.timeout
+            making = partial(
+                Dataset, dataset, storage_options=options, timeout=timeout, **self._storage
+            )
+            dataset = opening.step(open_store(dataset, options).location, making)
         _check_no_transforms(dataset, refuse=True)
         return dataset
 
@@ -321,7 +324,8 @@ class Reader:
         """Its value, from whichever group has it."""
         planner = self._planner
         groups = planner.ranks, planner.options, self._fetch, self._spec, self._fields, self._decode
-        return ChainMap(self._storage, *map(vars, groups)).get(name)
+        storage = self._storage | {"storage_options": self._access.options or None}
+        return ChainMap(storage, *map(vars, groups)).get(name)
 
     def _concerns(self, spec: BatchSpec, planner: Planner) -> list[str]:
         return [*planner.concerns(), *self._decode.concerns(spec)]

@@ -24,6 +24,7 @@ from numpy.lib import format as npy
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.record import NO_LABEL
+from shardkit.imaging.depth import Range, array_to_eight_bits
 from shardkit.sources import names
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
@@ -40,6 +41,7 @@ from shardkit.sources.base import (
 from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules.columns import are_ids
+from shardkit.sources.text import decoded
 from shardkit.sources.volumes.folder import path_of
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
@@ -104,6 +106,15 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         others = _gather([options.labels])
     else:
         others = {n: a for n, a in arrays.items() if a not in stacks.values()} or _beside(paths)
+    for name in [name for name in others if names.base_name(name).lower() == "split"]:
+        if options.split_column != "none" and len(set(_cells(others[name], options))) > 1:
+            raise ShardkitError(
+                f"{others[name].title} divides the images into splits. Save each split's arrays "
+                "under names such as x_train and y_train, or pass --split-column none to pack "
+                "all together."
+            )
+        if not options.label_column:
+            del others[name]
     chosen = {split: _labels_for(stack, split, others, options) for split, stack in stacks.items()}
     if options.labels and not any(chosen.values()) and options.label_column != "none":
         raise ShardkitError(f"{options.labels} is named for another split. Check --labels.")
@@ -112,7 +123,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             f"{shared[0].title} fits the images of several splits, and is named for none. Pack one "
             "split, chosen with --image-column, or pass --label-column none."
         )
-    cells = {split: _cells(array) for split, array in chosen.items() if array}
+    cells = {split: _cells(array, options) for split, array in chosen.items() if array}
     where = next((array.title for array in chosen.values() if array), "")
     distinct = set().union(*cells.values())
     classes, numbers = found.classes.number_column(distinct, where)
@@ -120,12 +131,17 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     splits = {}
     for split, stack in stacks.items():
         labels = [numbers[cell] for cell in cells[split]] if split in cells else None
-        count, scale = stack.shape[0], _scale(stack)
+        count, top = stack.shape[0], 1 if options.range else _top(stack)
         # An .npz is a stream, which cannot be entered in the middle.
         step = count if stack.member else max(1, PART_BYTES // stack.row_bytes)
         parts = [
             ArrayPart(
-                stack, row, min(step, count - row), scale, labels and labels[row : row + step]
+                stack,
+                row,
+                min(step, count - row),
+                top,
+                options.range,
+                labels and labels[row : row + step],
             )
             for row in range(0, count, step)
         ]
@@ -143,7 +159,8 @@ class ArrayPart(Part):
     array: StoredArray
     first: int
     count: int
-    scale: float  # from stored values to 0-255
+    top: int  # the value that is white, unless there is a range
+    range: Range | None
     labels: list[int] | None
 
     def __post_init__(self) -> None:
@@ -157,10 +174,11 @@ class ArrayPart(Part):
                 image = image[..., None]
             elif image.shape[2] not in _CHANNELS:
                 image = image.transpose(1, 2, 0)
-            if image.dtype != np.uint8 or self.scale != 1:
-                image = np.rint(image.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
+            if image.dtype != np.uint8 and not self.range:
+                image = image.astype(np.float32)
+            image, findings = array_to_eight_bits(image, self.top, self.range)
             row, label = self.first + index, self.labels[index] if self.labels else None
-            yield Item(row, str(row), wrap_pixels(image), label)
+            yield Item(row, str(row), wrap_pixels(image), label, findings=findings)
 
 
 def _gather(paths: Sequence[str]) -> dict[str, StoredArray]:
@@ -208,12 +226,17 @@ def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dic
         raise (UsageError if asked else ShardkitError)(
             f"{path} has no {asked or 'array'} of numbers shaped N,H,W or N,H,W,C or N,C,H,W "
             f"with 1, 3 or 4 channels. It has: {listing or 'nothing'}. Save the images in such a "
-            "shape; pickles are never loaded."
+            "shape; pickles are never loaded. --pixels native, for other bands, is not "
+            "available yet."
         )
-    stacks = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
+    likely = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
+    covered = {None, *map(names.any_split_in, likely)}  # `test` beside `train_images` is a split
+    stacks = {
+        n: a for n, a in stacks.items() if n in likely or names.any_split_in(n) not in covered
+    }
     if len(stacks) == 1:
         return {"": next(iter(stacks.values()))}
-    by_split = {names.split_in(name) or "": array for name, array in stacks.items()}
+    by_split = {names.any_split_in(name) or "": array for name, array in stacks.items()}
     if "" in by_split or len(by_split) < len(stacks):
         raise ShardkitError(
             f"{path}: several arrays may be the images: {listing}. Choose one with --image-column."
@@ -227,14 +250,14 @@ def _labels_for(
     asked = options.label_column
     if asked == "none":
         return None
-    split = split or names.split_in(stack.member or os.path.basename(stack.path)) or ""
+    split = split or names.any_split_in(stack.member or os.path.basename(stack.path)) or ""
     if asked:
         others = {name: a for name, a in others.items() if asked in (name, names.base_name(name))}
         if not others:
             raise UsageError(
                 f"There is no array {asked!r} for --label-column beside {stack.title}."
             )
-    ours = {n: a for n, a in others.items() if not split or names.split_in(n) in (split, None)}
+    ours = {n: a for n, a in others.items() if not split or names.any_split_in(n) in (split, None)}
     named = {name: array for name, array in ours.items() if _words(name) & _LABEL_WORDS}
     fitting = {n: a for n, a in (named or ours).items() if a.shape[:1] == stack.shape[:1]}
     fitting = {name: array for name, array in fitting.items() if len(array.shape) <= 2}
@@ -249,7 +272,11 @@ def _labels_for(
             f"{stack.title}: the labels may be {' or '.join(fitting)}. Choose with --label-column."
         )
     found = next(iter(fitting.values()), None)
-    if found and not (named or asked or options.labels) and are_ids(Counter(_cells(found))):
+    if (
+        found
+        and not (named or asked or options.labels)
+        and are_ids(Counter(_cells(found, options)))
+    ):
         warn(
             f"{found.title} looks like ids, so the images get no labels. Pass --label-column "
             f"{next(iter(fitting))} if it holds labels, or else --label-column none."
@@ -258,7 +285,7 @@ def _labels_for(
     return found
 
 
-def _cells(array: StoredArray) -> list[str]:
+def _cells(array: StoredArray, options: SourceOptions) -> list[str]:
     """The labels as text, to be numbered like a table's. One-hot rows become their class."""
     if array.row_bytes * array.shape[0] > MAX_FILE_BYTES:
         raise ShardkitError(f"{array.title} is too large for labels. Save them as integers.")
@@ -275,7 +302,7 @@ def _cells(array: StoredArray) -> list[str]:
         values = values.argmax(axis=1)
     values = values.astype(np.uint8) if values.dtype == bool else values
     return [
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        decoded(value, options.encoding, array.title) if isinstance(value, bytes) else str(value)
         for value in values.reshape(-1).tolist()
     ]
 
@@ -286,19 +313,20 @@ def _is_unicode(text: np.ndarray) -> bool:
     return bool(points.max(initial=0) <= sys.maxunicode)
 
 
-def _scale(stack: StoredArray) -> float:
+def _top(stack: StoredArray) -> int:
     """Other types than uint8 have no fixed range, so the whole array's decides."""
     if stack.dtype == np.uint8:
-        return 1
+        return 255
     low, high = math.inf, -math.inf
     for block in stack.blocks():
         low, high = float(np.minimum(low, block.min())), float(np.maximum(high, block.max()))
     for top in (1, 255) if stack.dtype.kind in "bf" else (255, 65_535):
         if low >= -1e-3 * top and high <= 1.001 * top:
-            return 255 / top
+            return top
     raise ShardkitError(
-        f"{stack.title} has values from {low:g} to {high:g}, not 0 to 1 or 0 to 255. Undo its "
-        "normalisation, and save it as uint8."
+        f"{stack.title} has values from {low:g} to {high:g}, not 0 to 1 or 0 to 255. Give those "
+        "that become black and white as --range LOW,HIGH. --pixels native, which is to keep them "
+        "as they are, is not available yet."
     )
 
 

@@ -12,7 +12,8 @@ from sources.formats import example, tfrecord
 from sources.helpers import jpeg, no_warnings, read_splits, tar_bytes, write_files, zip_bytes
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
-from shardkit.format.annotations import MASK, decode_mask
+from shardkit.format.annotations import MASK, decode_mask, encode_mask
+from shardkit.imaging.convert import open_image
 from shardkit.imaging.masks import read_mask
 
 
@@ -33,7 +34,8 @@ def made(files):
 
 def paired(source, **options):
     return {
-        f"{split}:{item.name}": item.mask and int(read_mask(item.mask.data).values[0, 0])
+        f"{split}:{item.name}": item.mask
+        and int(read_mask(item.mask.data, open_image(item.mask.data).size).values[0, 0])
         for split, found in read_splits(source, **options).items()
         for item in found.items
     }
@@ -283,3 +285,12 @@ def test_a_config_names_a_folder_or_a_column(tmp_path):
         (tmp_path / "c.json").write_text(json.dumps({"masks": masks, "size": 6}))
         pack(tmp_path / source, tmp_path / f"out{number}", config=tmp_path / "c.json")
         assert stored(tmp_path / f"out{number}")["1.jpg"] == [4, 1][number]
+
+
+def test_masks_that_start_late_are_not_lost(tmp_path):
+    mask = encode_mask(np.zeros((12, 16), np.uint8))
+    late = {f"{n:02}.jpg": jpeg() for n in range(20)} | {"19.seg.png": mask}
+    shards = {"train-0.tar": {"a.jpg": jpeg(), "a.seg.png": mask}, "val-0.tar": late}
+    write_files(tmp_path / "in", {name: tar_bytes(files) for name, files in shards.items()})
+    with pytest.warns(ShardkitWarning), pytest.raises(ShardkitError, match=r"19.* has a mask"):
+        pack(tmp_path / "in", tmp_path / "out", masks="seg.png", kind="webdataset")

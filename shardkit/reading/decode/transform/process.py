@@ -24,6 +24,7 @@ from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
 from shardkit.reading.decode.transform.generators import reduce_if_global
 from shardkit.reading.decode.transform.worker import TransformOptions
+from shardkit.storage.access import sending_secrets
 
 START_METHOD = "SHARDKIT_START_METHOD"
 _TRACEBACK_SECONDS = 0.2
@@ -58,7 +59,8 @@ def pickled_for_spawning(options: TransformOptions) -> bytes | None:
             return reduce_if_global(value) or super().reducer_override(value)
 
     try:
-        Pickler(stream := io.BytesIO()).dump(options)
+        with sending_secrets():  # the transform may read a Dataset of its own
+            Pickler(stream := io.BytesIO()).dump(options)
         return stream.getvalue()
     except Exception as error:
         raise UsageError(
