@@ -19,7 +19,6 @@ from shardkit.plan.schedule import Schedule
 
 _MOST_MISSES = 3  # a search for schedulers walks the whole heap
 _MOST_EPOCHS = 10_000
-_SLACK = 1.1  # a run may take a few more updates than it reckoned with
 
 
 @dataclass
@@ -97,7 +96,9 @@ class _Suspect:
         self._began_at, self._batches = scheduler.last_epoch, 0
         self.end, epochs = _find_end(scheduler, steps, accumulated)
         self._per_epoch = math.ceil(steps / accumulated)
-        self._overrun = _SLACK * max([self.end, *(each * self._per_epoch for each in epochs)])
+        # A right run may take more updates than it reckoned with, but a mistaken one takes double.
+        unrounded = max(epochs, default=0) * self._per_epoch
+        self._overrun = min(1.1 * max(self.end, unrounded), 1.5 * self.end)
         self._is_undivided = all(each % processes for each in (self.end, *epochs))
         self._is_plain = False
 

@@ -99,6 +99,7 @@ class Reader:
     """
 
     batch_sampler = _NoBatchSampler()  # Lightning expects one of whatever has a `sampler`
+    prefetch_factor = None  # or `skip_first_batches` would fail on this before it asks that
     crop = _changeable("crop")
     augment = _changeable("augment")
     views = _changeable("views")
