@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from shardkit.errors import DataError, ShardkitWarning, UsageError
+from shardkit.errors import DataError, UsageError, warn
 from shardkit.format import tar
 from shardkit.format.manifest import Manifest, Shard, load_manifest
 from shardkit.format.pinning import OtherIndex, PinnedIndex
@@ -446,7 +445,7 @@ def open_index(
     if cache_dir is not None or cache_bytes != CACHE_BYTES:
         unused = "cache_bytes" if cache_dir is None else "cache_dir"
         message = f"`{unused}` has no effect: the cache needs a URL and a `cache_dir`."
-        warnings.warn(message, ShardkitWarning, stacklevel=3)
+        warn(message)
     return index
 
 

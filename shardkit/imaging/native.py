@@ -2,12 +2,11 @@
 
 import functools
 import importlib
-import warnings
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardkit.errors import ShardkitWarning
+from shardkit.errors import warn
 from shardkit.imaging import known_answers
 
 __all__ = ["crc32", "kernel", "warn_if_slow"]
@@ -67,4 +66,4 @@ crc32 = kernel.crc32 if kernel else zlib.crc32
 def warn_if_slow() -> None:
     """Tell the user, once, how to get full speed."""
     if _concern:
-        warnings.warn(_concern, ShardkitWarning, stacklevel=3)
+        warn(_concern)

@@ -7,11 +7,10 @@ identity, as tags of the form name=value.
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from shardkit.errors import DataError, ShardkitWarning, UsageError
+from shardkit.errors import DataError, UsageError, warn
 from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
@@ -115,7 +114,7 @@ def carry_over_append(state: Any, dataset: str, earlier_samples: Mapping[str, in
             f"{fact}, so its place in epoch {epoch} is lost. Instead of loading it, call "
             f"set_epoch({epoch}) to begin that epoch again, or set_epoch({epoch + 1})."
         )
-    warnings.warn(f"{fact}. Epoch {epoch} includes them.", ShardkitWarning, stacklevel=3)
+    warn(f"{fact}. Epoch {epoch} includes them.")
     return {**state, "dataset": state["dataset"].replace(old, dataset, 1)}
 
 

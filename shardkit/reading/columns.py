@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_columns, write_columns
 from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.progress import Progress
@@ -49,7 +48,7 @@ def _read(component: Component, name: str) -> tuple[set[str], list[np.ndarray]]:
         pass
     except DamagedColumns as error:
         remedy = "The shards are read instead; `shardkit pack --repair` rebuilds it."
-        warnings.warn(f"{error} {remedy}", ShardkitWarning, stacklevel=4)
+        warn(f"{error} {remedy}")
     file_name = f"{hashlib.sha256(index.manifest.encode()).hexdigest()[:32]}.columns"
     try:
         cache = LocalStore(cache_folder(component.cache_dir))

@@ -47,7 +47,7 @@ class BatchSpec:
 
     source: InitVar[Composition]
     opening: InitVar[Opening]
-    batch_size: int
+    batch_size: int | None
     max_pixels: int | None
     crop: Crop | None
     augment: Any
@@ -60,6 +60,7 @@ class BatchSpec:
     boxes: bool
     device: Any  # None for NumPy; else it becomes a torch.device
     has_transform: bool
+    sampler: str | None = None  # the name of the argument, if the caller chooses the samples
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
@@ -81,7 +82,11 @@ class BatchSpec:
         self._check_form()
         self._check_annotations(source)
         self.size = self._fitting_size(source, opening)
-        self.largest_batch = min(self.size, source.selection.epoch_length)
+        self.largest_batch = self.size
+        if self.sampler:
+            self._check_sampling(source)
+        else:
+            self.largest_batch = min(self.size, source.selection.epoch_length)
         # Do not allocate much on the word of the index alone.
         if not self._is_cropped and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
             check = functools.partial(check_largest_picture, source.with_largest_picture)
@@ -90,6 +95,15 @@ class BatchSpec:
     @property
     def on_cuda(self) -> bool:
         return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether batches have sizes of their own. `size` is then the most that has room."""
+        return self.sampler == "batch_sampler"
+
+    @property
+    def planned_size(self) -> int:
+        return 1 if self.is_ragged else self.size
 
     def idle_arguments(self) -> Iterator[str]:
         """A warning for each that has no effect."""
@@ -128,6 +142,15 @@ class BatchSpec:
                 )
             _check_crop_fits(each.crop, source)
         return found
+
+    def _check_sampling(self, source: Composition) -> None:
+        for name, is_given in {
+            "the dataset's weights": "weights" in source.selection.digests,
+            "`Buckets`": self.buckets is not None,
+            "`max_pixels`": self.is_ragged and self.max_pixels is not None,
+        }.items():
+            if is_given:
+                raise UsageError(f"A `{self.sampler}` decides the batches, so {name} cannot.")
 
     def _check_form(self) -> None:
         _choice("layout", self.layout, ("NCHW", "NHWC"))

@@ -11,13 +11,12 @@ import contextlib
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from shardkit.errors import DataError, ShardkitError, ShardkitWarning
+from shardkit.errors import DataError, ShardkitError, warn
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.order import Window
 from shardkit.plan.position import Position
@@ -263,7 +262,7 @@ class Prefetcher:
                 if timeout is not None and seconds > timeout:
                     raise DataError(f"{news}. Check the disk or the network, or raise `timeout`.")
                 if seconds > _SLOW_READ_SECONDS and not warned:
-                    warnings.warn(f"{news}; still waiting.", ShardkitWarning, stacklevel=4)
+                    warn(f"{news}; still waiting.")
                     warned = True
 
     def _count(self, images: int, asked: float, on_disk: float) -> None:

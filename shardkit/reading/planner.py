@@ -18,7 +18,7 @@ from shardkit.plan.buckets import Membership, least_buffer, make_schedule
 from shardkit.plan.extents import SLOTS
 from shardkit.plan.partition import Setup
 from shardkit.plan.position import Position
-from shardkit.plan.schedule import RULES, Order, Schedule
+from shardkit.plan.schedule import FULL, RULES, SAMPLER, Order, Schedule
 from shardkit.plan.state import ANY_DATASET, carry_over_append, load_state, order_of, save_state
 from shardkit.reading.arguments import whole_number
 from shardkit.reading.composition import Composition, by_shard
@@ -34,6 +34,12 @@ def draw_seed() -> int:
     if torch := sys.modules.get("torch"):
         return int(torch.randint(_SEEDS, (), device="cpu"))
     return int(np.random.randint(_SEEDS, dtype=np.int64))
+
+
+def shuffle_of(value: Any) -> bool | str:
+    if isinstance(value, str) and value != FULL:
+        raise UsageError(f'`shuffle` must be True, False or "full", not {value!r}.')
+    return FULL if isinstance(value, str) else bool(value)
 
 
 class OrderOptions:
@@ -134,7 +140,7 @@ class Planner:
     def concerns(self) -> Iterator[str]:
         """What the user should be warned of."""
         source, extents = self.source, self._extents
-        if not self.schedule(Position()).steps_per_epoch:
+        if self.options.shuffle != SAMPLER and not self.schedule(Position()).steps_per_epoch:
             yield (
                 f"{source.location} has {source.selection.epoch_length} samples, less than one "
                 "batch for each rank, so with drop_last=True every epoch is empty."

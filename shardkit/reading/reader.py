@@ -3,32 +3,28 @@
 import inspect
 import os
 import sys
-import warnings
-import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from shardkit.errors import ShardkitError, ShardkitWarning, UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.format.index import CACHE_BYTES
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
-from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
-from shardkit.reading.accelerating import AccelerateLoop, LengthUse
-from shardkit.reading.agreement import Watch
-from shardkit.reading.arguments import check_reader_assignment, same, whole_number
-from shardkit.reading.composition import Composition
+from shardkit.plan.schedule import SAMPLER
+from shardkit.reading.arguments import check_reader_assignment, whole_number
 from shardkit.reading.dataset import Dataset, composition_of
-from shardkit.reading.decode import open_decoders
 from shardkit.reading.deliver import Batch
+from shardkit.reading.engine import Engine
+from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
-from shardkit.reading.pipeline import Pipeline
-from shardkit.reading.planner import OrderOptions, Planner, draw_seed
+from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
 from shardkit.reading.ranks import Ranks
-from shardkit.reading.threads import deferring_interrupts
+from shardkit.reading.sampling.resuming import Sampling
+from shardkit.reading.sampling.samplers import callers_sampler
+from shardkit.reading.sampling.stand_ins import EpochSetter, NoBatchSampler
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.access import Access
 from shardkit.storage.waiting import Opening
@@ -37,26 +33,12 @@ _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
 )
-_READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
-
-
-class _NoBatchSampler:
-    def __iter__(self) -> NoReturn:
-        raise UsageError(
-            "A Reader cannot be rebuilt as a DataLoader, as `skip_first_batches` does. To resume, "
-            "load its state_dict(), or call reader.set_epoch(epoch, step=batches_done)."
-        )
-
-    __len__ = __iter__
-
-    def __bool__(self) -> bool:
-        return False
 
 
 def _changeable(name: str) -> property:
     return property(
-        lambda reader: getattr(reader._spec, name),
-        lambda reader, value: reader._change(name, **{name: value}),
+        lambda reader: getattr(reader._engine.spec, name),
+        lambda reader, value: reader._engine.change(name, **{name: value}),
     )
 
 
@@ -75,7 +57,8 @@ class Reader:
     Args:
         dataset: A path, a URL or a `Dataset`.
         batch_size: Samples in each of this rank's batches.
-        shuffle, drop_last: As in PyTorch.
+        shuffle, drop_last: As in PyTorch. shuffle="full" is a perfect shuffle, by random reads.
+        sampler, batch_sampler: As in PyTorch: this rank's own sample numbers, or lists of them.
         seed: By default drawn from torch's or NumPy's generator, or agreed among the ranks.
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
@@ -102,7 +85,6 @@ class Reader:
         cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
     """
 
-    batch_sampler = _NoBatchSampler()  # Lightning expects one of whatever has a `sampler`
     prefetch_factor = None  # or `skip_first_batches` would fail on this before it asks that
     crop = _changeable("crop")
     augment = _changeable("augment")
@@ -111,11 +93,13 @@ class Reader:
     def __init__(
         self,
         dataset: str | os.PathLike[str] | Dataset,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool | str = False,
         seed: int | None = None,
         drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
         crop: Crop | None = None,
         augment: Any = None,
         views: Sequence[Any] | None = None,
@@ -156,10 +140,11 @@ class Reader:
             )
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
-        self._spec = spec = BatchSpec(
+        own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
+        spec = BatchSpec(
             source,
             opening,
-            batch_size=batch_size,
+            batch_size=own.likely_batch_size if own and own.is_batched else batch_size,
             max_pixels=max_pixels,
             crop=crop,
             augment=augment,
@@ -172,21 +157,16 @@ class Reader:
             boxes=bool(boxes),
             device=device,
             has_transform=transform is not None,
+            sampler=own.name if own else None,
         )
-        self._fields = FieldOptions(source, fields, timeout)
-        self._decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
-        order = OrderOptions(
-            source, shuffle if shuffle == "full" else bool(shuffle), seed, drop_last, drawn
-        )
-        ranks = Ranks(rank, world_size, group)
-        self._planner = Planner(source, order, ranks, self._fetch, spec.size, spec.buckets, opening)
-        _READERS[id(self)] = self
-        self._passes, self._pid = Passes(Position()), os.getpid()
-        self._pipeline: Pipeline | None = None
-        self._closed, self._length_use = False, LengthUse()
-        idle = *spec.idle_arguments(), *self._fields.idle_arguments()
-        for concern in (*idle, *self._concerns(spec, self._planner)):
-            warnings.warn(concern, ShardkitWarning, stacklevel=2)
+        field_options = FieldOptions(source, fields, timeout)
+        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
+        shuffle = SAMPLER if own else shuffle_of(shuffle)
+        order = OrderOptions(source, shuffle, seed, drop_last, drawn)
+        ranks, size = Ranks(rank, world_size, group), spec.planned_size
+        planner = Planner(source, order, ranks, self._fetch, size, spec.buckets, opening)
+        self._engine = Engine(planner, spec, decode, field_options, Sampling(own) if own else None)
+        self._pid = os.getpid()
 
     @property
     def dataset(self) -> Dataset:
@@ -195,57 +175,68 @@ class Reader:
     @dataset.setter
     def dataset(self, value: str | os.PathLike[str] | Dataset) -> None:
         dataset = self._open(value, Opening(self._fetch.timeout))
-        self._change("dataset", source=composition_of(dataset))
+        self._engine.change("dataset", source=composition_of(dataset))
         if dataset is not self._dataset:
             self._dataset, self._made_dataset = dataset, dataset is not value
-            self._planner.options.dataset_changes = True
+            self._engine.planner.options.dataset_changes = True
 
     @property
-    def batch_size(self) -> int:
-        """The one in use, which `max_pixels` may have lowered."""
-        return self._spec.size
+    def batch_size(self) -> Any:
+        """The one in use, which `max_pixels` may have lowered. None with a `batch_sampler`."""
+        return None if self._engine.spec.is_ragged else self._engine.spec.size
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        self._change("batch_size", batch_size=value)
+        if self._engine.spec.is_ragged:
+            raise UsageError(
+                "A `batch_sampler` decides the batches, so `batch_size` cannot be set."
+            )
+        self._engine.change("batch_size", batch_size=value)
 
     @property
     def decoder(self) -> str:
         """The decoder in use: "cpu" or "gpu"."""
-        return self._running_pipeline().decoder.name
+        return self._engine.running_pipeline().decoder.name
 
     @property
     def epoch(self) -> int:
         """The epoch of the reader's position, which is what `state_dict()` saves."""
-        return self._passes.position.epoch
+        return self._engine.position().epoch
 
     @property
-    def sampler(self) -> "Sampler":
-        """For code that calls `loader.sampler.set_epoch(epoch)`, as Lightning does."""
-        return Sampler(self._passes)
+    def sampler(self) -> Any:
+        """The caller's. Without one, it serves code that calls `loader.sampler.set_epoch`."""
+        own = self._engine.sampling and self._engine.sampling.sampler
+        return own.source if own and not own.is_batched else EpochSetter(self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> Any:
+        own = self._engine.sampling and self._engine.sampling.sampler
+        return own.source if own and own.is_batched else NoBatchSampler()
 
     def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
         """Decide the next loop's epoch. Naming the current one keeps a loaded position.
 
         With `step`, go past that many of its batches: for a trainer that saves only its counts.
         """
-        epoch = whole_number("epoch", epoch, 0)
+        epoch, engine = whole_number("epoch", epoch, 0), self._engine
         if step is None:
-            self._passes.set_epoch(epoch)
+            engine.passes.set_epoch(epoch)
+            if engine.sampling:
+                engine.sampling.sampler.set_epoch(epoch)
             return
-        step, planner = whole_number("step", step, 0), self._planner
+        step, planner = whole_number("step", step, 0), engine.planner
         if planner.options.is_drawn(planner.ranks):
             raise UsageError(
                 "set_epoch(step=) needs the order of the run that it resumes, and this reader drew "
                 "a seed of its own. Pass `seed` to the Reader, or save its state_dict()."
             )
-        start = self._passes.position.start_of(epoch)
-        schedule = planner.schedule(start)
-        if step and step >= (steps := schedule.steps_left(start)):
+        start = engine.passes.position.start_of(epoch)
+        if step and (steps := engine.steps_in(start)) is not None and step >= steps:
             raise UsageError(f"`step` must be less than the epoch's {steps} steps, not {step}.")
         if step:  # as with a loaded state, the draws are those of the run that is resumed
-            start = Position(epoch, ((schedule.setup, step),), Past(range(epoch)))
-        self._passes.load(start)
+            start = Position(epoch, ((planner.schedule(start).setup, step),), Past(range(epoch)))
+        self._load(start, None)
 
     def steps(self, count: int | None) -> Iterator[Batch]:
         """The next `count` batches from the reader's position, across epochs. None: for ever.
@@ -254,57 +245,68 @@ class Reader:
             ...
         """
         count = None if count is None else whole_number("count", count, 0)
-        return self._iterate(self._passes.make(endless=True), count)
+        return self._iterate(True, count)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small JSON, the same on all ranks."""
-        if (epochs := self._passes.epochs_aside) > 1:
-            warnings.warn(
-                f"This is the state of an open iterator in epoch {self.epoch}, beside which "
-                f"{epochs} epochs were read. If it will not go on, delete it or call set_epoch().",
-                ShardkitWarning,
-                stacklevel=2,
+        engine = self._engine
+        position = engine.position()
+        if (epochs := engine.passes.epochs_aside) > 1:
+            warn(
+                f"This is the state of an open iterator in epoch {position.epoch}, beside which "
+                f"{epochs} epochs were read. If it will not go on, delete it or call set_epoch()."
             )
-        return self._planner.state_of(self._passes.position)
+        state = engine.planner.state_of(position)
+        if engine.sampling:
+            state["sampler"] = engine.sampling.record(position, engine.planner.schedule(position))
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._passes.load(self._planner.load(state))
+        self._load(self._engine.planner.load(state), state.get("sampler"))
 
     def stats(self) -> dict[str, Any]:
         """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use."""
-        found = self._running_pipeline().stats()
-        if census := self._planner.census(self._passes.position):
+        found = self._engine.running_pipeline().stats()
+        if census := self._engine.planner.census(self._engine.passes.position):
             found["buckets"] = census
         return found
 
     def close(self) -> None:
         """Stop all threads and free all buffers. Batches that were delivered stay valid."""
-        self._closed = True
-        if self._pipeline:
-            self._pipeline.close()
+        self._engine.close()
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
-        self._planner.ranks.check_launch()
-        position, self._length_use.was_asked = self._passes.position, True
-        return self._planner.schedule(position).steps_after(position.epoch, ())
+        engine = self._engine
+        if not engine.sampling:
+            engine.planner.ranks.check_launch()
+        if (steps := engine.steps_in(engine.passes.position)) is None:
+            raise TypeError("The reader's sampler has no len().")
+        engine.length_use.was_asked = True
+        return steps
+
+    def __bool__(self) -> bool:
+        return self._engine.steps_in(self._engine.passes.position) != 0
 
     def __getitem__(self, position: object) -> NoReturn:
         raise UsageError(_NOT_A_DATASET)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._iterate(self._passes.make(), None)
+        return self._iterate(False, None)
 
     def __repr__(self) -> str:
-        options, position = self._planner.options, self._passes.position
-        step = sum(steps for _, steps in position.history)
+        options, position = self._engine.planner.options, self._engine.passes.position
+        step, closed = (
+            sum(steps for _, steps in position.history),
+            ", closed" * self._engine.is_closed,
+        )
         return (
-            f"Reader({self._dataset!r}, batch_size={self.batch_size}, shuffle={options.shuffle}, "
-            f"seed={options.seed}, epoch={position.epoch}, step={step}{', closed' * self._closed})"
+            f"Reader({self._dataset!r}, batch_size={self.batch_size}, shuffle={options.shuffle!r}, "
+            f"seed={options.seed}, epoch={position.epoch}, step={step}{closed})"
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_planner" in vars(self):
+        if name in _FIXED and "_engine" in vars(self):
             check_reader_assignment(name, value, self._argument(name))
         super().__setattr__(name, value)
 
@@ -314,8 +316,11 @@ class Reader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pipeline": None}
+    def _load(self, position: Position, sampler_record: Any) -> None:
+        engine = self._engine
+        if engine.sampling:
+            engine.sampling.load(position, engine.planner.schedule(position), sampler_record)
+        engine.passes.load(position)
 
     def _open(self, dataset: str | os.PathLike[str] | Dataset, opening: Opening) -> Dataset:
         if not isinstance(dataset, Dataset):
@@ -331,125 +336,29 @@ class Reader:
 
     def _argument(self, name: str) -> Any:
         """Its value, from whichever group has it."""
-        planner = self._planner
-        groups = planner.ranks, planner.options, self._fetch, self._spec, self._fields, self._decode
+        engine, planner = self._engine, self._engine.planner
+        groups = (
+            planner.ranks,
+            planner.options,
+            self._fetch,
+            engine.spec,
+            engine.fields,
+            engine.decode,
+        )
         storage = self._storage | {"storage_options": self._access.options or None}
+        if name in ("sampler", "batch_sampler"):
+            return getattr(self, name)
         return ChainMap(storage, *map(vars, groups)).get(name)
 
-    def _concerns(self, spec: BatchSpec, planner: Planner) -> list[str]:
-        return [*planner.concerns(), *self._decode.concerns(spec)]
-
-    def _change(self, name: str, source: Composition | None = None, **arguments: Any) -> None:
-        old, before, opening = self._spec, self._planner, Opening(self._fetch.timeout)
-        source = source or before.source
-        spec = replace(old, source=source, opening=opening, **arguments)
-        shapes = ((each.augmentations, each.has_views, each.size) for each in (old, spec))
-        if source is not before.source or not same(*shapes):
-            fields = replace(self._fields, source=source)
-            planner = replace(
-                before, source=source, batch_size=spec.size, buckets=spec.buckets, opening=opening
-            )
-            upcoming, reorders = self._passes.upcoming, planner.digest != before.digest
-            if self._passes.is_under_way or (reorders and upcoming and upcoming.history):
-                raise UsageError(
-                    f"`{name}` can be set between epochs, and epoch {self.epoch} is under way. "
-                    "Finish it, or call set_epoch() with another."
-                )
-            for concern in sorted(
-                {*self._concerns(spec, planner)} - {*self._concerns(old, before)}
-            ):
-                warnings.warn(concern, ShardkitWarning, stacklevel=4)
-            if reorders and upcoming and self._passes.position.history:  # where a loop broke off
-                self._passes.set_epoch(upcoming.epoch)
-            if self._pipeline:
-                self._pipeline.close()
-            self._planner, self._fields, self._pipeline = planner, fields, None
-        self._spec = spec
-
-    def _iterate(self, this: Pass, count: int | None) -> Iterator[Batch]:
-        self._check_open()
+    def _iterate(self, endless: bool, count: int | None) -> Iterator[Batch]:
+        self._engine.check_open()
         _check_no_transforms(self._dataset, refuse=self._made_dataset)
         _check_dataloader_worker(is_copy=self._pid != os.getpid())
-        self._planner.ranks.check_launch()
-        self._planner.ranks.check_model_is_whole()
-        pipeline, start = self._running_pipeline(), self._passes.upcoming
-        if start and not this.endless:
-            with pipeline.turn:  # start reading now
-                pipeline.prefetcher_at(self._planner.schedule(start), start)
-        return self._batches(this, count, os.getpid())
-
-    def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
-        planner, began, delivered = self._planner, 0, 0
-        watch = Watch(this, lambda: [each._planner for each in list(_READERS.values())])
-        accelerate = AccelerateLoop(self._length_use, planner.source.selection.epoch_length)
-        try:
-            while delivered != count:
-                self._check_open()
-                if os.getpid() != pid:
-                    raise ShardkitError("An iterator does not survive a fork: call iter() again.")
-                pipeline = self._running_pipeline()
-                with pipeline.turn:
-                    if (position := self._passes.ask(this)) is None:
-                        watch.at_end()
-                        return
-                    if began != this.began or planner is not self._planner:
-                        if began == this.began and position.history:
-                            _check_same_order(planner, self._planner)
-                        planner, began = self._planner, this.began
-                        schedule = planner.schedule(position)
-                    if not schedule.steps_left(position):
-                        if this.endless and not position.history:
-                            raise UsageError(f"{self!r} has no batches in an epoch.")
-                        self._passes.delivered(this, position.next_epoch())
-                        continue
-                    watch.before_batch(planner, schedule, position)
-                    prefetcher = pipeline.prefetcher_at(schedule, position)
-                    batches = [prefetcher.next_batch()]
-                    self._passes.delivered(this, prefetcher.position)
-                delivered += 1
-                this.is_open = delivered != count
-                accelerate.delivering(schedule, position)
-                yield batches.pop()  # a waiting iterator keeps no batch alive
-        except BaseException as error:
-            if isinstance(error, Exception):
-                self._passes.failed(this)
-            # After a whole epoch or all the steps, the next ones are wanted and stay under way.
-            if self._pipeline and this.is_open and not this.is_over:
-                self._pipeline.stop_if_at(this.position)
-            raise
-        finally:
-            this.is_open = False
-            accelerate.close()
-
-    def _running_pipeline(self) -> Pipeline:
-        """Started on first use, so that a reader can be made before ranks and devices are set."""
-        if self._pipeline is None or self._pipeline.inherited:
-            self._check_open()
-            with deferring_interrupts():
-                planner, spec = self._planner, self._spec
-                _, world_size = planner.ranks.find()
-                decoders = open_decoders(spec, self._decode, self._fields, world_size)
-                self._pipeline = Pipeline(planner.source, self._fetch, spec, decoders)
-                self._pipeline.close_with(self)
-        return self._pipeline
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ShardkitError("The reader is closed. Make a new one.")
-
-
-class Sampler:
-    """Answers `loader.sampler.set_epoch(epoch)`, as Lightning and many scripts call it."""
-
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
-
-    def set_epoch(self, epoch: int) -> None:
-        self._passes.set_epoch(whole_number("epoch", epoch, 0))
+        return Iteration(self._engine, endless).start(count)
 
 
 # The arguments that cannot change, and those that only a DataLoader has.
-_FIXED = {*inspect.signature(Reader).parameters, "collate_fn", "batch_sampler", "target_transform"}
+_FIXED = {*inspect.signature(Reader).parameters, "collate_fn", "target_transform"}
 _FIXED -= {"dataset", "crop", "augment", "views", "batch_size"}
 
 
@@ -462,15 +371,7 @@ def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:
         )
         if refuse:
             raise UsageError(message)
-        warnings.warn(message, ShardkitWarning, stacklevel=3)
-
-
-def _check_same_order(old: Planner, new: Planner) -> None:
-    if old.digest != new.digest:
-        raise UsageError(
-            "The reader's dataset or buckets have changed, so this iterator cannot finish its "
-            "epoch. Call iter() again."
-        )
+        warn(message)
 
 
 def _check_dataloader_worker(is_copy: bool) -> None:

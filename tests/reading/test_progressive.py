@@ -71,7 +71,7 @@ def test_a_refused_change_changes_nothing(uneven):
 def test_what_the_old_settings_held_is_freed(uneven):
     with Reader(uneven, 50, crop=CenterCrop(8), threads=2) as reader:
         list(reader)
-        threads, decoder = threading.active_count(), weakref.ref(reader._pipeline.decoder)
+        threads, decoder = threading.active_count(), weakref.ref(reader._engine.pipeline.decoder)
         for size in range(9, 14):
             reader.crop = CenterCrop(size)
             list(reader)

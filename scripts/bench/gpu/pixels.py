@@ -50,7 +50,7 @@ def check_races(bench: Bench) -> Iterator[Result]:
         bench.sleep()
 
     def hold_side(reader: Reader) -> None:
-        for slot in reader._running_pipeline().decoder.slots:
+        for slot in reader._engine.running_pipeline().decoder.slots:
             slot.submit(bench.sleep)
 
     # The small budget mixes pictures from the GPU and the CPU in each batch.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.plan.order import Window
-from shardkit.plan.position import Position
+from shardkit.plan.position import History, Position
 from shardkit.plan.schedule import Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.composition import Composition
@@ -38,6 +38,7 @@ class Feed:
     ) -> None:
         self._sampler, self._count, self.position = sampler, count, at
         self.setup, self._drop_last = schedule.setup, schedule.order.drop_last
+        self.steps = sampler.steps(self.setup.batch_size, self._drop_last)
         self.start_state = sampler.state()
         with sampler.changing_itself():
             self._items = iter(sampler.source)
@@ -57,8 +58,10 @@ class Feed:
         return not self.is_broken and self._steps_to(position) in (0, 1)
 
     def steps_left(self, position: Position) -> int:
-        """Of those that have been drawn, which are at least two until the sampler ends."""
-        return len(self._batches) - (self._steps_to(position) or 0)
+        """At least two until the sampler ends, whatever length it claims."""
+        drawn = len(self._batches) - (self._steps_to(position) or 0)
+        claimed = (self.steps or 0) - sum(steps for _, steps in position.history)
+        return drawn if self.has_ended else max(drawn, claimed)
 
     def skip(self, delivered: int, drawn: int) -> None:
         """Draw again the items that a stopped run had delivered, and those it had ahead."""
@@ -145,6 +148,9 @@ class SampledSchedule(Schedule):
 
     def steps_left(self, position: Position) -> int:
         return self.feed.steps_left(position)
+
+    def steps_after(self, epoch: int, over: History) -> int:
+        return self.feed.steps or 0
 
     def batch_sizes(self, position: Position) -> Iterator[int]:
         return (len(batch) for _, batches in self.feed.listen() for batch in batches)

@@ -68,7 +68,7 @@ class Sampling:
         """The reader stands there, so its feed must outlive the iterator."""
         self._resting = self._feed_at(position) or self._resting
 
-    def undo_look(self, schedule: Schedule) -> None:
+    def undo_look(self, schedule: Schedule | None) -> None:
         if isinstance(schedule, SampledSchedule) and not schedule.feed.position.history:
             self.sampler.restore(schedule.feed.start_state)
 

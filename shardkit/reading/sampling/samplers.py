@@ -17,6 +17,24 @@ from shardkit.errors import UsageError
 _TRIED_ITEMS = 64
 
 
+def callers_sampler(
+    sampler: Any, batch_sampler: Any, batch_size: Any, shuffle: Any, drop_last: Any
+) -> "CallersSampler | None":
+    """From a reader's arguments, which exclude each other as a DataLoader's do."""
+    if sampler is None and batch_sampler is None:
+        return None
+    own = CallersSampler(
+        sampler if batch_sampler is None else batch_sampler, batch_sampler is not None
+    )
+    given = {"shuffle": shuffle}
+    if own.is_batched:
+        given |= {"sampler": sampler is not None, "drop_last": drop_last}
+        given["batch_size"] = batch_size not in (None, 1)
+    if name := next((name for name, value in given.items() if value), None):
+        raise UsageError(f"A `{own.name}` decides that itself, so leave out `{name}`.")
+    return own
+
+
 class CallersSampler:
     """An *item* is what it yields: a sample's number, or a batch of them."""
 
@@ -39,29 +57,44 @@ class CallersSampler:
     def is_spent_by_use(self) -> bool:
         return isinstance(self.source, Iterator)
 
+    @property
+    def likely_batch_size(self) -> int:
+        size = getattr(self.source, "batch_size", None)
+        return max(int(size), 1) if isinstance(size, Integral) else 1
+
+    def steps(self, batch_size: int, drop_last: bool) -> int | None:
+        """None if it has no length."""
+        try:
+            items = len(self.source)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):
+            return None
+        return items // batch_size if drop_last else -(-items // batch_size)
+
+    @property
+    def shows_rank(self) -> bool:
+        return isinstance(getattr(self._owner_of("rank"), "rank", None), Integral)
+
     def rank(self, otherwise: int) -> int:
         """Ranks that are given the same numbers, as under tensor parallelism, crop alike."""
-        rank = getattr(self._owner_of("rank"), "rank", None)
-        return int(rank) if isinstance(rank, Integral) else otherwise
+        return int(self._owner_of("rank").rank) if self.shows_rank else otherwise
 
     def numbers(self, items: Iterable[Any], count: int) -> np.ndarray:
         """Checked, for a dataset of `count` samples."""
         try:
-            listed = list(items)
-            found = np.fromiter(map(operator.index, listed), object, len(listed))
+            found = list(map(operator.index, items))
         except TypeError as error:
             wanted = "lists of sample numbers" if self.is_batched else "sample numbers"
             raise UsageError(f"`{self.name}` must give {wanted}: {error}.") from error
-        if len(found) and not 0 <= min(found) <= max(found) < count:
+        if found and not 0 <= min(found) <= max(found) < count:
             wrong = next(number for number in found if not 0 <= number < count)
             raise UsageError(
                 f"`{self.name}` gave the number {wrong}, and the dataset's samples run from 0 to "
                 f"{count - 1}."
             )
-        return found.astype(np.int64)
+        return np.array(found, np.int64)
 
     def state(self) -> Any:
-        return self._stateful and copy.deepcopy(self._stateful.state_dict())
+        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
     def restore(self, state: Any) -> None:
         if self._stateful is not None and state is not None:

@@ -8,12 +8,11 @@ upload.py       whatever a host decoder made, such as masks or a transform's res
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError, warn
 from shardkit.imaging import native
 from shardkit.imaging.cuda import gpu
 from shardkit.imaging.cuda.emulated import EmulatedGpu
@@ -46,7 +45,7 @@ def open_cuda_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> 
         decoder = direct(open_gpu, on_gpu=False)
     try:
         if concern:
-            warnings.warn(concern, ShardkitWarning, stacklevel=6)
+            warn(concern)
     except BaseException:  # warnings may be errors
         decoder.close()
         raise

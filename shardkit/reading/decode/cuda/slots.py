@@ -11,7 +11,6 @@ import functools
 import itertools
 import threading
 import time
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardkit.errors import ShardkitError, ShardkitWarning
+from shardkit.errors import ShardkitError, warn
 from shardkit.imaging.cuda.gpu import Event, Gpu, Stream
 from shardkit.imaging.cuda.rounds import RoundRunner
 from shardkit.reading import threads
@@ -126,7 +125,7 @@ class DeviceSlots:
         try:
             self.on_each(lambda slot: slot.open(open_gpu, pinned_size))
             if not all(slot.gpu.pinned_bytes() for slot in self):
-                warnings.warn(_NOT_PINNED, ShardkitWarning, stacklevel=1)
+                warn(_NOT_PINNED)
         except BaseException:
             self.close()
             raise
