@@ -83,11 +83,6 @@ def _summary(dataset: packing.PackedDataset) -> Iterator[str]:
         "nothing new": f"There is nothing to add to {dataset.path}:",
     }
     yield f"{lead.get(dataset.status, f'{dataset.path} is already packed:')} {contents}."
-    if dataset.changed:
-        yield (
-            f"Kept {counted(len(dataset.changed), 'image')} as packed before, though changed in "
-            "the source: --json lists the keys."
-        )
     if dataset.skipped:
         yield (
             f"Skipped {counted(dataset.skipped - dataset.left_out, 'bad file')} and left out "

@@ -5,10 +5,12 @@ no file that its base relies on, so it happens at the moment when the manifest i
 reader that is open notices nothing.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,38 +33,40 @@ from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, nam
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.annotate import describe_warnings
+from shardkit.packing.comparing import Comparison, first_difference, refusal
 from shardkit.packing.destination import Destination
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
+from shardkit.packing.known import KnownSamples
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
+    as_stored,
     examples,
     in_order,
+    lost_classes,
     read_skips,
     too_many_errors,
     warn_if_short_of_room,
     write_skips,
 )
 from shardkit.packing.opening import OpenSource
-from shardkit.packing.options import PackOptions, restart_mcus_of, with_options_of
+from shardkit.packing.options import LABELS_GIVEN, PackOptions, restart_mcus_of, with_options_of
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
 from shardkit.packing.runs import Notes, Resized
 from shardkit.packing.sifting import (
     FINGERPRINTS_NAME,
     FilteredPart,
     ItemFilter,
-    KeyTable,
-    KnownItem,
-    fingerprint,
-    read_fingerprints,
     write_fingerprints,
 )
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
+from shardkit.sources import keys
 from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source
 from shardkit.text import counted, lines
 from shardkit.workers.pool import WorkerPool
 
-_KEYED_BY_POSITION = ("arrays", "python")
+# How skipped.jsonl tells of an image that a table did not choose.
+_NOT_CHOSEN = re.compile(r"it has no label in .+|.+ does not list it")
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class Build:
     Args:
         origin: The base's, or the new dataset's. It names the split, and decides how to resize.
         splits: The datasets whose classes it shares. A first pack has none.
+        others: The other splits, whose pictures it must not take in.
+        places: The names of a source's bare numbers.
     """
 
     def __init__(
@@ -91,28 +97,42 @@ class Build:
         origin: Mapping[str, Any],
         base: Manifest | None = None,
         splits: Collection[Manifest] = (),
+        others: Iterable[Manifest] = (),
+        places: Sequence[str] = (),
     ) -> None:
         self._context, self._source, self._origin, self._base = context, source, origin, base
         self._options, self._is_first = with_options_of(origin, context.options), not splits
         self.store = context.dest.folder.child(origin["split"])
-        self.labels = Relabelling(source, base, splits, self.store.location)
-        self.settings = ResizeSettings(
-            self._options, context.opened.landmark, restart_mcus_of(origin)
-        )
+        self.labels = Relabelling(source, base, splits, self.store.location, places)
+        self.settings = self._settings(origin)
         self._index = Index(self.store, base) if base else None
-        self._keys = KeyTable(self._index) if self._index else None
-        self._fingerprints = np.zeros(0, "<u8")
+        self._known = KnownSamples(self._index, self.settings) if self._index else None
+        self._others = [
+            KnownSamples(
+                Index(context.dest.folder.child(each.origin["split"]), each),
+                self._settings(each.origin),
+            )
+            for each in others
+        ]
+        self._comparison = Comparison(self.labels, self._known, self._others)
         self._old_skips = read_skips(self.store) if base else []
-        if base:
-            self._fingerprints = read_fingerprints(self.store, base.file(FINGERPRINTS_NAME))
+        self._not_chosen = {
+            skip.name: skip.reason
+            for skip in self._old_skips
+            if _NOT_CHOSEN.fullmatch(skip.reason) and not self._options.labels
+        }
         # Without a filter, the workers can read the source themselves.
-        self.filter = ItemFilter(self._sift) if base or not self.labels.keeps_numbers else None
-        self.resized = Resized(excused=frozenset(self._old_skips))
+        compares = base or self._others or not self.labels.keeps_numbers
+        self.filter = ItemFilter(self._sift, self.labels.skip) if compares else None
+        self.resized = Resized()
+        self.resized.excuse(self._old_skips)
+        self._keeps_names = False
+        self._prepared: tuple[SplitWork, list[str], Manifest] | None = None
         self._expected = expected_entries(source)
         self._room_checked = not context.dest.path  # a bucket does not fill
 
-    def run(self, replacing: Sequence[str] = ()) -> Manifest:
-        """Returns the base if nothing is new. The splits `replacing` go once this one is ready."""
+    def prepare(self) -> Manifest:
+        """All but publishing. Returns the base if nothing is new."""
         dest, resized = self._context.dest, self.resized
         work = dest.workspace.work_on(self._origin["split"], resumable=self._source.repeatable)
         if self._source.repeatable and not self._base:
@@ -123,17 +143,37 @@ class Build:
             work.discard()
             return self._base
         manifest, names = self._write_side_files(work, *self.write_shards(work))
+        self._prepared = work, names, manifest
+        return manifest
+
+    def publish(self, replacing: Sequence[str] = ()) -> None:
+        """The splits `replacing` go first."""
+        if not self._prepared:
+            return
+        dest, (work, names, manifest) = self._context.dest, self._prepared
         for split in replacing:
             dest.clear(split)
         dest.publish(work, names, manifest)
         work.discard()
         self._warn_of(manifest)
-        return manifest
 
-    @property
-    def changed(self) -> list[str]:
-        """The keys that the base has with other content."""
-        return sorted(set(self.resized.notes.changed))
+    def go_by_names(self) -> None:
+        """Make a build again that took names for keys as they were, and added each new one."""
+        self._keeps_names = True
+        if known := self._known:
+            relabel = self.labels.item
+            self.filter = ItemFilter(lambda it: None if known.keys.of(it.name) else relabel(it))
+
+    def difference(self) -> str | None:
+        """How the source differs from what the base was packed from. It reads all of it."""
+        assert self._known
+        with self._comparing() as bar:
+            entries = (each for part in self._source.parts for each in part.read())
+            return first_difference(entries, self.labels, self._known, bar.update)
+
+    def conflicts(self) -> dict[str, str]:
+        """Once all of the source is sifted."""
+        return self._comparison.conflicts()
 
     @contextlib.contextmanager
     def sifted(self) -> Iterator[Source]:
@@ -141,15 +181,19 @@ class Build:
         if not self.filter:
             yield self._source
             return
-        label = f"Comparing {self._origin['split']}".rstrip()
-        with self._context.progress.bar(label, self._expected, " files") as bar:
+        with self._comparing() as bar:
             parts = [FilteredPart(part, self.filter, bar.update) for part in self._source.parts]
             yield dataclasses.replace(self._source, parts=parts)
 
     def resize(self, work: SplitWork, watch: Callable[[], None] = lambda: None) -> None:
         context = self._context
         with context.opened.at_rest(context.dest.workspace), self.sifted() as source:
-            resize(source, self.settings, self.resized, work, context.pool, context.progress, watch)
+            resumed = resize(
+                source, self.settings, self.resized, work, context.pool, context.progress, watch
+            )
+            if resumed and (self._known or self._others):  # it saw some twice, and some not at all
+                self._comparison = Comparison(self.labels, self._known, self._others)
+                collections.deque((each for part in source.parts for each in part.read()), 0)
 
     def gather(self, work: SplitWork, plan: Sequence[PlannedShard]) -> list[Shard]:
         context, parallel = self._context, self._options.workers_read
@@ -163,7 +207,9 @@ class Build:
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
         images, fields = split_fields(base.fields, base.origin) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
-        schema = Schema(sorted({*fields, *notes.fields}), labelled, labels, box_labels)
+        schema = Schema(
+            sorted({*fields, *notes.fields}), labelled, labels, box_labels, self._folder
+        )
         old, earlier = list(base.shards) if base else [], list[Earlier]()
         if base:
             earlier = [
@@ -201,8 +247,10 @@ class Build:
     ) -> tuple[Manifest, list[str]]:
         """Those that a dataset is whole without. Returns the names of all files to publish."""
         tables = [INDEX_NAME, SIZES_NAME, FINGERPRINTS_NAME]
-        noted = self.resized.notes.fingerprints
-        write_fingerprints(work.folder, manifest.file(FINGERPRINTS_NAME), noted, self._fingerprints)
+        noted, known, earlier = self.resized.notes.fingerprints, self._known, np.zeros(0, "<u8")
+        if known:
+            earlier = np.append(known.fingerprints, np.fromiter(known.learnt.values(), "<u8"))
+        write_fingerprints(work.folder, manifest.file(FINGERPRINTS_NAME), noted, earlier)
         if FIELD in manifest.fields:
             tables.append(COLUMNS_NAME)
             with work.folder.writing(manifest.file(COLUMNS_NAME)) as file:
@@ -215,25 +263,43 @@ class Build:
             write_skips(work.folder, in_order(skips))
             names.append(SKIPPED_NAME)
         origin = manifest.origin | {"left_out": sum(not skip.error for skip in skips)}
+        origin |= {LABELS_GIVEN: True} if self._options.labels else {}
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
+    def _settings(self, origin: Mapping[str, Any]) -> ResizeSettings:
+        options = with_options_of(origin, self._context.options)
+        return ResizeSettings(options, self._context.opened.landmark, restart_mcus_of(origin))
+
+    def _comparing(self) -> Any:
+        label = f"Comparing {self._origin['split']}".rstrip()
+        return self._context.progress.bar(label, self._expected, " files")
+
+    @property
+    def _folder(self) -> keys.CommonFolder:
+        """That of the known samples too, so that keys stay alike as a source grows."""
+        folder = keys.shared(self.resized.notes.folder, self._comparison.folder)
+        return None if self._keeps_names else folder
+
     def _sift(self, item: Item) -> Item | None:
-        """None for a sample that is there, and a KnownItem unless its fingerprint tells."""
-        item = self.labels.item(item)
-        if not (stored := self._keys and self._keys.with_key(item.name)):
-            return item
-        mark, known = fingerprint(item), self.labels.as_stored(item)
-        candidates = [each for each in stored if each.label == known.label]
-        place = self._fingerprints.searchsorted(np.uint64(mark))
-        if candidates and self._fingerprints[place : place + 1].tolist() == [mark]:
-            return None
-        return KnownItem.of(known, candidates, mark)
+        kept = self._comparison.select(item)
+        if kept and (reason := self._not_chosen.get(item.name)):
+            raise UsageError(
+                f"{item.name} was left out of {self.store.location}, as {reason}. Give that table "
+                "as --labels again, with rows for the images to add."
+            )
+        return kept
+
+    def _lost_classes(self) -> list[str]:
+        if not self.resized.bad:
+            return []
+        packed = [*self.resized.notes.labels, *(self._index.label_counts() if self._index else ())]
+        return lost_classes(self.resized.bad, packed, self.labels.labels.classes)
 
     def _watch(self, work: SplitWork) -> None:
         """After each run. The room is judged once, by the first results."""
         resized, expected = self.resized, self._expected
         if expected is not None or self._options.max_errors is not None:
-            self._check_errors(work, expected or 0)
+            self._check_errors(work, expected or 0, midway=True)
         if resized.samples and not self._room_checked:
             self._room_checked, filter = True, self.filter
             if expected:
@@ -243,12 +309,19 @@ class Build:
                 share = read / max(1, sum(part.size for part in self._source.parts))
             warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
 
-    def _check_errors(self, work: SplitWork, files: int) -> None:
-        if not (problem := too_many_errors(self.resized.bad, files, self._options.max_errors)):
+    def _check_errors(self, work: SplitWork, files: int, *, midway: bool = False) -> None:
+        limit, lost = self._options.max_errors, [] if midway else self._lost_classes()
+        problem = too_many_errors(self.resized.bad, files, limit, midway=midway)
+        if lost and not problem and limit is not None:
+            warn(lines(*lost))
+        elif lost and not problem:
+            count = len(self.resized.bad)
+            problem = [*lost, f"Mend them, or pass --max-errors {count} to pack without them."]
+        if not problem:
             return
         outcome = "Nothing was added."
         if self._is_first and self._source.repeatable:  # otherwise, a dataset may lie there
-            write_skips(work.folder, in_order(self.resized.notes.skips))
+            write_skips(work.folder, in_order(self._new_skips()))
             self._context.dest.publish(work, [SKIPPED_NAME])
             outcome = (
                 f"{self.store.describe(SKIPPED_NAME)} lists them. With a higher --max-errors, the "
@@ -257,7 +330,9 @@ class Build:
         raise ShardkitError(lines(*problem, outcome))
 
     def _check_result(self, work: SplitWork) -> None:
-        resized, base, where, changed = self.resized, self._base, self.store.location, self.changed
+        resized, base, where = self.resized, self._base, self.store.location
+        if conflicts := self.conflicts():
+            raise UsageError(refusal(conflicts, where))
         if not (resized.samples or base):
             self._context.dest.workspace.end()  # there is nothing to carry on from
             title = self._context.opened.title + (work.split and f"/{work.split}")
@@ -265,22 +340,16 @@ class Build:
             problem = f"{title}: There is no readable image to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
         self._check_errors(work, resized.samples + len(resized.bad))
-        if resized.bad and not resized.samples:
-            warn(lines(f"{where}: no new file could be packed.", *examples(resized.bad)))
-        # Of a second collection whose keys also count from 0, only a tail would be added.
-        by_position = self._context.opened.kind in _KEYED_BY_POSITION
-        if base and by_position and len(changed) == base.samples and all(map(str.isdigit, changed)):
-            raise UsageError(
-                f"The samples' keys are their positions, and {where} has others under all of them, "
-                "so nothing was added. Pack them from Python with a `key` each, or give the old "
-                "samples followed by the new."
-            )
-        if changed:
+        if copies := self._comparison.copies:
             warn(
-                f"{where} has {counted(len(changed), 'key')} with other content than the source's, "
-                f"such as {changed[0]!r}, and keeps what it has. New samples need names of their "
-                "own. To replace old ones, pack again with --overwrite."
+                f"{where} has {counted(copies, 'sample')} of the source under other names, such as "
+                f"{self._comparison.first_copy!r}. None is added twice."
             )
+        if resized.bad and not resized.samples:
+            problem = lines(f"{where}: no new file could be packed.", *examples(resized.bad))
+            if self._options.max_errors is None:
+                raise ShardkitError(f"{problem}\nMend them, or allow them with --max-errors.")
+            warn(problem)
 
     def _check_annotations(self, notes: Notes) -> None:
         if self._base and sorted(notes.annotations) != self._base.annotations:
@@ -334,12 +403,16 @@ class Build:
 
     def _skips(self, work: SplitWork, new: list[Shard]) -> list[Skip]:
         """The new ones, and the old ones that have neither been met again nor been mended."""
-        skips = self.resized.notes.skips
+        skips = self._new_skips()
+        old = [as_stored(skip, self._folder) for skip in self._old_skips]
         # A mask is not named as its sample is. One that is still unused has been met again.
-        left = {skip.name for skip in self._old_skips if skip.reason != UNUSED_MASK}
+        left = {skip.name for skip in old if skip.reason != UNUSED_MASK}
         left.difference_update(skip.name for skip in skips)
         for part in work.index_parts(new) if left else ():
             places = part.records[["name_offset", "name_size"]].tolist()
             names = (part.names[at : at + size] for at, size in places)
             left.difference_update(name.decode(errors="surrogateescape") for name in names)
-        return skips + [skip for skip in self._old_skips if skip.name in left]
+        return skips + [skip for skip in old if skip.name in left]
+
+    def _new_skips(self) -> list[Skip]:
+        return [as_stored(skip, self._folder) for skip in self.resized.notes.skips]

@@ -137,8 +137,8 @@ class Destination:
             if not (manifest := self.packed(split, resuming)):
                 continue
             causes = _OTHER_SPLITS
-            if split in job:  # times guard only unfinished work
-                causes = changes({**manifest.origin, "stamp": job[split]["stamp"]}, job[split])
+            if split in job:
+                causes = changes(manifest.origin, job[split])
             if causes:
                 grown = " --append adds the samples that are new." * (
                     next(iter(causes)) == "source"
@@ -193,13 +193,17 @@ class Destination:
         It removes no dataset, which the source may be reading. Returns the splits to clear later.
         """
         old = self.occupied(job)
-        if (old or self.workspace.has_finished_work()) and not overwrite:
+        if not overwrite:
+            self.check_free()
+        self.workspace.begin(job)
+        return old
+
+    def check_free(self) -> None:
+        if self.occupied([""]) or self.workspace.has_finished_work():
             raise ShardkitError(
                 f"{self.location} holds a dataset or an unfinished pack, and samples from Python "
                 "cannot be compared with it. Choose another destination, or pass overwrite=True."
             )
-        self.workspace.begin(job)
-        return old
 
     def clear(self, split: str) -> None:
         """Remove our own files, and no others."""

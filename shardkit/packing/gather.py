@@ -29,6 +29,7 @@ from shardkit.packing.transcode import EXTENSIONS
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
 from shardkit.sources.base import digest
+from shardkit.sources.keys import CommonFolder, key_of
 from shardkit.storage import Folder, page_cache
 from shardkit.workers.pool import WorkerPool
 
@@ -48,6 +49,7 @@ class Schema:
     labelled: bool
     labels: Mapping[str, int] = field(default_factory=dict)  # for those that are still names
     box_labels: Mapping[str, int] = field(default_factory=dict)
+    folder: CommonFolder = None  # where the keys of absolute names start
 
     def write(self, writer: ShardWriter, sample: PackedSample) -> None:
         name, label, image, own = sample
@@ -56,7 +58,8 @@ class Schema:
             fields[BOXES] = number_box_labels(fields[BOXES], self.box_labels)
         label = self.labels[label] if isinstance(label, str) else label
         number = NO_LABEL if label is None else label
-        writer.add(name, image, number if self.labelled else None, fields)
+        key = name if self.folder is None else key_of(name, self.folder)
+        writer.add(key, image, number if self.labelled else None, fields)
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,8 @@ def gather(
     parallel_reads: bool,
 ) -> list[Shard]:
     """Have the planned shards in `work`. `runs` is updated as they are merged."""
-    found = work.shards(plan_digest := _digest(plan))
+    contents = sum(total for run in runs for total in run.notes.contents.values()) % 2**64
+    found = work.shards(plan_digest := digest([_digest(plan), contents]))
     missing = [shard for shard in plan if shard.name not in found]
     at_once = None if parallel_reads else _TASKS_ON_ONE_DISK
     try:

@@ -115,7 +115,9 @@ class _Indexing:
                 done, good = done + task.size, good + scanned.shard.samples
                 bad += scanned.skips
                 expected = (good + len(bad)) * max(total, 1) // max(done, 1)
-                if problem := too_many_errors(bad, expected, options.max_errors):
+                if problem := too_many_errors(
+                    bad, expected, options.max_errors, midway=done < total
+                ):
                     raise ShardkitError(lines(*problem, "Nothing was written."))
         if not good:
             problem = [f"There is no good sample in {tars.folder.location}.", *examples(bad)]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import PackOptions, origin_of, with_markers_of
+from shardkit.packing.options import LABELS_GIVEN, PackOptions, origin_of, with_markers_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.workspace import APPENDED_TO
@@ -33,6 +34,7 @@ from shardkit.workers.ray_pool import RayPool
 # Work, in bytes of source, that one core does in about the time that Ray takes to start twice.
 _SMALL_JOB = 400 << 20
 _BYTES_PER_ENTRY = 16 << 10  # what a file costs however small it is
+_TAKE_LABELS = ("folder", "archive", "classes", "flat", "arrays")  # kinds of source
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class PackedDataset:
     resumed: int = 0  # samples that an earlier attempt had finished
     repaired: tuple[str, ...] = ()  # the files that were rebuilt
     added: int = 0  # by an append
-    changed: tuple[str, ...] = ()  # keys that an append found with other content, and left alone
+    changed: tuple[str, ...] = ()  # always empty, as a changed sample stops an append
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,9 @@ def run_job(
 ) -> PackResult:
     """`target` is given for an append or a repair that finds datasets in DEST."""
     started = time.monotonic()
+    replaces = target or options.overwrite or options.repair or options.dry_run
+    if not (replaces or isinstance(source, str | os.PathLike)):
+        dest.check_free()  # before a sample is taken, which may not come again
 
     def open_job(pool: WorkerPool) -> _PackJob:
         opened = OpenSource(source, dest, options, storage)
@@ -140,6 +145,8 @@ class _PackJob:
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
+        self._before: dict[str, Manifest] = {}  # those that an append found
+        self._unpublished: list[Build] = []
         self._appending = bool(target and self._options.append)
         self._resumable = all(source.repeatable for source in self._sources.values())
 
@@ -165,7 +172,8 @@ class _PackJob:
         if self._resumable and not changing:
             finished = dest.finished(self._description())
             if len(finished) == len(self._sources):  # DEST may well be read-only by now
-                return [self._as_it_is(manifest) for manifest in finished.values()]
+                self._datasets = finished
+                return [self._finish(split) for split in finished]
         with dest.claimed(), contextlib.closing(self.context.pool):
             if self._target:
                 self._find_datasets(self._target)
@@ -175,6 +183,8 @@ class _PackJob:
             try:
                 results = [self._finish(split, replacing) for split in self._sources]
                 if self._appending:
+                    for build in self._unpublished:
+                        build.publish()
                     self._share_classes()
             except BaseException as error:
                 if not self._resumable or (self._appending and isinstance(error, UsageError)):
@@ -188,8 +198,8 @@ class _PackJob:
         return [dataclasses.replace(each, classes=classes[each.split]) for each in results]
 
     def _description(self) -> dict[str, dict]:
-        """All that unfinished work depends on."""
-        job = {s: self._origins[s] | {"stamp": each.stamp} for s, each in self._sources.items()}
+        """What unfinished work depends on, besides the contents, which it notes itself."""
+        job = {split: self._origins[split] for split in self._sources}
         if self._appending:
             # What is new, and how it is labelled, depends on every dataset here.
             onto = [[each.index.sha256, len(each.classes)] for each in self._datasets.values()]
@@ -222,8 +232,9 @@ class _PackJob:
         self._datasets = found
         there = {split: source for split, source in self._sources.items() if split in found}
         if options.append:
+            self._before = dict(found)
             for split, source in there.items():
-                _check_labels(source, found[split], options.label_column)
+                _check_labels(self.context, source, found[split])
         elif not there:
             raise UsageError(f"{dest.location} has none of the source's splits. Check SOURCE.")
         elif any(found[s].origin.get("source") != each.fingerprint for s, each in there.items()):
@@ -241,25 +252,42 @@ class _PackJob:
             names = tuple(Repair(self.context, self._sources[split], old).run())
             return self._report(old, "repaired" if names else "sound", repaired=names)
         if old and not self._target:
-            return self._as_it_is(old)
+            result = self._as_it_is(old)
+            if not (difference := self._build(split).difference()):
+                return result
+            if not self._options.overwrite:
+                raise ShardkitError(
+                    f"{result.path} holds a dataset that was made differently: the source has "
+                    f"changed ({difference}). Undo that, choose another destination, or add "
+                    "--overwrite to replace it."
+                )
+            old = None
+            del self._datasets[split]
         build = self._build(split)
-        self._datasets[split] = manifest = build.run(replacing)
+        self._datasets[split] = manifest = build.prepare()
+        if self._appending:  # a later split may yet contradict the dataset
+            self._unpublished.append(build)
+        else:
+            build.publish(replacing)
         resized, status = build.resized, "packed"
         if old:
             status = "appended" if resized.samples else "nothing new"
-        added, changed = resized.samples if self._appending else 0, tuple(build.changed)
-        more = {"added": added, "changed": changed, "resumed": resized.resumed}
-        return self._report(manifest, status, **more)
+        added = resized.samples if self._appending else 0
+        return self._report(manifest, status, added=added, resumed=resized.resumed)
 
     def _build(self, split: str) -> Build:
         source, datasets = self._sources[split], self._datasets
-        before = itertools.takewhile(split.__ne__, () if self._appending else self._sources)
-        earlier = [datasets[name] for name in before if name in datasets]
-        if first := next((each for each in earlier if each.classes), None):
-            source = with_classes_of(first, source)
+        before = itertools.takewhile(split.__ne__, self._sources)
+        named = (name for name in before if name in datasets and datasets[name].classes)
+        places: Sequence[str] = ()
+        if (first := next(named, None)) is not None and self._appending:
+            places = self._sources[first].classes or datasets[first].classes
+        elif first is not None:
+            source = with_classes_of(datasets[first], source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
         origin = base.origin if base else self._origins[split]
-        return Build(self.context, source, origin, base, splits)
+        others = [each for name, each in self._before.items() if name != split]
+        return Build(self.context, source, origin, base, splits, others, places)
 
     def _share_classes(self) -> None:
         """A split that gained no sample gains the others' new classes all the same."""
@@ -329,9 +357,17 @@ class _PackJob:
             warn_of_odd_labels(counts, classes, opened.kind, opened.options, opened.title)
 
 
-def _check_labels(source: Source, base: Manifest, label_column: str | None) -> None:
+def _check_labels(context: BuildContext, source: Source, base: Manifest) -> None:
     """Before any work, as an append cannot be taken back."""
-    if "cls" in base.fields and not source.labels_from and label_column != "none":
+    options, store = context.options, context.dest.folder.child(base.origin["split"])
+    given = options.labels or options.boxes  # COCO's JSON may be either
+    if base.origin.get(LABELS_GIVEN) and context.opened.kind in _TAKE_LABELS and not given:
+        raise UsageError(
+            f"{store.location} was packed with --labels, which chose its samples. Give it again, "
+            "with rows for the images to add."
+        )
+    unlabelled = not source.labels_from and options.label_column != "none"
+    if unlabelled and max(Index(store, base).label_counts()) >= 0:  # a test split may have none
         raise UsageError(
             "The dataset has labels, and the source has none. Give the folder that holds the class "
             "folders, or pass --label-column none to add samples without labels."

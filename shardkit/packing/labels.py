@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES
 from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import NO_LABEL
-from shardkit.sources.base import Item, Source
+from shardkit.sources.base import Item, Skip, Source
 from shardkit.text import fold
 
 _SOURCE = "The source"
@@ -19,9 +19,13 @@ class Renumbering:
     """Of labels, or of box labels. Numbers change as they are read, and names in `finish`.
 
     `own` are the source's classes. `known` are the dataset's: None if its labels are bare numbers.
+    `places` name the numbers of a source without classes, as those of another split do.
     """
 
-    def __init__(self, own: ClassTable, known: list[str] | None, where: str) -> None:
+    def __init__(
+        self, own: ClassTable, known: list[str] | None, where: str, places: Sequence[str] = ()
+    ) -> None:
+        self._named_by = places
         self._own, self._where, self._bare = own, where, known is None
         self.known = ClassTable(known or (), of_boxes=own.of_boxes)
         self._match()
@@ -30,6 +34,8 @@ class Renumbering:
         self._follow()
         if self.keeps_numbers or isinstance(label, str) or label == NO_LABEL:
             return label
+        if not self._own and 0 <= label < len(self._named_by):
+            return self._named_by[label]
         if not self._own:
             raise UsageError(
                 f"The source's labels are bare numbers, and those of {self._where} have names. "
@@ -39,6 +45,10 @@ class Renumbering:
         if label not in self._places:
             self._own.complete((), label)  # says that the list is too short
         return self._places.get(label, label)
+
+    def name(self, label: int) -> int | str:
+        """Of one of the source's labels, if it has one."""
+        return self._own[label] if 0 <= label < len(self._own) else label
 
     def stored_as(self, label: int | str) -> int | str:
         """What the dataset has for a renumbered label. A name that it lacks stays a name."""
@@ -89,7 +99,12 @@ class Relabelling:
     """Both renumberings, for the dataset `base`, or else for a new split beside `splits`."""
 
     def __init__(
-        self, source: Source, base: Manifest | None, splits: Collection[Manifest], where: str
+        self,
+        source: Source,
+        base: Manifest | None,
+        splits: Collection[Manifest],
+        where: str,
+        places: Sequence[str] = (),
     ) -> None:
         classes: list[str] | None = []
         box_classes: list[str] | None = []
@@ -98,7 +113,7 @@ class Relabelling:
             classes = None if "cls" in model.fields and not model.classes else classes
             bare_boxes = BOXES in model.annotations and not model.box_classes
             box_classes = None if bare_boxes else box_classes
-        self.labels = Renumbering(source.classes or ClassTable(), classes, where)
+        self.labels = Renumbering(source.classes or ClassTable(), classes, where, places)
         own_boxes = ClassTable(of_boxes=True) if source.box_classes is None else source.box_classes
         self.boxes = Renumbering(own_boxes, box_classes, where)
         may_clash_later = bool(box_classes) and not source.repeatable  # its own may grow
@@ -110,6 +125,10 @@ class Relabelling:
             return item
         label = None if item.label is None else self.labels.number(item.label)
         return _relabelled(item, label, self.boxes.number)
+
+    def skip(self, skip: Skip) -> Skip:
+        own = self.labels.name(skip.label) if isinstance(skip.label, int) else skip.label
+        return dataclasses.replace(skip, label=own)
 
     def as_stored(self, item: Item) -> Item:
         """A renumbered item, with numbers for the names that the dataset has."""

@@ -4,24 +4,60 @@ import contextlib
 import heapq
 import json
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from tqdm import tqdm
 
 from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.format.record import NO_LABEL
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.runs import Resized
+from shardkit.sources import keys
 from shardkit.sources.base import Skip
 from shardkit.storage import Folder
 
 
-def too_many_errors(bad: Collection[Skip], files: int, max_errors: int | None) -> list[str]:
-    """The lines of a message, if so many are bad out of about `files`."""
-    limit = max(100, files // 100) if max_errors is None else max_errors
+def too_many_errors(
+    bad: Collection[Skip], files: int, max_errors: int | None, *, midway: bool = False
+) -> list[str]:
+    """The lines of a message, if so many are bad out of `files`, which `midway` is a guess."""
+    files = max(files, 2000) if midway else files
+    limit = _default_limit(files) if max_errors is None else max_errors
     problem = f"{len(bad):,} files or samples are bad, and --max-errors allows {limit:,}."
     return [problem, *examples(bad)] if len(bad) > limit else []
+
+
+def _default_limit(files: int) -> int:
+    """5% up to 100 files, or else 1%, and at least one."""
+    return max(files // 100, min(100, files // 20), 1)
+
+
+def lost_classes(
+    bad: Iterable[Skip], packed: Iterable[int | str], classes: Sequence[str]
+) -> list[str]:
+    """The lines of a message, if bad files have a label that no packed sample has."""
+
+    def name(label: int | str) -> int | str:
+        return classes[label] if isinstance(label, int) and 0 <= label < len(classes) else label
+
+    kept, known = {NO_LABEL, None, *map(name, packed)}, set(classes)
+    lost: dict[int | str | None, Skip] = {}
+    for skip in in_order(bad):
+        folder = skip.name.partition("/")[0]  # a file that is no image is given no label
+        by_folder = folder if folder in known else None
+        if (label := by_folder if skip.label is None else name(skip.label)) not in kept:
+            lost.setdefault(label, skip)
+    if not lost:
+        return []
+    more = f" and of {len(lost) - 1:,} more" * (len(lost) > 1)
+    problem = f"Every sample of the class {next(iter(lost))!r}{more} is bad."
+    return [problem, *examples(lost.values())]
+
+
+def as_stored(skip: Skip, folder: keys.CommonFolder) -> Skip:
+    return Skip(keys.key_of(skip.name, folder), keys.without_places(skip.reason), skip.error)
 
 
 def warn_if_short_of_room(resized: Resized, share: float, work: Folder, where: str) -> None:

@@ -80,7 +80,11 @@ class RunOptions:
         False, "Show what was understood, and write nothing. In Python it is the result's preview."
     )
     max_errors: IntOption[int | None] = IntOption(
-        None, 0, 2**63, "The most bad files that a split may have.", "100 or 1%, whichever is more"
+        None,
+        0,
+        2**63,
+        "The most bad files that a split may have.",
+        "5% up to 100 files, or 1% if that is more, and not all of a class",
     )
     workers: IntOption[int | None] = IntOption(
         None,
@@ -125,6 +129,7 @@ _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
 _NOTED_IF_GIVEN = ("drawn_on",)
+LABELS_GIVEN = "labels_given"  # so an append must have them too
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 
 
@@ -149,7 +154,9 @@ def origin_of(split: str, source: Source, kind: str, options: PackOptions) -> di
         "split": split,
         "source": source.fingerprint,
         "class_list": digest(source.classes or ()),
-    } | ({"box_class_list": digest(source.box_classes)} if source.box_classes else {})
+        **({"box_class_list": digest(source.box_classes)} if source.box_classes else {}),
+        **({LABELS_GIVEN: True} if options.labels else {}),
+    }
 
 
 def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
@@ -182,8 +189,6 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     }
     if old.get("source") != new["source"]:
         found["source"] = "the source has changed (its names, sizes or labels differ)"
-    elif old.get("stamp") != new.get("stamp"):
-        found["source"] = "the source has changed (files in it were modified)"
     if old.get("class_list") != new["class_list"]:
         found["classes"] = "the class list (--classes) has changed"
     if old.get("box_class_list") != new.get("box_class_list"):

@@ -16,10 +16,10 @@ from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.build import Build
+from shardkit.packing.comparing import refusal
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
-from shardkit.packing.sifting import KnownItem
 from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread
 from shardkit.sources.files import SkipsPart
 from shardkit.text import byte_size, columns, counted, printable
@@ -69,7 +69,7 @@ class AdditionPreview:
     path: str
     new: int
     known: int
-    may_differ: int  # of the known; only the append itself can tell for sure
+    may_differ: int  # those that contradict the dataset, and so stop the append
     new_classes: list[str]
 
 
@@ -135,24 +135,24 @@ def preview(
 
 
 def preview_addition(build: Build) -> tuple[Source, AdditionPreview]:
-    """Sift the whole source, and decode nothing. The source that returns stands for what is new."""
-    examples, skips, counts, may_differ = _Examples(), list[Skip](), Counter[Any](), 0
+    """Sift the whole source. The source that returns stands for what is new."""
+    examples, skips, counts = _Examples(), list[Skip](), Counter[Any]()
     with build.sifted() as source:
         for entry in (entry for part in source.parts for entry in part.read()):
             if isinstance(entry, Skip):
                 skips.append(entry)
-            elif isinstance(entry, KnownItem):
-                may_differ += 1
             else:
                 counts[NO_LABEL if entry.label is None else entry.label] += 1
                 examples.items += [entry] * (len(examples.items) < _ENTRIES)
+    if conflicts := build.conflicts():
+        warn(refusal(conflicts, build.store.location))
     labels = build.labels.labels
     classes, _ = labels.finish([name for name in counts if isinstance(name, str)], NO_LABEL)
     gained = classes[len(labels.known) :] if counts else []
-    known = may_differ + (build.filter.dropped if build.filter else 0)
+    known = build.filter.dropped if build.filter else 0
     parts = [examples, SkipsPart(skips)]
     new = dataclasses.replace(source, parts=parts, label_counts=counts, classes=classes)
-    return new, AdditionPreview(build.store.location, counts.total(), known, may_differ, gained)
+    return new, AdditionPreview(build.store.location, counts.total(), known, len(conflicts), gained)
 
 
 class _Examples(Part):
@@ -297,7 +297,7 @@ def _describe(split: SplitPreview) -> list[str]:
 def _describe_addition(addition: AdditionPreview) -> list[str]:
     names = addition.new_classes
     listed = ", ".join(names[:_SHOWN] + ["..."] * (len(names) > _SHOWN))
-    changed = f", of which {addition.may_differ:,} may have changed" * bool(addition.may_differ)
-    rows = [("New samples", f"{addition.new:,}"), ("There already", f"{addition.known:,}{changed}")]
+    rows = [("New samples", f"{addition.new:,}"), ("There already", f"{addition.known:,}")]
+    rows += [("In conflict", f"{addition.may_differ:,}")] * bool(addition.may_differ)
     rows.append(("New classes", f"{len(names):,}: {listed}" if names else "none"))
     return [f"Appending to {addition.path}", *(f"  {line}" for line in columns(rows))]

@@ -6,6 +6,7 @@ index has lost them, and is made by doing the last build again.
 
 import contextlib
 import dataclasses
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +22,10 @@ from shardkit.format.record import SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.gather import PlannedShard
 from shardkit.packing.labels import with_classes_of
-from shardkit.packing.sifting import ItemFilter, KeyTable, KnownItem, fingerprint
+from shardkit.packing.sifting import ItemFilter, KeyTable, KnownItem, appended_key, fingerprint
 from shardkit.packing.workspace import SplitWork
 from shardkit.sources.base import Item, Source
+from shardkit.sources.keys import tails
 
 _LIBRARIES = "the same versions of shardkit, Pillow and turbojpeg"
 
@@ -82,12 +84,19 @@ class Repair:
             *earlier, last = manifest.earlier
             as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
             base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
-        try:
-            (build := self._build(base)).resize(work)
-            made = build.write_shards(work)[0] if build.resized.samples else None
-        except DataError as error:  # the index before it is gone too
-            raise_if_unavailable(error)
-        same = made and made.index == manifest.index
+        for by_names in (False, True):  # the manifest does not say how its keys were made
+            try:
+                build = self._build(base)
+                if by_names:
+                    build.go_by_names()
+                    work.discard()
+                    work.folder.make()
+                build.resize(work)
+                made = build.write_shards(work)[0] if build.resized.samples else None
+            except DataError as error:  # the index before it is gone too
+                raise_if_unavailable(error)
+            if same := made and made.index == manifest.index:
+                break
         if not (made and same and manifest.original_sizes in ("", made.original_sizes)):
             needed = "last append and the index from before it" if base else "first pack"
             raise ShardkitError(
@@ -106,13 +115,16 @@ class Repair:
         keys, seen = KeyTable(index, missing), set[int]()
 
         def select(item: Item) -> Item | None:
-            if not (wanted := keys.with_key(item.name)):
+            appends = range(1, len(self._manifest.earlier) + 1) if item.keyless else ()
+            names = [*tails(item.name), *(appended_key(item.name, each) for each in appends)]
+            rows = [*filter(None, map(keys.of, names))] or [keys.namesakes(item.name)]
+            if not (wanted := keys.samples(*rows)):
                 return None
-            if (mark := fingerprint(item)) in seen:
+            if (mark := fingerprint(item, zlib.crc32(ascii(item.name).encode()))) in seen:
                 return None
             seen.add(mark)
             item = build.labels.item(dataclasses.replace(item, label=None))
-            return KnownItem.of(build.labels.as_stored(item), wanted, mark, restores=True)
+            return KnownItem.of(build.labels.as_stored(item), wanted)
 
         build.filter = ItemFilter(select)
         build.resize(work)

@@ -23,6 +23,7 @@ from shardkit.packing.transcode import as_stored, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
+from shardkit.sources import keys
 from shardkit.sources.base import Item, Part, Skip, Source, entry_size
 from shardkit.storage import Folder, LocalStore
 from shardkit.workers.pool import WorkerPool
@@ -37,6 +38,7 @@ _LONGEST_FIELD_NAME = 80
 
 
 Cover = tuple[str, int, int]  # a part's identity, and a range of its entries
+_Ranges = dict[str, list[tuple[int, int]]]  # of entries, by their part's identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +86,22 @@ def resize(
     pool: WorkerPool,
     progress: Progress,
     watch: Callable[[], None],
-) -> None:
-    """Fill `resized`, carrying on from the runs in `work`. `watch` follows each new run."""
-    for run in work.runs({part.identity for part in source.parts}):
+) -> bool:
+    """Fill `resized`, and return whether `work` had runs already. `watch` follows each new one."""
+    read_ahead = pool.is_parallel and not settings.options.workers_read
+    runs = work.runs({part.identity for part in source.parts})
+    if found := bool(runs):
+        with progress.bar(work.label("Comparing"), None, " files") as bar:
+            changed = _changed_parts(source.parts, runs, pool, read_ahead, bar.update)
+        stale = {run.name for run in runs if not changed.isdisjoint(run.notes.contents)}
+        work.folder.each(work.folder.remove, sorted(stale))
+        runs = [run for run in runs if run.name not in stale]
+    for run in runs:
         resized.add(run)
     resized.resumed = resized.samples
     if resized.resumed:
         progress.say(f"Carrying on: {resized.resumed:,} images are done already.")
-    read_ahead = pool.is_parallel and not settings.options.workers_read
-    left = _batches(source.parts, list(resized.notes.covers), pool, read_ahead=read_ahead)
+    left = _batches(source.parts, _gaps(source.parts, resized.notes.covers), pool, read_ahead)
     tasks = (ResizeTask(batch, settings, work.folder) for batch in left)
     total = expected_entries(source)
     with progress.bar(work.label("Resizing"), total, " files", resized.entries) as bar:
@@ -101,6 +110,50 @@ def resize(
             resized.add(run)
             bar.update(sum(span.count for span in task.batch))
             watch()
+    return found
+
+
+def _changed_parts(
+    parts: Sequence[Part],
+    runs: Iterable[Run],
+    pool: WorkerPool,
+    read_ahead: bool,
+    progress: Callable[[int], object],
+) -> set[str]:
+    """Those that no longer give what the runs were made of. It reads, and decodes nothing."""
+    then, now = Notes(), Notes()
+    for run in runs:
+        then.add(Notes(run.notes.covers, contents=run.notes.contents))
+    gaps = _gaps(parts, then.covers)
+    done = _gaps(parts, [(part, *gap) for part, each in gaps.items() for gap in each])
+    for task, notes in pool.run(map(HashTask, _batches(parts, done, pool, read_ahead))):
+        now.add(notes)
+        progress(sum(span.count for span in task.batch))
+    return {part for part, total in then.contents.items() if now.contents.get(part, 0) != total}
+
+
+@dataclass(frozen=True)
+class HashTask:
+    batch: list[Span]
+
+    def __call__(self) -> Notes:
+        collections.deque(_hashed(self.batch, notes := Notes(), {}), 0)
+        return notes
+
+
+def _hashed(batch: Iterable[Span], notes: Notes, marks: dict[int, int]) -> Iterator[Item | Skip]:
+    """The entries. `notes` gets their contents, and `marks` the items' fingerprints by number."""
+    for span in batch:
+        total = 0
+        for entry in span.entries():
+            if isinstance(entry, Item):
+                marks[entry.number] = mark = fingerprint(entry)
+                text = ascii((entry.number, entry.name, entry.label, mark))
+            else:
+                text = ascii((entry.name, entry.reason))
+            total += int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+            yield entry
+        notes.note_contents(span.cover[0], total)
 
 
 def expected_entries(source: Source) -> int | None:
@@ -128,14 +181,14 @@ class ResizeTask:
         notes = Notes(_join_covers(span.cover for span in self.batch))
         notes.source_bytes = sum(span.size for span in self.batch)
         rows: list[Row] = []
-        keys = SortKeys.of(options.shuffle, options.seed)
-        for group in _groups(entry for span in self.batch for entry in span.entries()):
+        order, marks = SortKeys.of(options.shuffle, options.seed), dict[int, int]()
+        for group in _groups(_hashed(self.batch, notes, marks)):
             new = [entry for entry in group if not isinstance(entry, KnownItem)]
             for item, sample in convert(new, self.settings, notes):
-                notes.fingerprints.append(f"{fingerprint(item):016x}")
-                rows.append(_row(keys.key(item.number), sample))
+                notes.fingerprints.append(f"{marks[item.number]:016x}")
+                rows.append(_row(order.key(item.number), sample))
             for entry in group:
-                rows += self._compare(entry, notes) if isinstance(entry, KnownItem) else ()
+                rows += self._restore(entry) if isinstance(entry, KnownItem) else ()
         notes.fingerprints = ["".join(notes.fingerprints)]
         rows.sort(key=lambda row: row[0])
         return write_run(folder, rows, notes)
@@ -155,16 +208,14 @@ class ResizeTask:
                 "--workers. The same command carries on from the finished work."
             )
 
-    def _compare(self, item: KnownItem, notes: Notes) -> list[Row]:
-        """Returns the stored samples that it restores, whose keys are their numbers."""
-        made = convert([item], self.settings, Notes()) if item.candidates else []
-        same = [(each, new) for _, new in made for each in item.candidates if each.equals(new)]
-        if not same:
-            notes.changed.append(item.name)
-            return []
-        notes.fingerprints.append(f"{item.fingerprint:016x}")  # the next append need not decode it
-        rows = (_row(each.number, new._replace(label=each.label)) for each, new in same)
-        return list(rows) if item.restores else []
+    def _restore(self, item: KnownItem) -> list[Row]:
+        """The stored samples that it gives, whose keys are their numbers."""
+        return [
+            _row(each.number, new._replace(label=each.label))
+            for _, new in convert([item], self.settings, Notes())
+            for each in item.candidates.get(len(new.image.data), ())
+            if each.equals(new)
+        ]
 
 
 def convert(
@@ -179,7 +230,7 @@ def convert(
         try:
             samples += [(item, _sample(item, image, settings, notes))] if image else []
         except BadImage as error:
-            notes.skips.append(Skip(item.title or item.name, str(error)))
+            notes.skips.append(item.skipped(str(error)))
     return samples
 
 
@@ -187,10 +238,11 @@ def _admit(entry: Item | Skip, notes: Notes) -> Item | None:
     if isinstance(entry, Skip):
         notes.skips.append(entry)
         return None
+    notes.folder = keys.shared(notes.folder, keys.folder_of(entry.name))
     if isinstance(entry.label, str):
         notes.label_names.add(entry.label)
     if flaw := _flaw(entry):
-        notes.skips.append(Skip((entry.title or entry.name)[:1000], flaw))
+        notes.skips.append(Skip((entry.title or entry.name)[:1000], flaw, label=entry.label))
         return None
     return entry
 
@@ -215,7 +267,7 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
             "--workers, the same command carries on from the finished work."
         ) from None
     except BadImage as error:
-        notes.skips.append(Skip(item.title or item.name, str(error)))
+        notes.skips.append(item.skipped(str(error)))
         return None
 
 
@@ -234,6 +286,8 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
             notes.box_names.add(label)
         else:
             notes.top_box_label = max(notes.top_box_label, label)
+    if item.label is not None:
+        notes.labels.add(item.label)
     if isinstance(item.label, int):
         notes.top_label = max(notes.top_label, item.label)
     if item.original_size:
@@ -280,21 +334,19 @@ def _flaw(item: Item) -> str | None:
 def _as_crashed(span: Span) -> Span:
     reason = "it crashed the worker that decoded it, or took all its memory"
     content = tuple(
-        Skip(entry.title or entry.name, reason) if isinstance(entry, Item) else entry
-        for entry in span.entries()
+        entry.skipped(reason) if isinstance(entry, Item) else entry for entry in span.entries()
     )
     return dataclasses.replace(span, content=content)
 
 
 def _batches(
-    parts: Sequence[Part], done: Iterable[Cover], pool: WorkerPool, *, read_ahead: bool
+    parts: Sequence[Part], gaps: _Ranges, pool: WorkerPool, read_ahead: bool
 ) -> Iterator[list[Span]]:
-    """The entries outside `done`, in storage order.
+    """The entries in `gaps`, in storage order.
 
     With `read_ahead`, this process is the disk's only reader: it pulls each part into the page
     cache, where a worker finds it. That is cheaper than passing the bytes through Ray.
     """
-    gaps = _gaps(parts, done)
     left = sum(part.size for part in parts if gaps[part.identity])
     batch: list[Span] = []
     size = count = 0
@@ -355,7 +407,7 @@ def _read(part: Part, gaps: list[tuple[int, int]]) -> Iterator[Span]:
     yield Span((part.identity, place, END), (), 0, 0)
 
 
-def _gaps(parts: Iterable[Part], done: Iterable[Cover]) -> dict[str, list[tuple[int, int]]]:
+def _gaps(parts: Iterable[Part], done: Iterable[Cover]) -> _Ranges:
     covered: dict[str, list[int]] = collections.defaultdict(list)
     for identity, start, stop in sorted(done):
         covered[identity] += start, stop

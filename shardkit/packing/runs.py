@@ -21,6 +21,7 @@ from shardkit.errors import ShardkitError
 from shardkit.format.record import Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.native import crc32
+from shardkit.sources import keys
 from shardkit.sources.base import Skip
 from shardkit.storage import Folder
 from shardkit.storage.store import ShortRead
@@ -50,7 +51,11 @@ class Notes:
     covers: list[tuple[str, int, int]] = field(default_factory=list)  # part, start, stop
     source_bytes: int = 0
     skips: list[Skip] = field(default_factory=list)
-    changed: list[str] = field(default_factory=list)  # keys that the base has with other content
+    contents: dict[str, int] = field(
+        default_factory=dict
+    )  # the sum of its entries' hashes, by part
+    folder: keys.CommonFolder = None  # of the absolute names
+    labels: set[int | str] = field(default_factory=set)  # of the samples
     label_names: set[str] = field(default_factory=set)
     top_label: int = -1  # the highest integer label
     extensions: set[str] = field(default_factory=set)  # of the images
@@ -66,6 +71,9 @@ class Notes:
         before, first = self.warnings.get(kind, (0, name))
         self.warnings[kind] = before + count, min(first, name)
 
+    def note_contents(self, part: str, total: int) -> None:
+        self.contents[part] = (self.contents.get(part, 0) + total) % 2**64
+
     def count_annotation(self, member: str, count: int = 1) -> None:
         self.annotations[member] = self.annotations.get(member, 0) + count
 
@@ -73,7 +81,10 @@ class Notes:
         self.covers += other.covers
         self.source_bytes += other.source_bytes
         self.skips += other.skips
-        self.changed += other.changed
+        for part, total in other.contents.items():
+            self.note_contents(part, total)
+        self.folder = keys.shared(self.folder, other.folder)
+        self.labels |= other.labels
         self.label_names |= other.label_names
         self.top_label = max(self.top_label, other.top_label)
         self.extensions |= other.extensions
@@ -102,18 +113,27 @@ class Resized:
     notes: Notes = field(default_factory=Notes)
     samples: int = 0
     bad: list[Skip] = field(default_factory=list)  # the skips that count toward `--max-errors`
-    excused: frozenset[Skip] = frozenset()  # a source that is appended again brings these again
+    excused: frozenset[tuple[str, str]] = frozenset()
     resumed: int = 0  # the samples that an earlier attempt had finished
 
     def add(self, run: Run) -> None:
         self.runs.append(run)
         self.notes.add(run.notes)
         self.samples += len(run.table)
-        self.bad += [skip for skip in run.notes.skips if skip.error and skip not in self.excused]
+        bad = (skip for skip in run.notes.skips if skip.error)
+        self.bad += [skip for skip in bad if not (self.excused and self._is_excused(skip))]
+
+    def excuse(self, skips: Iterable[Skip]) -> None:
+        """A source that is appended again brings its old ones again."""
+        self.excused = frozenset((skip.name, keys.without_places(skip.reason)) for skip in skips)
+
+    def _is_excused(self, skip: Skip) -> bool:
+        names = keys.tails(skip.name) if keys.is_absolute(skip.name) else [skip.name]
+        return any((name, keys.without_places(skip.reason)) in self.excused for name in names)
 
     @property
     def entries(self) -> int:
-        return self.samples + len(self.notes.skips) + len(self.notes.changed)
+        return self.samples + len(self.notes.skips)
 
 
 @dataclass(frozen=True)
@@ -177,6 +197,7 @@ def load_run(folder: Folder, name: str) -> Run | None:
     notes.covers = [(part, first, stop) for part, first, stop in notes.covers]
     notes.skips = [Skip(**skip) for skip in vars(notes)["skips"]]
     notes.label_names, notes.fields = set(notes.label_names), set(notes.fields)
+    notes.labels = set(notes.labels)
     notes.extensions, notes.box_names = set(notes.extensions), set(notes.box_names)
     return Run(name, np.frombuffer(tail, ROW, rows).copy(), notes)
 

@@ -125,7 +125,7 @@ class Item:
     """
 
     number: int
-    name: str  # relative, with "/", undecodable bytes as surrogate escapes; it may repeat
+    name: str  # with "/", undecodable bytes as surrogate escapes; it may repeat. See `keys`.
     image: bytes  # in any encoding that Pillow reads: wrap raw pixels as PPM
     label: int | str | None = None  # an int is kept (-1 is none); a str is numbered at the end
     fields: Mapping[str, bytes] = field(default_factory=dict)  # by lower-case member extension
@@ -134,6 +134,8 @@ class Item:
     annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the member to store
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
+    keyless: bool = False  # whether `name` is only its position, so that its content identifies it
+    key_given: bool = False  # whether a program chose `name`, and so says which samples differ
 
     @property
     def mask(self) -> Mask | None:
@@ -146,6 +148,9 @@ class Item:
     def annotated(self, name: str, value: Annotation) -> "Item":
         return replace(self, annotations={**self.annotations, name: value})
 
+    def skipped(self, reason: str) -> "Skip":
+        return Skip(self.title or self.name, reason, label=self.label)
+
 
 @dataclass(frozen=True, slots=True)
 class Skip:
@@ -154,6 +159,7 @@ class Skip:
     name: str
     reason: str  # a lower-case clause without an absolute path: "the file is empty"
     error: bool = True  # False if left out for its extension, which `--max-errors` does not count
+    label: int | str | None = field(default=None, compare=False)  # if it is known
 
 
 def entry_size(entry: Item | Skip) -> int:

@@ -5,7 +5,7 @@ import functools
 import pickle
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from shardkit.sources.base import (
     check_file_size,
     digest,
 )
-from shardkit.sources.names import SIDECAR_EXTENSIONS, extension, is_archive
+from shardkit.sources.names import SIDECAR_EXTENSIONS, UNREAD_PICTURES, extension, is_archive
 from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledMask
 from shardkit.sources.volumes import Member, Members, Volume
 
@@ -82,10 +82,15 @@ class Sidecars:
         return {key: found[key] for key in sorted(found) if found[key].volume == image.volume}
 
 
-def left_out(name: str) -> Skip:
-    """The skip of a file that is neither an image nor an image's sidecar."""
+def left_out(name: str, stems: Container[str] = ()) -> Skip:
+    """The skip of a file that is neither an image nor an image's sidecar.
+
+    `stems` are the images', as a camera may save each picture in two formats.
+    """
     if extension(name) in SIDECAR_EXTENSIONS:
         return Skip(name, "no image has this name", error=False)
+    if extension(name) in UNREAD_PICTURES and name.rpartition(".")[0] not in stems:
+        return Skip(name, f"pictures in .{extension(name)} files are not read: convert them")
     if is_archive(name):
         return Skip(name, "an archive among images is not opened", error=False)
     return Skip(name, "the extension is not an image's", error=False)
@@ -300,7 +305,7 @@ def _item(
         if isinstance(value, Member):
             data = _attempt(readers[value.volume], value)
             if isinstance(data, Unreadable):
-                return Skip(sample.name, f"its mask {value.name}: {data}")
+                return Skip(sample.name, f"its mask {value.name}: {data}", label=sample.label)
             value = Mask(data, value.name)
         annotations[name] = value.load() if isinstance(value, SpooledMask) else value
     return Item(sample.number, sample.name, whole[0], sample.label, fields, annotations=annotations)
@@ -308,4 +313,4 @@ def _item(
 
 def _skip(sample: FileSample, member: Member, problem: Unreadable) -> Skip:
     where = "" if member is sample.image else f"its .{extension(member.name)} file: "
-    return Skip(sample.name, f"{where}{problem}")
+    return Skip(sample.name, f"{where}{problem}", label=sample.label)

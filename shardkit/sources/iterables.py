@@ -4,6 +4,7 @@ The driver walks it once and sends the workers bytes, so it need not pickle. No 
 to recognise its datasets.
 """
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -16,7 +17,7 @@ from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.format.stored import StoredDataset, StoredSample
-from shardkit.sources import objects
+from shardkit.sources import keys, objects, one_shot
 from shardkit.sources.annotations.from_python import Annotator
 from shardkit.sources.base import (
     PART_BYTES,
@@ -52,6 +53,16 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
         )
     if isinstance(samples, StoredDataset) and samples.is_weighted:
         warn("Weights are not packed: each sample is stored once. Weigh the new dataset again.")
+    if (iterator := one_shot.behind(samples)) is None:
+        return _open(samples, options, keep_stored, None)
+    begun = one_shot.begin(iterator, (dataclasses.replace(options, exclude=None), keep_stored))
+    begun.opened = begun.opened or _open(samples, options, keep_stored, begun)
+    return begun.opened
+
+
+def _open(
+    samples: Any, options: SourceOptions, keep_stored: bool, begun: one_shot.Begun | None
+) -> Detected:
     features = _hub_features(samples)
     converter = _Converter(options, features, _class_names(samples), keep_stored)
     rest = converter.entries(_walk(_undecoded(samples, features)))
@@ -62,10 +73,12 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
         if (size := size + entry_size(entry)) >= _HEAD_BYTES or len(head) >= PART_ENTRIES:
             break
     if not head:
+        if begun:
+            begun.finish()
         raise ShardkitError("There are no samples to pack. A generator can be used only once.")
     ended = size < _HEAD_BYTES and len(head) < PART_ENTRIES
-    length = len(head) if ended else len(samples) if isinstance(samples, Sized) else None
-    part = IterablePart(head, rest, length, size * (length or 0) // len(head))
+    length = len(head) if ended else _length(samples)
+    part = IterablePart(head, rest, length, size * (length or 0) // len(head), begun)
     fingerprint = digest((e.name, entry_size(e), getattr(e, "label", None)) for e in head)
     source = Source([part], fingerprint, converter.classes or None, repeatable=False)
     source.default_format = "png" if converter.lossless else "jpeg"
@@ -82,11 +95,20 @@ class IterablePart(Part):
     rest: Iterator[Item | Skip]
     count: int | None
     size: int  # 0 if the count is not known
+    begun: one_shot.Begun | None = None
     identity = "iterable"
     portable = False
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
-        return itertools.islice(itertools.chain(self.head, self.rest), start, None)
+        return itertools.islice(self._entries(), start, None)
+
+    def _entries(self) -> Iterator[Item | Skip]:
+        yield from self.head
+        if self.begun:
+            self.begun.opened = None
+        yield from self.rest
+        if self.begun:
+            self.begun.finish()
 
 
 class _Converter:
@@ -118,7 +140,7 @@ class _Converter:
             try:
                 values, stored = _as_values(sample, title.capitalize())
                 key = objects.plain(values.pop("key", None))
-                title += "" if key is None else f" ({key})"
+                title += "" if key is None else f" ({keys.key_of(str(key), None)})"
                 yield self._item(position, key, values, stored, title)
             except Unreadable as problem:
                 yield Skip(title, str(problem))
@@ -132,10 +154,11 @@ class _Converter:
             image_name, label_name, caption = self._roles(tuple(values))
         except ShardkitError as error:
             raise type(error)(f"{where}: {error}") from None
-        image = _fetched(values.pop(image_name))
+        image = _fetched(values.pop(image_name), where)
         turned_by = objects.orientation(image) if annotations else 0
+        key_given = key is not None and not stored
         if key is None and (key := objects.file_name(image) or None):
-            title += f" ({key})"
+            title += f" ({keys.key_of(key, None)})"
         label = objects.plain(values.pop(label_name)) if label_name else None
         if label_name and not self._numbering:
             own = getattr(self._features.get(label_name), "names", self._own_classes)
@@ -153,11 +176,15 @@ class _Converter:
             fields = objects.fields_of(values, caption, where) | (stored.fields if stored else {})
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
+            keyless = key is None or bool(stored and keys.looks_like_a_position(name))
+            item = dataclasses.replace(item, keyless=keyless, key_given=key_given)
             if stored and stored.place:
                 return self.annotator.restore(item, *stored.place)
-            return self.annotator.add(item, {k: _fetched(v) for k, v in annotations.items()}, where)
+            return self.annotator.add(
+                item, {k: _fetched(v, where) for k, v in annotations.items()}, where
+            )
         except Unreadable as problem:
-            return Skip(title, str(problem))
+            return Skip(title, str(problem), label=label)
 
     def _find_roles(self, names: tuple[str, ...]) -> tuple[str, str | None, str | None]:
         """Which are the image, the label and the caption, by the rules for a table's columns."""
@@ -178,9 +205,9 @@ class _Converter:
             named = [name for name in others if _is_feature(features.get(name), "ClassLabel")]
             label = named[0] if len(named) == 1 else None
             if named and not label:
-                warn(
-                    f"The dataset has classes in {', '.join(named)}, so the images get no labels. "
-                    'Name one with label_column=, or pass "none".'
+                raise UsageError(
+                    f"it has classes in {', '.join(named)}. Name one with label_column=, or pass "
+                    '"none".'
                 )
         return image, label, caption
 
@@ -213,7 +240,7 @@ def _as_values(sample: Any, where: str) -> tuple[dict[str, Any], _Stored | None]
 
 
 def _walk(samples: Any) -> Iterator[Any]:
-    """A map-style dataset can carry on past a file that it cannot read."""
+    """A map-style dataset can carry on past a file that is missing or damaged."""
     by_number = not isinstance(samples, Iterable)
     if by_number and not (isinstance(samples, Sized) and hasattr(samples, "__getitem__")):
         raise UsageError(
@@ -227,12 +254,20 @@ def _walk(samples: Any) -> Iterator[Any]:
         except ShardkitError:
             raise
         except Exception as error:
-            if not (by_number and isinstance(error, OSError)):
+            where = f"Sample {position}"
+            sample = objects.failure(error, where) if isinstance(error, OSError) else None
+            if not (by_number and isinstance(sample, Unreadable)):
                 raise ShardkitError(f"The source failed at sample {position}: {error!r}") from error
-            sample = Unreadable(f"it cannot be read: {error.strerror or error}")
         if sample is _END:
             return
         yield sample
+
+
+def _length(samples: Any) -> int | None:
+    try:
+        return len(samples)
+    except TypeError:  # a wrapper, such as tqdm or a DataLoader, has one only if its source has
+        return None
 
 
 def _class_names(samples: Any) -> list[str] | None:
@@ -263,7 +298,7 @@ def _undecoded(samples: Any, features: Mapping[str, Any]) -> Any:
     return samples
 
 
-def _fetched(image: Any) -> Any:
+def _fetched(image: Any, where: str) -> Any:
     """A streaming dataset may name a file in an archive or on a hub, which `datasets` opens."""
     remote = objects.is_file_record(image) and not image["bytes"] and "://" in str(image["path"])
     if not remote or "datasets" not in sys.modules:
@@ -272,4 +307,4 @@ def _fetched(image: Any) -> Any:
         with sys.modules["datasets.utils.file_utils"].xopen(image["path"], "rb") as file:
             return {"bytes": file.read(), "path": image["path"].partition("::")[0]}
     except OSError as error:
-        raise Unreadable(f"it cannot be read: {error.strerror or error}") from None
+        raise objects.failure(error, where) from error

@@ -8,6 +8,14 @@ IMAGE_EXTENSIONS = (
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
     *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "qoi"),
 )
+# Pictures that are not read, and so are missing from the dataset.
+UNREAD_PICTURES = frozenset({
+    *("heic", "heif", "hif", "heics", "avifs", "jxl", "jxr", "wdp", "hdp", "bpg", "flif"),
+    *("jpf", "jpx", "j2c", "jpc", "jif", "jfi", "pjpeg", "pjp", "dib", "tga", "pcx", "dds", "psd"),
+    *("exr", "hdr", "pfm", "pam", "ras", "sgi", "xcf", "dcm", "dicom", "fits", "svs", "ndpi"),
+    *("dng", "cr2", "cr3", "crw", "nef", "nrw", "arw", "sr2", "srf", "raf", "orf", "rw2", "rwl"),
+    *("pef", "srw", "x3f", "3fr", "fff", "iiq", "erf", "kdc", "dcr", "mrw", "mos", "gpr", "raw"),
+})  # fmt: skip
 SIDECAR_EXTENSIONS = ("txt", "json", "caption", "xml", "yaml", "yml")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")

@@ -2,19 +2,22 @@
 
 import io
 import os
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from shardkit.errors import UsageError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources import names
 from shardkit.sources.base import MAX_FIELD_BYTES, Unreadable, check_file_size
 from shardkit.sources.containers import field_name, image_extension, wrap_pixels
 from shardkit.sources.tables import as_fields
+from shardkit.sources.volumes.folder import NO_SUCH_FILE
 
 _BINARY = bytes | bytearray | memoryview
+_ABSENT = FileNotFoundError | IsADirectoryError | NotADirectoryError
 _CHANNELS = (1, 3, 4)
 
 
@@ -33,7 +36,7 @@ def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
         if isinstance(image, Image.Image):
             return _from_pillow(image)
     except (OSError, ValueError, SyntaxError) as error:  # Pillow reads only when it must
-        raise Unreadable(f"it cannot be read: {getattr(error, 'strerror', '') or error}") from None
+        raise failure(error, where) from error
     if is_array(image):
         return _from_array(image, where)
     raise UsageError(
@@ -42,11 +45,23 @@ def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
     )
 
 
+def failure(error: Exception, where: str) -> Exception:
+    """Unreadable for a missing or damaged file. Any other error says nothing about the file."""
+    if isinstance(error, UnidentifiedImageError):  # its text has the path
+        return Unreadable("it cannot be read: it is not an image")
+    if not isinstance(error, OSError):
+        return Unreadable(f"it cannot be read: {error}")
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    by_pillow = frame.f_globals.get("__package__") == "PIL" and error.errno is None
+    if by_pillow or isinstance(error, _ABSENT) or error.errno in NO_SUCH_FILE:
+        return Unreadable(f"it cannot be read: {error.strerror or error}")
+    return ShardkitError(f"{where} cannot be read: {error}. Put that right, and pack again.")
+
+
 def file_name(image: Any) -> str:
-    """Empty if it has none. An absolute path would tie the dataset to one machine."""
+    """Empty if it has none."""
     path = image["path"] if is_file_record(image) else image
-    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    return os.path.basename(name) if os.path.isabs(name) or "://" in name else name
+    return os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
 
 
 def orientation(image: Any) -> int:

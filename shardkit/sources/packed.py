@@ -59,8 +59,8 @@ def is_packed(path: str) -> bool:
     return b'"shardkit"' in (read_if_there(beside(path, MANIFEST_NAME), 256) or b"")
 
 
-def describe(paths: Iterable[str]) -> dict[str, PackedShard]:
-    """Those of the shards that belong to a packed dataset."""
+def describe(paths: Iterable[str], as_tars: bool = False) -> dict[str, PackedShard]:
+    """Those of the shards that belong to a packed dataset. `as_tars` goes on without an index."""
     found = {}
     for folder, path in {os.path.dirname(path): path for path in paths}.items():
         if not is_packed(path):
@@ -72,6 +72,9 @@ def describe(paths: Iterable[str]) -> dict[str, PackedShard]:
             for first, records in index.blocks(_BLOCK):
                 counts[index.shard_of(first).name].update(records["label"].tolist())
         except DataError as error:
+            if not as_tars:
+                remedy = "--kind webdataset packs the shards without their keys."
+                raise DataError(f"{error} Otherwise, {remedy}") from None
             warn(f"The samples' keys are lost, and their names in the shards are used. {error}")
             counts = {}
         for shard in manifest.shards:

@@ -17,7 +17,7 @@ import pytest
 from packing.support import contents
 from support.pictures import picture
 
-from shardkit import Dataset, RandomResizedCrop, Reader, pack
+from shardkit import Dataset, RandomResizedCrop, Reader, UsageError, pack
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.manifest import FORMAT_VERSION
 from shardkit.inspection.verify import verify
@@ -101,6 +101,9 @@ def test_stored_splits_are_repaired_and_grow(tmp_path):
     assert contents(dest) == contents(HERE / "splits")
     shutil.move(source / "test/c", source / "val/c")
     (source / "test").rmdir()
+    with pytest.raises(UsageError, match=r"c/7\.jpg: it is in .*test"):
+        pack(source, dest, append=True, workers=0)
+    shutil.rmtree(dest / "test")
     result = pack(source, dest, append=True, workers=0)
     assert [each.added for each in result.datasets] == [0, 1]
     assert Dataset(dest / "val").column("n")[-1] == 7

@@ -128,7 +128,10 @@ def test_bad_annotations_are_listed_by_name(tmp_path):
         "(nan, 4, 6, 16) is not x1": {"boxes": [[np.nan, 4, 6, 16]]},
     }
     good = {"image": PHOTO, "mask": SPOT, "boxes": [BOX], "box_labels": [0]}
-    assert len(packed(tmp_path / "out", good, *(good | each for each in bad.values()))) == 1
+    assert (
+        len(packed(tmp_path / "out", good, *(good | each for each in bad.values()), max_errors=9))
+        == 1
+    )
     for number, (reason, skip) in enumerate(zip(bad, skipped(tmp_path / "out"), strict=True), 1):
         assert (skip["name"], reason in skip["reason"]) == (f"sample {number}", True), skip
 

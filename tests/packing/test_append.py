@@ -13,7 +13,7 @@ from packing.test_resume import interrupt_after, killed_at
 from sources.helpers import write_files
 from support import servers
 from support.in_process import shardkit_command
-from support.pictures import encode, picture
+from support.pictures import encode
 
 from shardkit import Dataset, Reader, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.format.checking import check_dataset
@@ -100,7 +100,7 @@ def test_the_first_append_is_a_pack(source, dest, tmp_path):
 
 
 @pytest.mark.parametrize("fingerprints", [True, False])
-def test_changed_content_is_reported_and_not_packed(tmp_path, fingerprints):
+def test_changed_content_stops_the_append(tmp_path, fingerprints):
     files = {f"{i}.jpg": jpeg(i) for i in range(6)} | {"list.csv": "path,label,caption\n"}
     rows = [f"{i}.jpg,{'ab'[i % 2]},text {i}\n" for i in range(6)]
     listing = write_files(tmp_path / "in", files) / "list.csv"
@@ -112,10 +112,9 @@ def test_changed_content_is_reported_and_not_packed(tmp_path, fingerprints):
     rows[:2] = "0.jpg,b,text 0\n", "1.jpg,b,text one\n"
     listing.write_text(files["list.csv"] + "".join(rows))
     write_files(tmp_path / "in", {"2.jpg": jpeg(77), "3.jpg": b"broken"})
-    with pytest.warns(ShardkitWarning, match=r"4 keys with other content.*'0\.jpg'"):
-        result = append(listing, dest)
-    assert (result.added, result.changed) == (1, ("0.jpg", "1.jpg", "2.jpg", "3.jpg"))
-    assert (list(Dataset(dest))[:5], result.skipped) == (old, 0)
+    with pytest.raises(UsageError, match=r"on 4 samples.\n.*label.*\n.*caption.*\n.*content"):
+        append(listing, dest)
+    assert list(Dataset(dest)) == old
 
 
 def test_it_takes_the_datasets_own_options(source, dest):
@@ -132,22 +131,22 @@ def test_it_takes_the_datasets_own_options(source, dest):
 
 
 def test_labels_that_cannot_be_matched_are_refused(dest, tmp_path):
-    before, sample = contents(dest), {"image": jpeg(1), "key": "x"}
+    before, sample = contents(dest), {"image": jpeg(60), "key": "x"}
     with pytest.raises(UsageError, match="bare numbers"):
         append([sample | {"label": 1}], dest)
     with pytest.raises(UsageError, match="the source has none"):
         append([sample], dest)
     assert contents(dest) == before
     append([sample | {"label": 1}], dest, classes=dest)
-    append([sample | {"key": "y"}], dest, label_column="none")
-    append([sample | {"key": name, "label": name} for name in ("Cat", "bee")], dest)
+    append([sample | {"key": "y", "image": jpeg(61)}], dest, label_column="none")
+    append([{"image": jpeg(ord(n[0])), "key": n, "label": n} for n in ("Cat", "bee")], dest)
     dataset = Dataset(dest)
     labels = [dataset.targets[dataset.index_of(key)] for key in ("x", "y", "Cat", "bee")]
     assert (labels, dataset.classes) == ([1, -1, 0, 3], ["cat", "dog", "eel", "bee"])
     pack([sample | {"label": 7}], numbered := tmp_path / "numbered", workers=0)
     with pytest.raises(UsageError, match="bare numbers"):
-        append([sample | {"key": "z", "label": "cat"}], numbered)
-    append([sample | {"key": "z", "label": 9}], numbered)
+        append([{"image": jpeg(62), "key": "z", "label": "cat"}], numbered)
+    append([{"image": jpeg(62), "key": "z", "label": 9}], numbered)
     assert Dataset(numbered).targets == [7, 9]
 
 
@@ -158,18 +157,8 @@ def test_a_known_sample_is_compared_by_its_class_name(dest, tmp_path, listed):
         {"image": jpeg(0), "key": "cat/00000.jpg", "label": "CAT"},
         {"image": jpeg(1), "key": "dog/00001.jpg", "label": "eel"},
     ]
-    with pytest.warns(ShardkitWarning, match="1 key with other content"):
-        assert append(samples, dest, classes=names if listed else None).changed == (
-            "dog/00001.jpg",
-        )
-
-
-def test_samples_without_keys_are_known_by_position(tmp_path):
-    samples = [{"image": jpeg(i)} for i in range(5)]
-    append(samples[:2], tmp_path)
-    with pytest.raises(UsageError, match="keys are their positions"):
-        append(samples[2:], tmp_path)
-    assert append(samples, tmp_path).added == 3
+    with pytest.raises(UsageError, match=r"on 1 sample.\n  dog/00001.jpg: .* another label"):
+        append(samples, dest, classes=names if listed else None)
 
 
 def test_fields_and_columns_are_carried_on(tmp_path, monkeypatch):
@@ -194,7 +183,7 @@ def test_a_mask_is_no_longer_left_out_once_its_image_has_come(tmp_path):
     write_files(tmp_path / "masks", {f"{name}.png": mask for name in "abc"})
     options = {"masks": tmp_path / "masks", **OPTIONS}
     for name, left_out in [("a", 2), ("b", 1)]:
-        write_files(tmp_path / "photos", {f"{name}.jpg": encode(picture(48, 40))})
+        write_files(tmp_path / "photos", {f"{name}.jpg": jpeg(left_out)})
         result = pack(tmp_path / "photos", tmp_path / "data", append=name == "b", **options)
         assert result.datasets[0].left_out == left_out
 
@@ -214,7 +203,7 @@ def test_masks_and_boxes_are_carried_on(tmp_path):
     (dest / "fingerprints.bin").unlink()
     with pytest.raises(UsageError, match="new samples have neither"):
         append([{"image": jpeg(1), "key": "b"}], dest)
-    assert append([sample("a", "owl"), sample("b", "beetle")], dest).changed == ()
+    assert append([sample("a", "owl"), sample("b", "beetle")], dest).added == 1
     assert read_manifest(LocalStore(dest)).box_classes == ["owl", "beetle"]
     boxes = [json.loads(each["boxes.json"]) for each in members(dest)]
     assert boxes == [{"boxes": [[0, 0, 12, 10]], "labels": [label]} for label in (0, 1)]
@@ -223,13 +212,13 @@ def test_masks_and_boxes_are_carried_on(tmp_path):
 
 def test_the_list_of_skipped_files_stays_right(source, tmp_path):
     write_files(source, {"cat/bad.jpg": b"x", "cat/mended.jpg": b"x"})
-    pack(source, dest := tmp_path / "out", **OPTIONS)
-    week = write_files(tmp_path / "week", {"cat/mended.jpg": jpeg(1), "dog/worse.jpg": b"x"})
+    pack(source, dest := tmp_path / "out", max_errors=2, **OPTIONS)
+    week = write_files(tmp_path / "week", {"cat/mended.jpg": jpeg(55), "dog/worse.jpg": b"x"})
     with pytest.raises(ShardkitError, match="Nothing was added"):
         append(week, dest, max_errors=0)
     assert append(week, dest).skipped == 2
     assert [each["name"] for each in skipped(dest)] == ["cat/bad.jpg", "dog/worse.jpg"]
-    write_files(source, WEEK | {"cat/mended.jpg": jpeg(1)})
+    write_files(source, WEEK | {"cat/mended.jpg": jpeg(55)})
     assert append(source, dest, max_errors=0).added == 9
 
 
@@ -273,7 +262,7 @@ def test_a_dataset_that_the_release_wrote(tmp_path):
     files = {each.key: each.fields["jpg"] for each in old[:3]} | {"c/big.jpg": jpeg(1, 600, 400)}
     files |= {each.key.replace("jpg", "txt"): each.fields["txt"] for each in old[:3]}
     result = append(write_files(tmp_path / "in", files), dest)
-    assert (result.added, result.changed, list(Dataset(dest))[:12]) == (1, (), old)
+    assert (result.added, list(Dataset(dest))[:12]) == (1, old)
     stored = list(old[0].image().shape[:2])
     assert open_index(dest).original_sizes(0, 13).tolist() == [stored] * 12 + [[400, 600]]
     assert_sound(dest)

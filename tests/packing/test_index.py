@@ -203,7 +203,7 @@ def test_bad_samples_are_listed_and_left_out(tmp_path):
     with pytest.raises(ShardkitError, match=r"--max-errors allows 2(.|\n)*a.tar/apart"):
         index(tmp_path, max_errors=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "b.tar"]
-    assert (index(tmp_path)["skipped"], labels(tmp_path)) == (7, list(range(6)))
+    assert (index(tmp_path, max_errors=7)["skipped"], labels(tmp_path)) == (7, list(range(6)))
     listed = skipped(tmp_path)
     assert all(reason in listed[f"a.tar/{key}"] for key, (_, reason) in bad.items())
 
@@ -214,7 +214,7 @@ def test_a_cut_tar_gives_its_whole_samples_and_a_warning(tmp_path):
     (tmp_path / "b.tar").write_bytes(whole)
     (tmp_path / "c.tar").touch()
     with pytest.warns(ShardkitWarning, match=r"[ac]\.tar is damaged: it is cut short"):
-        index(tmp_path)
+        index(tmp_path, max_errors=3)
     assert labels(tmp_path) == [0, 1, 0, 1, 2]
     assert skipped(tmp_path).keys() == {"a.tar", "a.tar/2", "c.tar"}
 
@@ -229,7 +229,9 @@ def test_whatever_is_indexed_of_a_damaged_tar_can_be_read(tmp_path_factory, chan
     (folder / "a.tar").write_bytes(archive(good(7)))
     (folder / "b.tar").write_bytes(data)
     with warnings.catch_warnings(action="ignore"):
-        samples = index(folder, label_column="none")["samples"]  # a garbled label is an error
+        samples = index(folder, label_column="none", max_errors=9)[
+            "samples"
+        ]  # a garbled label stops
     assert len(labels(folder)) == samples
 
 

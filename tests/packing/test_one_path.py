@@ -82,11 +82,11 @@ def test_all_three_agree(tmp_path, case):
 def test_a_dataset_vouches_only_for_its_own_classes(tmp_path, recwarn, dry_run):
     def append(classes):
         rows = "".join(f"{classes[-1]}/{i}.jpg,{name}\n" for i, name in enumerate(classes))
-        files = {row.partition(",")[0]: jpeg(0) for row in rows.split()}
+        files = {row.partition(",")[0]: jpeg(next(seeds)) for row in rows.split()}
         source = write_files(tmp_path, files | {"list.csv": f"path,label\n{rows}"}) / "list.csv"
         pack(source, "grown", append=True, dry_run=dry_run, workers=0)
 
-    many = [f"id{i:02d}" for i in range(50)]
+    seeds, many = iter(range(50, 200)), [f"id{i:02d}" for i in range(50)]
     pack(class_folder(tmp_path / "first", 50, many[:25]), "grown", workers=0)
     append([*many[2:25], "bee", "ant"])
     append(["eel"] * 3)
@@ -99,10 +99,11 @@ def test_an_append_judges_the_room_by_what_is_new(tmp_path, monkeypatch, recwarn
     size = pack(class_folder(tmp_path / "source", 60), "grown", workers=0).datasets[0].bytes
     usage = shutil.disk_usage(tmp_path)._replace(free=size // 2)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    pack(class_folder(tmp_path / "source", 63), "grown", append=True, workers=0)
+    new = [(f"cat/new-{i}.jpg", jpeg(i)) for i in range(60, 120)]
+    pack(write_files(tmp_path / "source", dict(new[:3])), "grown", append=True, workers=0)
     assert not recwarn
     with pytest.warns(ShardkitWarning, match="Space looks short"):
-        pack(class_folder(tmp_path / "source", 120), "grown", append=True, workers=0)
+        pack(write_files(tmp_path / "source", dict(new)), "grown", append=True, workers=0)
 
 
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])

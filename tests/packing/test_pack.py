@@ -146,7 +146,8 @@ def test_a_stream_names_its_classes_late_and_all_samples_get_the_same_members(de
         Skip("notes.pdf", "not an image", error=False),
     ]
     use_source(monkeypatch, [ListPart("all", entries, streamed=True)])
-    pack("list", dest, shuffle=False)
+    with pytest.warns(ShardkitWarning, match="class 'moth'"):
+        pack("list", dest, shuffle=False, max_errors=2)
     assert list(Dataset(dest).classes) == ["ant", "moth", "zebra"]
     assert [sample.key for sample in Dataset(dest)] == ["same.jpg", "same.jpg", "caf\udce9.jpg"]
     blank = {"json": b"", "source.cls": b"", "txt": b""}

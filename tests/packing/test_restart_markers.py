@@ -40,7 +40,7 @@ def test_each_split_grows_and_is_repaired_with_its_own(tmp_path):
     class_folder(source / "val", 3)
     pack_with_other_interval(source, dest)
     class_folder(source / "train", 6)
-    class_folder(source / "test", 3)
+    class_folder(source / "test", 3, size=(50, 40))
     pack(source, dest, append=True, workers=0)
     assert (intervals(dest / "train"), intervals(dest / "test")) == ({OTHER}, {RESTART_MCUS})
     expected = contents(dest)

@@ -122,14 +122,12 @@ def unfinished(tmp_path, monkeypatch):
     return source, tmp_path / "dest", contents(tmp_path / "whole")
 
 
-def test_unfinished_work_is_not_mixed_with_other_options_or_edited_files(unfinished):
+def test_unfinished_work_is_not_mixed_with_other_options_and_outlasts_a_touch(unfinished):
     source, dest, expected = unfinished
     with pytest.raises(ShardkitError, match=r"unfinished pack.*--quality was 90 and is now 80"):
         pack(source, dest, **OPTIONS, quality=80)
     os.utime(source / "cat/00000.jpg", (0, 0))
-    with pytest.raises(ShardkitError, match="files in it were modified"):
-        pack(source, dest, **OPTIONS)
-    assert pack(source, dest, **OPTIONS, overwrite=True).datasets[0].resumed == 0
+    assert pack(source, dest, **OPTIONS).datasets[0].resumed > 0
     assert contents(dest) == expected
 
 

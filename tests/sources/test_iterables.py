@@ -58,7 +58,7 @@ def test_every_form_of_a_picture(tmp_path):
 def test_bad_pictures_are_listed_by_position(tmp_path):
     samples = [*dicts(2), {"image": b"text", "key": "x"}, {"image": tmp_path / "gone.jpg"}]
     samples += [{"image": None}, {"image": Image.open(io.BytesIO(PNG[:100]))}]
-    assert len(pack(samples, tmp_path / "a")) == 2
+    assert len(pack(samples, tmp_path / "a", max_errors=4)) == 2
     names = [line["name"] for line in skipped(tmp_path / "a")]
     assert names == ["sample 2 (x)", "sample 3 (gone.jpg)", "sample 4", "sample 5"]
     with pytest.raises(ShardkitError, match=r"(?s)4 files or samples are bad.*sample 2 \(x\)"):

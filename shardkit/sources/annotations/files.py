@@ -168,7 +168,7 @@ class _Pairing:
         plain, kept = self._split.sample, bytearray(len(self.paths))
         for row, sample in enumerate(map(plain, itertools.count(), self._split.images)):
             if skips := [each for each in self._values(row).values() if isinstance(each, Skip)]:
-                self.skips.append(replace(skips[0], name=sample.name))
+                self.skips.append(replace(skips[0], name=sample.name, label=sample.label))
                 continue
             kept[row] = True
             counts[NO_LABEL if sample.label is None else sample.label] += 1

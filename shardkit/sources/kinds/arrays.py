@@ -160,7 +160,7 @@ class ArrayPart(Part):
             if image.dtype != np.uint8 or self.scale != 1:
                 image = np.rint(image.astype(np.float32) * self.scale).clip(0, 255).astype(np.uint8)
             row, label = self.first + index, self.labels[index] if self.labels else None
-            yield Item(row, str(row), wrap_pixels(image), label)
+            yield Item(row, str(row), wrap_pixels(image), label, keyless=True)
 
 
 def _gather(paths: Sequence[str]) -> dict[str, StoredArray]:

@@ -90,7 +90,7 @@ class CifarPart(Part):
         for row, record in enumerate(records[start:], start):
             pixels = record[self.label_bytes :].reshape(_SHAPE).transpose(1, 2, 0)
             label = self.classes.number(int(record[self.label_at]), f"Row {row} of {title}")
-            yield Item(self.base + row, f"{stem}/{row}", wrap_pixels(pixels), label)
+            yield Item(self.base + row, f"{stem}/{row}", wrap_pixels(pixels), label, keyless=True)
 
 
 def _label_bytes(files: Sequence[Member]) -> int:

@@ -105,7 +105,9 @@ def _samples(
 ) -> tuple[FileSplit, Sequence[int]]:
     """With the row of each image."""
     images, rows, missing = finder.find(split.paths)
-    skips = split.skips + list(missing.values())
+    skips = split.skips + [
+        replace(skip, label=numbers.get(split.cells[row] or "")) for row, skip in missing.items()
+    ]
     if not images and names.is_url(skips[0].name):
         raise urls_error(path)
     if not images:

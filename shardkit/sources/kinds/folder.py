@@ -161,7 +161,7 @@ class _Folders:
             if names.is_sample(name):
                 images.append(name.removesuffix(names.UNOPENED))
             else:
-                skips.append(left_out(name))
+                skips.append(replace(left_out(name), error=False))
                 self._unused.add(name)
         if len(images) > names.FEW_PICTURES:
             warn(
@@ -293,7 +293,9 @@ class _Folders:
 
         unopened.sort(key=lambda i: images[i].place)
         parts = _class_tar_parts([sample(i, images[i]) for i in unopened]) if unopened else []
-        skips = [*split.skips, *map(left_out, unused)]
+        unread = {n.rpartition(".")[0] for n in unused if left_out(n).error}
+        stems = unread and unread.intersection(n.rpartition(".")[0] for n in images.names())
+        skips = [*split.skips, *(left_out(name, stems) for name in unused)]
         parts += skip_parts(replace(s, name=s.name.removeprefix(split.prefix)) for s in skips)
 
         files = self.tree.files

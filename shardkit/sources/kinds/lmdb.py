@@ -101,7 +101,7 @@ class DatumsPart(Part):
                     continue
                 where = f"{name} in {self.path}"
                 label = self.classes.number(datum.label, where) if self.labelled else None
-                yield Item(number, name, image, label)
+                yield Item(number, name, image, label, keyless=name.isdigit())
 
 
 def _first_datum(cursor: Any, path: str) -> Any:

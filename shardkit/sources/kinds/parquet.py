@@ -144,7 +144,8 @@ class RowGroupPart(Part):
                 fields[field_name(column, kind)] = binary[0]
                 del values[column]
         fields |= as_fields(values, self.columns.caption)
-        return Item(self.base + row, name, data, label, fields, annotations=annotations)
+        number, keyless = self.base + row, name != path
+        return Item(number, name, data, label, fields, annotations=annotations, keyless=keyless)
 
     def _file(self, data: bytes | None, path: str, what: str) -> bytes:
         if data is None and not path:

@@ -143,7 +143,7 @@ class RecordsPart(Part):
             {} if whole and len(labels) == 1 else {"json": json.dumps({"labels": labels}).encode()}
         )
         label = self.classes.number(labels[0], f"{name} in {self.path}") if whole else NO_LABEL
-        return Item(number, name, image, label if self.labelled else None, kept)
+        return Item(number, name, image, label if self.labelled else None, kept, keyless=True)
 
 
 def _find_record(file: BinaryIO, start: int, end: int) -> int:

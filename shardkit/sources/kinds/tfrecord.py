@@ -118,8 +118,9 @@ class ExamplesPart(Part):
         features, name = self.features, f"{self.name}/{row}"
         if isinstance(example, Unreadable):
             return Skip(name, str(example))
+        keyless = True
         if isinstance(key := _single(example, features.key), bytes) and key:
-            name = key.decode(errors="surrogateescape")
+            name, keyless = key.decode(errors="surrogateescape"), False
             del example[str(features.key)]
         if not isinstance(image := _single(example, features.image), bytes):
             return Skip(name, f"the record has no {features.image!r}")
@@ -133,7 +134,7 @@ class ExamplesPart(Part):
             values = [_decoded(each) for each in example[feature]]
             others[feature] = values if value is None or feature in features.lists else values[0]
         fields |= as_fields(others, features.caption)
-        return Item(self.base + row, name, image, label, fields)
+        return Item(self.base + row, name, image, label, fields, keyless=keyless)
 
     def _label(self, example: Example, row: int) -> int | str:
         feature, where = str(self.features.label), f"Record {row:,} of {self.path}"

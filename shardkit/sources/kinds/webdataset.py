@@ -14,6 +14,7 @@ from shardkit.sources.annotations.members import field_named
 from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread
 from shardkit.sources.containers import ROW_BITS, TarPart, open_splits
 from shardkit.sources.files import FileSample
+from shardkit.sources.keys import looks_like_a_position
 from shardkit.sources.kinds import Found
 from shardkit.sources.rules import members
 from shardkit.sources.volumes import Member, Tree
@@ -25,7 +26,7 @@ _MANY = 8
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
     paths = [path_of(file) for file in found.files]
-    ours = packed.describe(paths)
+    ours = packed.describe(paths, as_tars=options.kind == "webdataset")
     # A dataset's class names belong to its own labels only.
     own_labels = options.label_column in (None, "cls")
     classes = found.classes
@@ -146,6 +147,8 @@ class ShardPart(TarPart):
         for entry in super().read(start):
             if isinstance(entry, Item):
                 item = replace(self._labelled(entry), original_size=self._sizes.get(entry.number))
+                if self.has_keys and looks_like_a_position(item.name):
+                    item = replace(item, keyless=True)
                 yield self.geometry.restore(item, self.box_classes)
             else:
                 yield entry

@@ -21,7 +21,7 @@ from shardkit.sources.volumes.listing import NameList
 
 _IMAGENET_BOXES = "Annotations/CLS-LOC"  # half a million XML files in Kaggle's copy
 _MOST_ROUTES = 100  # to one link: links to folders of links multiply them without end
-_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class FolderVolume(Volume):
         try:
             status = os.stat(name if name.startswith("/") else f"{self.path}/{name}")
         except OSError as error:
-            if error.errno not in _NO_SUCH_FILE:
+            if error.errno not in NO_SUCH_FILE:
                 raise _for_now(os.path.join(self.path, name), error) from None
             raise Unreadable(_reason(error)) from None
         except ValueError:

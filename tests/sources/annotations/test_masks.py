@@ -194,7 +194,7 @@ def test_voc_from_listing_to_repair(tmp_path):
 
     def run(root=voc, dest=out, **more):
         options = {"labels": root / "train.txt", "masks": root / "SegmentationClass"}
-        return pack(root / "JPEGImages", dest, size=6, **options | more)
+        return pack(root / "JPEGImages", dest, size=6, max_errors=3, **options | more)
 
     text = str(run(dry_run=True).preview)
     assert "Masks" in text and "mask values: 1" in text and "no mask in SegmentationClass" in text
@@ -218,7 +218,7 @@ def test_a_tables_column(tmp_path):
     files = dict.fromkeys(["i/1.jpg", "i/2.jpg", "i/3.jpg"]) | {"m/x.png": 5, "t.csv": table}
     write_files(tmp_path, made(files))
     with no_warnings():
-        pack(tmp_path / "t.csv", tmp_path / "out", masks="mask", size=6)
+        pack(tmp_path / "t.csv", tmp_path / "out", masks="mask", size=6, max_errors=2)
     assert stored(tmp_path / "out") == {"i/1.jpg": 5}
     assert set(Dataset(tmp_path / "out")[0].fields) == {"jpg", MASK}
     assert [each["reason"] for each in skipped(tmp_path / "out")] == [
