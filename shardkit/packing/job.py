@@ -14,6 +14,7 @@ from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageErro
 from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
+from shardkit.packing import stamps
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.labels import shared_classes, with_classes_of
@@ -25,7 +26,7 @@ from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
 from shardkit.sources.base import Detected, Source
 from shardkit.sources.rules.sanity import warn_of_odd_labels
-from shardkit.storage import StorageOptions
+from shardkit.storage import Folder, StorageOptions
 from shardkit.storage.machine import usable_cores
 from shardkit.text import lines
 from shardkit.workers.pool import InProcessPool, WorkerPool
@@ -191,6 +192,8 @@ class _PackJob:
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
             dest.workspace.end()
+        for result in results if not self._target else ():
+            stamps.keep(*self._stamp(result.split))
         if not listed:
             self._warn_of_packed_labels(results)
         # A split may have gained classes from a later one.
@@ -253,7 +256,7 @@ class _PackJob:
             return self._report(old, "repaired" if names else "sound", repaired=names)
         if old and not self._target:
             result = self._as_it_is(old)
-            if not (difference := self._build(split).difference()):
+            if not (difference := self._difference(split)):
                 return result
             if not self._options.overwrite:
                 raise ShardkitError(
@@ -288,6 +291,18 @@ class _PackJob:
         origin = base.origin if base else self._origins[split]
         others = [each for name, each in self._before.items() if name != split]
         return Build(self.context, source, origin, base, splits, others, places)
+
+    def _stamp(self, split: str) -> tuple[Folder, bytes]:
+        stamp = stamps.stamp_for(self.context.opened, self._sources[split], self._datasets[split])
+        return self._dest.folder.child(split), stamp
+
+    def _difference(self, split: str) -> str | None:
+        """How the source differs from the finished dataset, though its listing does not."""
+        if stamps.has(*self._stamp(split)):
+            return None
+        if not (difference := self._build(split).difference()):
+            stamps.keep(*self._stamp(split))
+        return difference
 
     def _share_classes(self) -> None:
         """A split that gained no sample gains the others' new classes all the same."""

@@ -14,7 +14,7 @@ from shardkit.packing.options import PackOptions
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
 from shardkit.sources.base import SourceOptions
-from shardkit.sources.paths import size_and_time
+from shardkit.sources.paths import size_and_time, was_modified
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
 
@@ -58,6 +58,9 @@ class OpenSource:
             self.landmark = _landmark(path, dest)
             self.detected = open_source(path, self.options)
         self.kind = self.detected.kind
+        # Whether the listing saw a time for every file that is read. A table may name others.
+        remote = is_url(self.title) or is_url(options.masks or "")
+        self.has_times = not remote and self.kind not in ("parquet", "arrow")
         warn_if_slow()
         self._warn_if_unused(options)
 
@@ -68,7 +71,7 @@ class OpenSource:
             yield
         finally:
             for path, listed in self.detected.files.items():
-                if (now := size_and_time(path)) and now != listed:
+                if (now := size_and_time(path)) and was_modified(listed, now):
                     workspace.end()  # any run may hold a mixture
                     raise ShardkitError(
                         f"{path} changed while the pack ran, so the unfinished work is dropped. "

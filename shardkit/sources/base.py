@@ -24,7 +24,7 @@ from typing import TypeVar, cast
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
-from shardkit.sources.paths import RemotePath, open_file
+from shardkit.sources.paths import RemotePath, open_file, times_of
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
 PART_BYTES = 8 << 20
@@ -222,8 +222,7 @@ class Source:
     # known only after reading, or if the labels have no names.
     classes: ClassTable | None = None
 
-    # A digest of modification times. It guards unfinished work against an edit that keeps a
-    # file's size, and never reaches the dataset.
+    # A digest of its files' times. While it stays the same, a rerun need not read them.
     stamp: str = ""
 
     default_format: str = "jpeg"  # "png" for raw pixels
@@ -285,7 +284,7 @@ def fingerprint_of(paths: Iterable[str]) -> str:
 
 
 def stamp_of(paths: Iterable[str]) -> str:
-    return digest(os.stat(path).st_mtime_ns for path in paths if not isinstance(path, RemotePath))
+    return digest(times_of(os.stat(path)) for path in paths if not isinstance(path, RemotePath))
 
 
 def _file_fingerprint(path: str) -> str:

@@ -70,7 +70,17 @@ def size_and_time(path: str) -> tuple[int, int] | None:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, times_of(status)
+
+
+def times_of(status: os.stat_result) -> int:
+    """63 bits: of when it was modified, above when its inode was, which no program can set back."""
+    return status.st_mtime_ns % (2**31 - 1) << 32 | status.st_ctime_ns % (2**32 - 5)
+
+
+def was_modified(then: tuple[int, int], now: tuple[int, int]) -> bool:
+    """Of two sizes and times. A new link or mode does not count."""
+    return (then[0], then[1] >> 32) != (now[0], now[1] >> 32)
 
 
 def store_around(path: str) -> Store:

@@ -19,6 +19,7 @@ import shardkit
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError
 from shardkit.format.index import Index
 from shardkit.packing import resize
+from shardkit.packing.build import Build
 from shardkit.sources import keys
 from shardkit.storage import open_store
 
@@ -260,6 +261,20 @@ def test_already_packed_is_said_only_if_it_is_true(tmp_path, kind):
     with pytest.raises(ShardkitError, match=r"the source has changed.*--overwrite"):
         run(2)
     assert [run(2, overwrite=True), run(2)] == ["packed", "already packed"]
+
+
+def test_times_spare_the_reading(tmp_path, monkeypatch):
+    pack(source := photos(tmp_path / "in", range(4)))
+    try:
+        os.setxattr(source, "user.test", b"")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no extended attributes")
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            patch.setattr(Build, "difference", None)
+            assert pack(source).status == "already packed"
+        os.utime(source / "cat/0.jpg")
+        assert pack(source).status == "already packed"
 
 
 def test_a_copy_is_still_packed_and_swapped_files_are_not(tmp_path):

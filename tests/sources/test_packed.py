@@ -34,8 +34,10 @@ def test_keys_without_labels_and_without_an_index(tmp_path):
     source = packed(tmp_path, "1", ["a.1.jpg"]) / "1"
     assert read(source).labels == [("a.1.jpg", None)]
     (source / "index.bin").unlink()
+    with pytest.raises(ShardkitError, match="--kind webdataset"):
+        read(source)
     with pytest.warns(ShardkitWarning, match="keys are lost"):
-        assert len(read(source).items) == 1
+        assert len(read(source, kind="webdataset").items) == 1
 
 
 def test_names_beside_bare_numbers(tmp_path):

@@ -16,6 +16,7 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import is_clutter, is_image
+from shardkit.sources.paths import times_of, was_modified
 from shardkit.sources.volumes import Member, Members, Tree, Volume
 from shardkit.sources.volumes.listing import NameList
 
@@ -44,7 +45,7 @@ class FolderVolume(Volume):
                 data, status = file.readall(), os.fstat(file.fileno())
         except OSError as error:
             raise _for_now(path, error) from None
-        if (status.st_size, status.st_mtime_ns) != (member.size, member.detail):
+        if was_modified((member.size, member.detail), (status.st_size, times_of(status))):
             raise ShardkitError(
                 f"{path} changed while the pack ran. Once the source is at rest, pack it again "
                 "with --overwrite."
@@ -65,7 +66,7 @@ class FolderVolume(Volume):
             raise Unreadable("this system cannot spell the name") from None
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("it is not a regular file")
-        return Member(name, status.st_size, self, status.st_ino, status.st_mtime_ns)
+        return Member(name, status.st_size, self, status.st_ino, times_of(status))
 
 
 def list_folder(path: str, exclude: str | None = None) -> Tree:
