@@ -22,6 +22,7 @@ from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
 from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread
 from shardkit.sources.files import SkipsPart
+from shardkit.sources.keys import key_of
 from shardkit.text import byte_size, columns, counted, printable
 
 _PARTS, _ENTRIES = 4, 4  # read of a split, and of each of those parts
@@ -250,7 +251,8 @@ def _example(
     if packed and item.boxes:
         labels = json.loads(packed.fields[BOXES])["labels"]
         boxes = [_name(each, box_classes) or each for each in labels]
-    return SamplePreview(item.name, label, _name(item.label, classes), caption, values, boxes)
+    key = key_of(item.name, None)
+    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes)
 
 
 def _by_reason(skips: Sequence[Skip]) -> list[LeftOut]:
