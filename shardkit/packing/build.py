@@ -119,7 +119,8 @@ class Build:
         self._not_chosen = {
             skip.name: skip.reason
             for skip in self._old_skips
-            if _NOT_CHOSEN.fullmatch(skip.reason) and not self._options.labels
+            if _NOT_CHOSEN.fullmatch(skip.reason)
+            and not (self._options.labels or self._options.boxes)
         }
         # Without a filter, the workers can read the source themselves.
         compares = base or self._others or not self.labels.keeps_numbers

@@ -115,7 +115,9 @@ class Comparison:
             return bool(rows) and self._met[rows.start] < len(rows)
 
         for name in self._namesakes:
-            had = [keys.key_of(name, self.folder), name, *self._shifted(name)]
+            # The common folder of a part of a source lies deeper than that of the whole.
+            tails = keys.tails(name)
+            had = [*tails[: tails.index(keys.key_of(name, self.folder)) + 1], *self._shifted(name)]
             if any(is_missed(own.keys.of(key)) for key in had):
                 yield name, "its key is stored with other content"
         for name, number in self._altered:

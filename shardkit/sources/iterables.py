@@ -55,7 +55,9 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
         warn("Weights are not packed: each sample is stored once. Weigh the new dataset again.")
     if (iterator := one_shot.behind(samples)) is None:
         return _open(samples, options, keep_stored, None)
-    begun = one_shot.begin(iterator, (dataclasses.replace(options, exclude=None), keep_stored))
+    begun = one_shot.begin(
+        iterator, samples, (dataclasses.replace(options, exclude=None), keep_stored)
+    )
     begun.opened = begun.opened or _open(samples, options, keep_stored, begun)
     return begun.opened
 

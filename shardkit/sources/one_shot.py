@@ -3,7 +3,7 @@
 What was taken from one cannot be put back. So a later pack either gets it from here, or is refused.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ _HEADS_KEPT = 4  # each may take tens of megabytes
 @dataclass
 class Begun:
     iterator: Iterator[Any]  # held, so that no other object gets its id
+    samples: object  # it, or what wraps it
     settings: object  # those that its first samples were read with
     opened: Detected | None = None  # for as long as that holds all that was taken
 
@@ -27,10 +28,10 @@ class Begun:
 _begun: dict[int, Begun] = {}
 
 
-def begin(iterator: Iterator[Any], settings: object) -> Begun:
+def begin(iterator: Iterator[Any], samples: object, settings: object) -> Begun:
     """If it has `opened`, that is the whole source."""
     if begun := _begun.get(id(iterator)):
-        if begun.opened and begun.settings == settings:
+        if begun.opened and begun.samples is samples and begun.settings == settings:
             return begun
         raise UsageError(
             "An earlier pack or dry run took samples from this iterator, and they would be "
@@ -38,11 +39,12 @@ def begin(iterator: Iterator[Any], settings: object) -> Begun:
         )
     for each in [each for each in _begun.values() if each.opened][: 1 - _HEADS_KEPT]:
         each.opened = None
-    begun = _begun[id(iterator)] = Begun(iterator, settings)
+    begun = _begun[id(iterator)] = Begun(iterator, samples, settings)
     return begun
 
 
 def behind(samples: Any) -> Iterator[Any] | None:
-    """The iterator that `samples` is, or that it shows the progress of, as tqdm does."""
-    inner = getattr(samples, "iterable", None)
-    return next((each for each in (samples, inner) if isinstance(each, Iterator)), None)
+    """The iterator that `samples` is, or that it wraps, as tqdm or an IterableDataset may."""
+    held = getattr(samples, "__dict__", {}).values() if isinstance(samples, Iterable) else ()
+    inner = (each for each in held if not hasattr(each, "fileno"))  # a file can be read again
+    return next((each for each in (samples, *inner) if isinstance(each, Iterator)), None)

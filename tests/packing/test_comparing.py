@@ -78,6 +78,9 @@ def test_absolute_paths_that_move_grow_or_are_given_in_part(tmp_path, form, monk
     write_files(root, {"week1/dog/1.jpg": jpeg(9)})
     with pytest.raises(UsageError, match=r"week1/dog/1\.jpg: its key"):
         append(paths_in(root, form))
+    os.remove(root / "week1/dog/0.jpg")
+    with pytest.raises(UsageError, match=r" 1\.jpg: its key"):
+        append(paths_in(root / "week1/dog", form))
 
 
 def test_a_list_of_absolute_paths_is_repaired_and_leaks_none(tmp_path):

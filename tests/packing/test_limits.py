@@ -31,8 +31,16 @@ def pairs(count=20):
     return ((jpeg(n), n % 2) for n in range(count))
 
 
+class Wrapper:
+    def __init__(self, samples):
+        self._samples = samples
+
+    def __iter__(self):
+        yield from self._samples
+
+
 @pytest.mark.parametrize("count", [5, 20])
-@pytest.mark.parametrize("wrap", [iter, lambda each: map(tuple, each), tqdm])
+@pytest.mark.parametrize("wrap", [iter, lambda each: map(tuple, each), tqdm, Wrapper])
 def test_an_iterator_is_whole_after_a_dry_run_and_a_refusal(wrap, count):
     pack(pairs(2))
     pack(samples := wrap(pairs(count)), dry_run=True)
@@ -100,6 +108,13 @@ def test_a_picture_that_is_not_read_is_a_bad_file(tmp_path, extension):
     with pytest.raises(ShardkitError, match="3 files or samples are bad"):
         pack(source)
     assert pack(source, max_errors=3).samples == 12
+
+
+def test_a_split_of_pictures_that_are_not_read_counts(tmp_path):
+    class_folder(tmp_path / "in/train", 12)
+    write_files(tmp_path / "in", {f"val/cat/{n}.heic": b"picture" for n in range(3)})
+    with pytest.raises(ShardkitError, match="heic"):
+        pack("in")
 
 
 def test_a_raw_file_beside_its_jpeg_is_no_loss(tmp_path):

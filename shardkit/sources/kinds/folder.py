@@ -161,7 +161,7 @@ class _Folders:
             if names.is_sample(name):
                 images.append(name.removesuffix(names.UNOPENED))
             else:
-                skips.append(replace(left_out(name), error=False))
+                skips.append(left_out(name))
                 self._unused.add(name)
         if len(images) > names.FEW_PICTURES:
             warn(
