@@ -29,12 +29,20 @@ from shardkit.format.columns import (
     write_columns,
 )
 from shardkit.format.index import INDEX_NAME, Index
-from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, name_after
+from shardkit.format.manifest import (
+    SKIPPED_NAME,
+    TYPED_FIELDS,
+    Earlier,
+    Manifest,
+    Shard,
+    name_after,
+)
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.comparing import Comparison, first_difference, refusal
 from shardkit.packing.destination import Destination
+from shardkit.packing.fields import check_field_names, check_one_split
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.known import KnownSamples
 from shardkit.packing.labels import Relabelling
@@ -208,6 +216,8 @@ class Build:
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
         images, fields = split_fields(base.fields, base.origin) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
+        check_field_names({*fields, *notes.fields})
+        check_one_split(notes.splits)
         schema = Schema(
             sorted({*fields, *notes.fields}), labelled, labels, box_labels, self._folder
         )
@@ -269,7 +279,8 @@ class Build:
 
     def _settings(self, origin: Mapping[str, Any]) -> ResizeSettings:
         options = with_options_of(origin, self._context.options)
-        return ResizeSettings(options, self._context.opened.landmark, restart_mcus_of(origin))
+        landmark = self._context.opened.landmark
+        return ResizeSettings(options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin)
 
     def _comparing(self) -> Any:
         label = f"Comparing {self._origin['split']}".rstrip()

@@ -24,6 +24,7 @@ from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, without_secrets
 
 _FOLDER_KINDS = ("classes", "flat")  # these apply to a folder or an archive
+_KINDS_WITH_COLUMNS = ("list", "parquet", "arrow", "archive")  # the last with `--labels`
 _LARGEST_POINTER = 1024
 
 _Contents = Tree | Member | list[Member]  # a folder, a file, or the files of a pattern
@@ -44,7 +45,7 @@ def open_source(
         listed = _list(url, options.exclude, storage_options)
         kind, files = _kind_and_files(listed, location, options)
         tree = listed if isinstance(listed, Tree) else Tree(Members(files))
-        found = Found(location, files, tree, classes, box_classes)
+        found = Found(location, files, tree, classes, box_classes, isinstance(listed, Tree))
         if kind == "folder":
             return _open(kind, found, options)
         return _open_files(kind, found, options)
@@ -112,12 +113,14 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
         raise UsageError(f"--labels does not apply to {location}, a source of the kind {kind}.")
     if kind == "list" and len(found.files) > 1:
         raise UsageError(f"A source of the kind list is a single file, and {location} is not.")
+    if options.split_column not in (None, "none") and kind not in _KINDS_WITH_COLUMNS:
+        raise UsageError(f"--split-column cannot split {location}, a source of the kind {kind}.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
     detected = _open(kind, found, options)
     by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")
-    if options.masks and not by_name and kind != "parquet":
+    if options.masks and not by_name and kind not in ("parquet", "arrow"):
         detected = take_masks(detected, options.masks, location)
     return dataclasses.replace(detected, files={**detected.files, **files})
 
