@@ -39,10 +39,15 @@ from shardkit.format.manifest import (
 )
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.shard import stored_part, write_index
-from shardkit.packing.annotate import describe_warnings
 from shardkit.packing.comparing import Comparison, first_difference, refusal
 from shardkit.packing.destination import Destination
 from shardkit.packing.fields import check_field_names, check_one_split
+from shardkit.packing.findings import (
+    ENOUGH_TO_TELL,
+    deep_pictures,
+    describe_warnings,
+    stop_if_wrong,
+)
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.known import KnownSamples
 from shardkit.packing.labels import Relabelling
@@ -57,7 +62,14 @@ from shardkit.packing.limits import (
     write_skips,
 )
 from shardkit.packing.opening import OpenSource
-from shardkit.packing.options import LABELS_GIVEN, PackOptions, restart_mcus_of, with_options_of
+from shardkit.packing.options import (
+    DEEP_PICTURES,
+    LABELS_GIVEN,
+    PackOptions,
+    deep_pictures_of,
+    restart_mcus_of,
+    with_options_of,
+)
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
 from shardkit.packing.runs import Notes, Resized
 from shardkit.packing.sifting import (
@@ -136,6 +148,7 @@ class Build:
         self.resized = Resized()
         self.resized.excuse(self._old_skips)
         self._keeps_names = False
+        self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
         self._prepared: tuple[SplitWork, list[str], Manifest] | None = None
         self._expected = expected_entries(source)
         self._room_checked = not context.dest.path  # a bucket does not fill
@@ -275,6 +288,8 @@ class Build:
             names.append(SKIPPED_NAME)
         origin = manifest.origin | {"left_out": sum(not skip.error for skip in skips)}
         origin |= {LABELS_GIVEN: True} if self._options.labels else {}
+        if deep := self._deep_before + deep_pictures(self.resized.notes.warnings):
+            origin[DEEP_PICTURES] = deep
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
     def _settings(self, origin: Mapping[str, Any]) -> ResizeSettings:
@@ -310,6 +325,7 @@ class Build:
     def _watch(self, work: SplitWork) -> None:
         """After each run. The room is judged once, by the first results."""
         resized, expected = self.resized, self._expected
+        self._check_findings(unanimous=ENOUGH_TO_TELL)
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0, midway=True)
         if resized.samples and not self._room_checked:
@@ -320,6 +336,11 @@ class Build:
                 read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
                 share = read / max(1, sum(part.size for part in self._source.parts))
             warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
+
+    def _check_findings(self, unanimous: int | None) -> None:
+        found, samples = self.resized.notes.warnings, self.resized.samples
+        samples += self._base.samples if self._base else 0
+        stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
 
     def _check_errors(self, work: SplitWork, files: int, *, midway: bool = False) -> None:
         limit, lost = self._options.max_errors, [] if midway else self._lost_classes()
@@ -351,6 +372,7 @@ class Build:
             title = title if self._source.repeatable else "The samples"
             problem = f"{title}: There is no readable image to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
+        self._check_findings(unanimous=None)
         self._check_errors(work, resized.samples + len(resized.bad))
         if copies := self._comparison.copies:
             warn(

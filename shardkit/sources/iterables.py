@@ -4,12 +4,11 @@ The driver walks it once and sends the workers bytes, so it need not pickle. No 
 to recognise its datasets.
 """
 
-import dataclasses
 import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError, warn
@@ -55,9 +54,7 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
         warn("Weights are not packed: each sample is stored once. Weigh the new dataset again.")
     if (iterator := one_shot.behind(samples)) is None:
         return _open(samples, options, keep_stored, None)
-    begun = one_shot.begin(
-        iterator, samples, (dataclasses.replace(options, exclude=None), keep_stored)
-    )
+    begun = one_shot.begin(iterator, samples, (replace(options, exclude=None), keep_stored))
     begun.opened = begun.opened or _open(samples, options, keep_stored, begun)
     return begun.opened
 
@@ -84,6 +81,7 @@ def _open(
     fingerprint = digest((e.name, entry_size(e), getattr(e, "label", None)) for e in head)
     source = Source([part], fingerprint, converter.classes or None, repeatable=False)
     source.default_format = "png" if converter.lossless else "jpeg"
+    source.examples = [IterablePart(head, iter(()), len(head), size)]
     source.labels_from, source.captions_from = converter.labels_from, converter.captions_from
     converter.annotator.describe(source)
     return Detected("python", "samples from Python", {"": source})
@@ -174,12 +172,12 @@ class _Converter:
         self.captions_from = f"each sample's {caption!r}" if caption else self.captions_from
         name = str(position if key is None else key)
         try:
-            data = objects.image_bytes(image, where)
+            data, findings = objects.picture(image, where, self._options.range)
             fields = objects.fields_of(values, caption, where) | (stored.fields if stored else {})
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
             keyless = key is None or bool(stored and keys.looks_like_a_position(name))
-            item = dataclasses.replace(item, keyless=keyless, key_given=key_given)
+            item = replace(item, findings=findings, keyless=keyless, key_given=key_given)
             if stored and stored.place:
                 return self.annotator.restore(item, *stored.place)
             return self.annotator.add(
