@@ -178,7 +178,7 @@ class ArrayPart(Part):
                 image = image.astype(np.float32)
             image, findings = array_to_eight_bits(image, self.top, self.range)
             row, label = self.first + index, self.labels[index] if self.labels else None
-            yield Item(row, str(row), wrap_pixels(image), label, findings=findings)
+            yield Item(row, str(row), wrap_pixels(image), label, findings=findings, keyless=True)
 
 
 def _gather(paths: Sequence[str]) -> dict[str, StoredArray]:
