@@ -21,6 +21,7 @@ from shardkit.reading.arguments import check_reader_assignment, same, whole_numb
 from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of
 from shardkit.reading.decode import open_decoders
+from shardkit.reading.decode.transform.reach import fingerprint
 from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
@@ -178,6 +179,7 @@ class Reader:
         )
         self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
+        self._fingerprint = fingerprint(transform)
         self._closed, self._length_use = False, LengthUse()
         idle = *spec.idle_arguments(), *self._fields.idle_arguments()
         for concern in (*idle, *self._concerns(spec, self._planner)):
@@ -365,6 +367,7 @@ class Reader:
         _check_no_transforms(self._dataset, refuse=self._made_dataset)
         _check_dataloader_worker(is_copy=self._pid != os.getpid())
         warn_if_undivided(self._planner.ranks.world_size)
+        self._follow_transform()
         pipeline, start = self._running_pipeline(), self._passes.upcoming
         if start and not this.endless:
             with pipeline.turn:  # start reading now
@@ -379,6 +382,8 @@ class Reader:
                 self._check_open()
                 if os.getpid() != pid:
                     raise ShardkitError("An iterator does not survive a fork: call iter() again.")
+                if this.endless and delivered and not this.position.history:
+                    self._follow_transform()
                 pipeline = self._running_pipeline()
                 with pipeline.turn:
                     if (position := self._passes.ask(this)) is None:
@@ -410,6 +415,14 @@ class Reader:
         finally:
             this.is_open = False
             accelerate.close()
+
+    def _follow_transform(self) -> None:
+        """Workers have copies of it, so a change needs new ones, as a DataLoader would start."""
+        before, self._fingerprint = self._fingerprint, fingerprint(self._decode.transform)
+        if self._pipeline and before != self._fingerprint:
+            with self._pipeline.turn:
+                self._pipeline.close()
+                self._pipeline = None
 
     def _running_pipeline(self) -> Pipeline:
         """Started on first use, so that a reader can be made before ranks and devices are set."""

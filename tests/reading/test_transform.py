@@ -1,6 +1,8 @@
 """`transform`: its results and its randomness."""
 
 import collections
+import itertools
+import os
 import random
 
 import numpy as np
@@ -152,3 +154,24 @@ def test_timms_randaugment_resumes_identically(uneven):
         resumed.load_state_dict(state)
         for batch, other in zip([*resumed, *resumed], expected, strict=True):
             assert torch.equal(batch.images, other.images)
+
+
+def test_a_change_to_the_transform_reaches_the_next_epoch(uneven):
+    resize, scale, offsets = transforms.Resize(4), torch.ones(1), {"by": 0}
+
+    def transform(image):
+        return np.array([resize(image).width * scale.item() + offsets["by"], os.getpid()])
+
+    def values_and_workers(batches):
+        return [set(each) for each in np.concatenate([batch.images for batch in batches]).T]
+
+    with Reader(uneven, 16, crop=CenterCrop(16), transform=transform, threads=1) as reader:
+        first = values_and_workers(reader)
+        assert first[0] == {4} and values_and_workers(reader) == first
+        resize.size = 6
+        assert values_and_workers(reader)[0] == {6}
+        scale.mul_(2)
+        endless = reader.steps(None)
+        assert values_and_workers(itertools.islice(endless, len(reader)))[0] == {12}
+        offsets["by"] = 1
+        assert values_and_workers(itertools.islice(endless, len(reader)))[0] == {13}

@@ -1,5 +1,6 @@
 """Masks and boxes beside a `transform` fit their image, or there is an error."""
 
+import itertools
 import random
 
 import numpy as np
@@ -78,3 +79,14 @@ def test_probes_change_no_draw_and_no_result(scenes):
 
     (alone,), (beside,) = (read(scenes, transform, masks=each, **OPTIONS) for each in (False, True))
     assert np.array_equal(alone.images, beside.images)
+
+
+def test_a_move_that_the_first_probes_miss_is_found_later(tmp_path):
+    pack([scene(1, 80, 80)] * 400, tmp_path / "data", workers=0)
+    calls = itertools.count()
+
+    def late(image):
+        return ImageOps.mirror(image) if next(calls) > 110 else image
+
+    with pytest.raises(ShardkitError, match="moves pixels"):
+        read(tmp_path / "data", late, masks=True, **OPTIONS)

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchvision import datasets, transforms
 
 import shardkit
-from shardkit import CenterCrop, Dataset, Reader, ShardkitWarning, UsageError
+from shardkit import CenterCrop, Dataset, Reader, UsageError
 
 
 class Wrapper(IterableDataset):
@@ -16,7 +14,6 @@ class Wrapper(IterableDataset):
         self.reader = reader
 
     def __iter__(self):
-        warnings.simplefilter("error", ShardkitWarning)  # so that a worker's reaches the test
         return iter(self.reader)
 
 
@@ -64,11 +61,9 @@ def test_several_workers_refuse_to_duplicate_a_reader(numbered, ranks):
         drain(DataLoader(Wrapper(Reader(numbered, 4, **ranks)), None, num_workers=2))
 
 
-def test_one_worker_reads_once_and_warns_of_a_repeated_order(numbered):
-    loader = DataLoader(Wrapper(Reader(numbered, 4, transform=np.asarray)), None, num_workers=1)
-    assert [index for batch in loader for index in batch.indices] == [*range(45)]
-    with pytest.raises(ShardkitWarning, match="may repeat one order"):
-        drain(DataLoader(Wrapper(Reader(numbered, 4, shuffle=True)), None, num_workers=1))
+def test_one_worker_refuses_a_copy_whose_epochs_would_repeat(numbered):
+    with pytest.raises(UsageError, match="reads from a copy"):
+        drain(DataLoader(Wrapper(Reader(numbered, 4)), None, num_workers=1))
 
 
 def test_a_batch_moves_with_all_its_views(numbered):
@@ -90,7 +85,7 @@ def test_the_sampler_moves_only_an_unstarted_pass(numbered):
         reader.sampler.set_epoch(1)
         assert next(batches).indices.tolist() == epochs[1][0]
         reader.sampler.set_epoch(0)
-        assert list(batches) == []
+        assert [batch.indices.tolist() for batch in batches] == epochs[1][1:]
         with pytest.raises(UsageError, match="whole number"):
             reader.sampler.set_epoch(-1)
 

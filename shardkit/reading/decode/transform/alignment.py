@@ -36,12 +36,17 @@ def check_size(result: Any, shape: Shape) -> None:
             raise UsageError(f"it made the shape {found} of a picture of {shape}. {_REMEDY}")
 
 
-def probe(call: Callable[[list[np.ndarray]], list[Any]], shapes: Sequence[Shape]) -> None:
-    """`call` gives a result for each view, and draws the same each time."""
+def probe(
+    call: Callable[[list[np.ndarray]], list[Any]], shapes: Sequence[Shape], closely: bool
+) -> None:
+    """`call` gives a result for each view, and draws the same each time.
+
+    Only the first probes look `closely`, so that no odd draw stops a run that is well under way.
+    """
     marks, pair = [_marks(shape) for shape in shapes], []
     for half in (slice(0, None, 2), slice(1, None, 2)):
         try:
-            results = call([_painted(each[half].any(0)) for each in marks])
+            results = call([_painted(each[half].max(0)) for each in marks])
         except Exception:  # it may need a real picture, and then only sizes tell
             return
         for result, shape in zip(results, shapes, strict=True):
@@ -49,27 +54,32 @@ def probe(call: Callable[[list[np.ndarray]], list[Any]], shapes: Sequence[Shape]
         pair.append([[_values_of(each) for each in _pictures_in(result)] for result in results])
     for own, firsts, seconds in zip(marks, *pair, strict=True):
         for first, second in zip(firsts, seconds, strict=False):
-            if first.shape == second.shape and _has_moved(np.abs(first - second), own.any(0)):
+            if first.shape == second.shape and _has_moved(
+                np.abs(first - second), own.max(0), closely
+            ):
                 raise UsageError(f"it moves pixels, as a test picture showed. {_REMEDY}")
 
 
-def _has_moved(difference: np.ndarray, marks: np.ndarray) -> bool:
+def _has_moved(difference: np.ndarray, marks: np.ndarray, closely: bool) -> bool:
     axis = _axis_of(marks.shape, difference.shape)
     assert axis is not None
     planes = np.moveaxis(difference, (axis, axis + 1), (-2, -1)).reshape(-1, *marks.shape)
     plane = np.ascontiguousarray(planes).max(0)
     strong = plane > _STRONG * plane.max()
-    near = marks
-    for _ in range(max(min(marks.shape) // 64, 1)):
-        for along in (0, 1):
-            near = near | np.roll(near, 1, along) | np.roll(near, -1, along)
-    if (strong & ~near).sum() > 0.05 * strong.sum():
-        return True
-    for along in (0, 1):  # a slight shift shows along one side of all the marks
-        sides = [np.roll(marks, step, along) & ~marks for step in (1, -1)]
-        if abs(int(strong[sides[0]].sum()) - int(strong[sides[1]].sum())) > 0.7 * sides[0].sum():
-            return True
-    return False
+    if not closely:
+        return bool(_beyond(strong, marks, min(marks.shape) // 12) > 0.3)
+    # Marks that are as sharp and as large as before were not blurred, so any step aside is a move.
+    areas = np.array([strong.sum(), (plane > 0.05 * plane.max()).sum()]) / marks.sum()
+    if (abs(areas - 1) < 0.03).all():
+        return bool((strong & ~marks).any())
+    return bool(_beyond(strong, marks, min(marks.shape) // 64) > 0.05)
+
+
+def _beyond(strong: np.ndarray, marks: np.ndarray, margin: int) -> float:
+    """The share of the strong differences that lies further than that from the marks."""
+    for along in (0, 1) * max(margin, 1):
+        marks = marks | np.roll(marks, 1, along) | np.roll(marks, -1, along)
+    return int((strong & ~marks).sum()) / max(int(strong.sum()), 1)
 
 
 def _marks(shape: Shape) -> np.ndarray:

@@ -131,9 +131,7 @@ class _Worker:
         self._pool = DecodePool(1)
         self._calls = itertools.count(1)
         self._generators = Generators(options.function)
-        self._first_probes: list[tuple[int | str, ...]] = [
-            ("probe", number) for number in range(alignment.FIRST_PROBES)
-        ]
+        self._first_probes = range(alignment.FIRST_PROBES)
 
     def answer(self, part: Encoded) -> tuple[bytes, list[np.ndarray]]:
         """Each sample's leaf or its pickled outline and leaves, and arrays; or a WorkerFailure."""
@@ -183,11 +181,11 @@ class _Worker:
         shapes = [view.shape[:2] for view in views]
         for shape, result in zip(shapes, results, strict=True):
             alignment.check_size(result, shape)
-        draws, self._first_probes = self._first_probes, []
+        for number in self._first_probes:
+            alignment.probe(functools.partial(self._probe_call, ("probe", number)), shapes, True)
+        self._first_probes = range(0)
         if randomness.key("probe", *draw) % alignment.PROBE_EVERY == 0:
-            draws.append(draw)
-        for each in draws:
-            alignment.probe(functools.partial(self._probe_call, each), shapes)
+            alignment.probe(functools.partial(self._probe_call, draw), shapes, False)
 
     def _probe_call(self, draw: tuple[int | str, ...], views: list[np.ndarray]) -> list[Any]:
         self._note(self._index)
