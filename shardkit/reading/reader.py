@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import warnings
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from shardkit.imaging.levels import Normalize
 from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
 from shardkit.reading.accelerating import AccelerateLoop, LengthUse
+from shardkit.reading.agreement import Watch
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of
@@ -26,7 +28,7 @@ from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed
-from shardkit.reading.ranks import Ranks, warn_if_undivided
+from shardkit.reading.ranks import Ranks
 from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.access import Access
@@ -36,6 +38,7 @@ _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
 )
+_READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
 
 
 class _NoBatchSampler:
@@ -91,6 +94,7 @@ class Reader:
         threads: Decode threads. By default, this rank's share of the usable cores.
         buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
         rank, world_size: By default from torch.distributed, else RANK and WORLD_SIZE.
+        group: A ProcessGroup or DeviceMesh of the ranks that divide the data, if not all do.
         max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
         page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
         timeout: Seconds after which a stuck read is an error, while opening too. None: never.
@@ -130,6 +134,7 @@ class Reader:
         buffer_bytes: int = 512 << 20,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         max_pixels: int | None = None,
         page_cache: str = "auto",
         timeout: float | None = 300.0,
@@ -174,9 +179,9 @@ class Reader:
         order = OrderOptions(
             source, shuffle if shuffle == "full" else bool(shuffle), seed, drop_last, drawn
         )
-        self._planner = Planner(
-            source, order, Ranks(rank, world_size), self._fetch, spec.size, spec.buckets, opening
-        )
+        ranks = Ranks(rank, world_size, group)
+        self._planner = Planner(source, order, ranks, self._fetch, spec.size, spec.buckets, opening)
+        _READERS[id(self)] = self
         self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
         self._fingerprint = fingerprint(transform)
@@ -282,6 +287,7 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
+        self._planner.ranks.check_launch()
         position, self._length_use.was_asked = self._passes.position, True
         return self._planner.schedule(position).steps_after(position.epoch, ())
 
@@ -366,7 +372,8 @@ class Reader:
         self._check_open()
         _check_no_transforms(self._dataset, refuse=self._made_dataset)
         _check_dataloader_worker(is_copy=self._pid != os.getpid())
-        warn_if_undivided(self._planner.ranks.world_size)
+        self._planner.ranks.check_launch()
+        self._planner.ranks.check_model_is_whole()
         self._follow_transform()
         pipeline, start = self._running_pipeline(), self._passes.upcoming
         if start and not this.endless:
@@ -376,6 +383,7 @@ class Reader:
 
     def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
         planner, began, delivered = self._planner, 0, 0
+        watch = Watch(this, lambda: [each._planner for each in list(_READERS.values())])
         accelerate = AccelerateLoop(self._length_use, planner.source.selection.epoch_length)
         try:
             while delivered != count:
@@ -387,6 +395,7 @@ class Reader:
                 pipeline = self._running_pipeline()
                 with pipeline.turn:
                     if (position := self._passes.ask(this)) is None:
+                        watch.at_end()
                         return
                     if began != this.began or planner is not self._planner:
                         if began == this.began and position.history:
@@ -398,6 +407,7 @@ class Reader:
                             raise UsageError(f"{self!r} has no batches in an epoch.")
                         self._passes.delivered(this, position.next_epoch())
                         continue
+                    watch.before_batch(planner, schedule, position)
                     prefetcher = pipeline.prefetcher_at(schedule, position)
                     batches = [prefetcher.next_batch()]
                     self._passes.delivered(this, prefetcher.position)
