@@ -11,6 +11,7 @@ from shardkit.reading.accelerating import LengthUse
 from shardkit.reading.arguments import same
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode import open_decoders
+from shardkit.reading.decode.transform.reach import fingerprint
 from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import Planner
@@ -39,6 +40,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.passes = Passes(Position(self.sampling.sampler.first_epoch if self.sampling else 0))
+        self._transform_print = fingerprint(self.decode.transform)
         _ALL[id(self)] = self
         idle = *self.spec.idle_arguments(), *self.fields.idle_arguments()
         for concern in (*idle, *self._concerns(self.spec, self.planner)):
@@ -95,6 +97,13 @@ class Engine:
             source = self.planner.source
             self.spec = replace(self.spec, source=source, opening=opening, batch_size=size)
             self._drop_pipeline()
+
+    def follow_transform(self) -> None:
+        """Workers have copies of it, so a change needs new ones, as a DataLoader would start."""
+        before, self._transform_print = self._transform_print, fingerprint(self.decode.transform)
+        if self.pipeline and before != self._transform_print:
+            with self.pipeline.turn:
+                self._drop_pipeline()
 
     def running_pipeline(self) -> Pipeline:
         """Started on first use, so that a reader can be made before ranks and devices are set."""

@@ -27,6 +27,7 @@ class Iteration:
         ranks, sampler = engine.planner.ranks, engine.sampling and engine.sampling.sampler
         if not (sampler and sampler.shows_rank):  # peers need the same crops
             ranks.check_model_is_whole()
+        engine.follow_transform()
         if not sampler:
             ranks.check_launch()
             pipeline, start = engine.running_pipeline(), engine.passes.upcoming
@@ -54,6 +55,8 @@ class Iteration:
         engine.check_open()
         if os.getpid() != self._pid:
             raise ShardkitError("An iterator does not survive a fork: call iter() again.")
+        if this.endless and self._delivered and not this.position.history:
+            engine.follow_transform()
         with engine.running_pipeline().turn:
             if not this.began:
                 engine.position()
