@@ -1,6 +1,5 @@
 """Every failure that shardkit expects. A message names the file, the cause and the remedy."""
 
-import itertools
 import os
 import sys
 import traceback
@@ -39,7 +38,7 @@ class ShardkitWarning(_Escaped, UserWarning):
 
 
 def warn(message: str) -> None:
-    """It points at the nearest line that is not shardkit's."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(_HOME), frames)
-    warnings.warn(message, ShardkitWarning, stacklevel=len(list(own)) + 1)
+    """It points at the line that called shardkit."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outermost = max(depth for depth, file in enumerate(files) if file.startswith(_HOME))
+    warnings.warn(message, ShardkitWarning, stacklevel=outermost + 2)
