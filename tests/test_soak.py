@@ -17,4 +17,5 @@ def test_packing_and_reading_under_random_faults():
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     assert "rounds, disk" in done.stdout and "rounds, http" in done.stdout
+    assert "replace, " in done.stdout
     assert int(re.search(r"(\d+)  samples checked", done.stdout)[1]) >= 100

@@ -13,8 +13,8 @@ from pathlib import Path
 from harness import argument_parser, in_new_process, megabytes
 
 from shardkit import Dataset
-from shardkit.format.index import INDEX_NAME, section_ends
 from shardkit.format.manifest import MANIFEST_NAME, IndexSummary, Manifest, Shard
+from shardkit.format.sections import INDEX_NAME, section_ends
 
 
 def write(folder: Path, count: int) -> None:

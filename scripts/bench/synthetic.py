@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME, Manifest
+from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import ShardWriter, write_index
 from shardkit.packing.transcode import transcode
 

@@ -1,4 +1,4 @@
-"""Pack, read and resume on several ranks under random faults, and check every sample delivered.
+"""Pack, replace, read and resume on several ranks under random faults, and check every sample.
 
     python scripts/fuzz/soak.py --seconds 600
 
@@ -17,6 +17,7 @@ import json
 import multiprocessing
 import os
 import random
+import resource
 import shutil
 import signal
 import sys
@@ -38,6 +39,7 @@ from support.pictures import encode, picture
 from support.servers import Front, files, forward, s3_server
 
 import shardkit
+from shardkit.packing.publishing import Publisher
 
 CLASSES, SIDE = ["ant", "bee", "cat"], 16
 THROTTLED = (429, {"Retry-After": "0.3"}, b"")
@@ -89,14 +91,15 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
-    def outcome(self) -> str:
+    def outcome(self, may_die: bool = False) -> str:
         self.process.join(PATIENCE)
         if self.process.is_alive():
             self.signal(signal.SIGUSR1)  # it prints where its threads are
             self.process.join(5)
             raise AssertionError("a process hangs")
         assert not self.notes("bug"), self.notes("bug")[0]
-        assert self.notes("outcome") or self._signalled, f"exit code {self.process.exitcode}"
+        killed = self._signalled or (may_die and self.process.exitcode == -signal.SIGKILL)
+        assert self.notes("outcome") or killed, f"exit code {self.process.exitcode}"
         return str((self.notes("outcome") or ["killed"])[0])
 
 
@@ -137,6 +140,33 @@ def pack_once(note: Callable[..., None], source: Path, dest: str, options: dict[
     shardkit.pack(source, dest, **options)
 
 
+def replace_once(
+    note: Callable[..., None],
+    fault: str,
+    step: int,
+    source: Any,
+    dest: str,
+    options: dict[str, Any],
+) -> None:
+    """The fault comes at a step of publishing, which a timer would rarely hit."""
+    transfer, steps = Publisher.transfer, itertools.count()
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def faulty(*arguments: Any) -> None:
+        if next(steps) == step:
+            if fault == "full disk":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (0, most))
+            else:
+                signal.raise_signal(signal.SIGKILL if fault == "kill" else signal.SIGINT)
+        transfer(*arguments)
+
+    Publisher.transfer = faulty  # type: ignore[method-assign, assignment]
+    try:
+        shardkit.pack(source, dest, overwrite=True, **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+
+
 def read_as_rank(
     note: Callable[..., None], dataset: Any, keys: list[str], state: Any, options: dict[str, Any]
 ) -> None:
@@ -173,6 +203,7 @@ class Round:
         with self.front:
             self.write_source()
             self.pack()
+            self.replace()
             self.read()
 
     def write_source(self) -> None:
@@ -241,6 +272,27 @@ class Round:
         outcome = child.outcome()
         assert fault or outcome == "done" or "--overwrite" in outcome, outcome
         return outcome
+
+    def replace(self) -> None:
+        """With other labels and shards each time, and last with the first options again."""
+        faults = ["interrupt", *([] if self.bucket else ["kill", "full disk"])]
+        options = {**self.packing, "storage_options": self.storage if self.bucket else None}
+        for fault in self.draw.choices(faults, k=self.draw.randint(1, 1 if self.bucket else 3)):
+            order = self.draw.sample(CLASSES, len(CLASSES))
+            (classes := self.root / "order.txt").write_text("\n".join(order))
+            other = {"classes": classes, "shard_size": self.draw.randrange(40_000, 200_000)}
+            source = self.source
+            if self.draw.random() < 0.3:
+                source = shardkit.Dataset(self.dest, storage_options=options["storage_options"])
+            arguments = fault, self.draw.randrange(4), source, self.dest, options | other
+            with self.misbehaving(self.draw.choice([0, 0.1])):
+                outcome = Child(self.root, replace_once, *arguments).outcome(may_die=True)
+            tally[f"replace, {fault}: {outcome.partition(':')[0]}"] += 1
+            self.check_whole()
+        assert self.pack_under(None, {**options, "overwrite": True}) == "done"
+        self.check_whole()
+        left = self.bucket.contents("set") if self.bucket else os.listdir(self.dest)
+        assert not any(name.startswith(".packing") for name in left), "work is left behind"
 
     def check_whole(self) -> None:
         dataset = shardkit.Dataset(self.url, storage_options=self.storage)

@@ -11,9 +11,10 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.format.columns import COLUMNS_NAME, FIELD, ColumnFile, DamagedColumns
-from shardkit.format.index import INDEX_NAME, DamagedIndex, Index
+from shardkit.format.index import DamagedIndex, Index
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, seals
+from shardkit.format.sections import INDEX_NAME
 from shardkit.storage import Store
 from shardkit.storage.store import Unavailable
 from shardkit.storage.stream import FileStream, Submit

@@ -36,6 +36,16 @@ def timm_info(splits: Splits) -> bytes:
     return _json({"splits": listed})
 
 
+def folders_in(info: bytes) -> list[str]:
+    """The folders that `timm_info` was given. Empty for a file that another program wrote."""
+    try:
+        firsts = [each["filenames"][0] for each in json.loads(info)["splits"].values()]
+        folders = [first.removesuffix("/shard-000000.tar") for first in firsts]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+    return [] if {*folders} & {*firsts} else list(dict.fromkeys(folders))
+
+
 def hugging_face_config(splits: Splits) -> bytes:
     """Without it, `datasets` goes by the commonest extension: JSON, where there are few shards."""
     files = []

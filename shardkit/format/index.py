@@ -14,19 +14,16 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitWarning, UsageError
 from shardkit.format import tar
-from shardkit.format.manifest import Manifest, Shard, load_manifest
-from shardkit.format.pinning import OtherIndex, PinnedIndex
+from shardkit.format.manifest import Manifest, Shard, load_dataset
+from shardkit.format.outgrown import LastingTables
+from shardkit.format.pinning import OtherIndex
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
+from shardkit.format.sections import INDEX_NAME, MARK, section_ends
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
 from shardkit.storage.store import ShortRead, Unavailable
 from shardkit.storage.stream import FileStream
 
 T = TypeVar("T")
-
-INDEX_NAME = "index.bin"
-
-# Where a sample starts, counting bytes through all shards. The last mark is the dataset's end.
-MARK = np.dtype([("sample", "<i8"), ("position", "<i8")])
 
 _REMEDY = "`shardkit verify` lists all damage."
 _CACHED = f"The shard's cached copy is dropped, so try again. If that fails, {_REMEDY}"
@@ -43,21 +40,14 @@ class DamagedIndex(DataError):
     cause: str  # without the file and the remedy
 
 
-def section_ends(manifest: Manifest) -> tuple[int, int, int]:
-    """Where the records, the marks and the names end."""
-    records = manifest.samples * RECORD.itemsize
-    marks = records + manifest.index.marks * MARK.itemsize
-    return records, marks, marks + manifest.index.names_size
-
-
 class Index:
     """Everything that it returns has been checked; damage raises DataError."""
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store, self.manifest = store, manifest
         self.name, self.sizes_name = manifest.file(INDEX_NAME), manifest.file(SIZES_NAME)
-        self._own_store = store  # for the index itself
-        self._pinned: PinnedIndex | None = None
+        self._own_store = store  # for the index itself, and the original sizes
+        self._pinned: LastingTables | None = None
         self.samples = manifest.samples
         self._marks_at, self._names_at, expected = section_ends(manifest)
         with self._reading():
@@ -70,10 +60,8 @@ class Index:
 
     def pin(self, manifest: bytearray) -> None:
         """Refuse any other index that takes this one's place. `manifest` is as it was read."""
-        size, sha256 = section_ends(self.manifest)[-1], self.manifest.index.sha256
-        self._own_store = self._pinned = PinnedIndex(self.store, size, sha256, manifest)
         with self._reading():
-            self._pinned.pin(self.name)
+            self._own_store = self._pinned = LastingTables(self.store, self.manifest, manifest)
 
     def read_through(self, wrap: Callable[[Store], Store]) -> None:
         self.store, self._own_store = wrap(self.store), wrap(self._own_store)
@@ -134,7 +122,7 @@ class Index:
             sizes = [np.stack([each["height"], each["width"]], axis=1) for each in parts]
             return np.concatenate([np.zeros((0, 2), np.int64), *sizes])
         try:
-            data = self.store.read(
+            data = self._own_store.read(
                 self.sizes_name, start * ENTRY_BYTES, (stop - start) * ENTRY_BYTES
             )
             return decode_sizes(data, start, self.manifest.index.sha256)
@@ -310,7 +298,7 @@ class Index:
 
     def _replaced(self) -> bool:
         with contextlib.suppress(OSError):
-            return self._pinned is not None and self._pinned.manifest_changed()
+            return self._pinned is not None and self._pinned.replaced()
         return False
 
     def _remedy(self, otherwise: str = _REMEDY) -> str:
@@ -347,11 +335,11 @@ def open_index(
         isinstance(cache_bytes, Real) and 0 < cache_bytes < 2**62
     ):
         raise UsageError(f"`cache_bytes` must be a positive number, not {cache_bytes!r}.")
-    store = open_store(location, storage_options)
-    manifest, stored = load_manifest(store)
+    folder = open_store(location, storage_options)
+    store, manifest, stored = load_dataset(folder)
     index = Index(store, manifest)
     index.pin(stored)
-    if cache_dir is None or isinstance(store, LocalStore):
+    if cache_dir is None or isinstance(folder, LocalStore):
         if cache_dir is not None or cache_bytes != CACHE_BYTES:
             unused = "cache_bytes" if cache_dir is None else "cache_dir"
             message = f"`{unused}` has no effect: the cache needs a URL and a `cache_dir`."

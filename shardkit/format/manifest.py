@@ -15,8 +15,9 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format import tar
+from shardkit.format.changing import Arriving, Signpost
 from shardkit.format.record import MAX_PIXELS, MAX_SIDE
-from shardkit.storage import Store
+from shardkit.storage import Folder, Store
 
 MANIFEST_NAME = "manifest.json"
 SKIPPED_NAME = "skipped.jsonl"
@@ -176,18 +177,57 @@ def name_after(appends: int, name: str) -> str:
 
 
 def read_manifest(store: Store) -> Manifest:
-    return load_manifest(store)[0]
+    return load_dataset(store)[1]
 
 
-def load_manifest(store: Store) -> tuple[Manifest, bytearray]:
-    """With its bytes. An append may replace it between the question for its size and the read."""
-    stored, where = fetch_manifest(store), store.describe(MANIFEST_NAME)
+def read_settled_manifest(store: Store) -> Manifest:
+    """For those who go by the files in the folder, and not by what `load_dataset` gives."""
+    files, manifest, _ = load_dataset(store)
+    if isinstance(files, Arriving):
+        raise ShardkitError(
+            f"A pack is still moving the files of {store.location} into place. Wait for it, or run "
+            "it again if it was stopped."
+        )
+    return manifest
+
+
+def load_dataset(store: Store) -> tuple[Store, Manifest, bytearray]:
+    """The dataset's files, and its manifest with its bytes.
+
+    A pack may replace the manifest between the question for its size and the read, or finish
+    between the reads of a signpost and of its journal.
+    """
+    folder = store.home if isinstance(store, Arriving) else store
+    found, where = fetch_manifest(folder), folder.describe(MANIFEST_NAME)
+    while True:
+        try:
+            files, stored = _past_signpost(folder, found)
+            manifest = decode_manifest(stored, where)
+        except (DataError, NoDataset):
+            if (again := fetch_manifest(folder)) == found:
+                raise
+        else:
+            if stored is found or (again := fetch_manifest(folder)) == found:
+                return files, manifest, stored
+        found = again
+
+
+def _past_signpost(folder: Store, found: bytearray) -> tuple[Store, bytearray]:
+    where = folder.describe(MANIFEST_NAME)
     try:
-        return decode_manifest(stored, where), stored
-    except DataError:
-        if (again := fetch_manifest(store)) == stored:
-            raise
-    return decode_manifest(again, where), again
+        if not (isinstance(folder, Folder) and (signpost := Signpost.decode(found))):
+            return folder, found
+        files, stored = signpost.follow(folder)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is damaged: {error}. Restore it, or pack again.") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {where}: {error.strerror or error}.") from error
+    if not stored:
+        raise NoDataset(
+            f"{folder.location} is not a packed dataset: a pack has not finished with it. Wait for "
+            "that, or run it again if it was stopped."
+        )
+    return files, bytearray(stored)
 
 
 def fetch_manifest(store: Store) -> bytearray:

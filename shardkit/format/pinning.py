@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Sequence
 
 from shardkit.errors import DataError
-from shardkit.format.manifest import MANIFEST_NAME, NoDataset, load_manifest
+from shardkit.format.manifest import MANIFEST_NAME, NoDataset, load_dataset
 from shardkit.storage.store import ShortRead, Store, Unavailable, Versions
 
 _BYTES_PER_READ = 8 << 20
@@ -36,7 +36,7 @@ class PinnedIndex(Store):
         self._refused: Versions = frozenset()
 
     def pin(self, name: str) -> None:
-        """A manifest is removed first and written last, so it vouches for the index beside it."""
+        """A manifest goes before its index does, and comes after it, so it vouches for it."""
         self._accepted = self._store.read_scattered(name, 0, [memoryview(bytearray(1))])
         self._check_manifest()
 
@@ -47,7 +47,7 @@ class PinnedIndex(Store):
             if self._store.read(MANIFEST_NAME, at, len(end)) == end:
                 return False
         try:
-            manifest, stored = load_manifest(self._store)
+            _, manifest, stored = load_dataset(self._store)
         except (NoDataset, DataError) as error:
             if isinstance(error.__cause__, Unavailable):
                 raise error.__cause__ from None

@@ -2,7 +2,7 @@
 
 import enum
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 import numpy as np
@@ -76,9 +76,26 @@ def decode_sizes(data: bytearray, first: int, index_sha256: str) -> np.ndarray:
     return entries[:, :2].astype(np.int64)
 
 
+def reseal_sizes(
+    read: Callable[[int, int], bytearray], start: int, stop: int, theirs: str, ours: str
+) -> bytes:
+    """A range of the bytes that `read` gives for one index, as they are for another.
+
+    `theirs` and `ours` are the indexes' SHA-256. A wrong seal stays wrong.
+    """
+    first, end = start - start % ENTRY_BYTES, stop + -stop % ENTRY_BYTES
+    entries = np.frombuffer(read(first, end - first), "<u4").reshape(-1, 3)
+    entries[:, 2] += np.uint32((_key(ours) - _key(theirs)) % 2**32)
+    return entries.tobytes()[start - first : stop - first]
+
+
+def _key(index_sha256: str) -> int:
+    return int.from_bytes(hashlib.sha256(index_sha256.encode()).digest()[:4], "little")
+
+
 def _size_seals(sizes: np.ndarray, first: int, index_sha256: str) -> np.ndarray:
     """A damaged or displaced entry will not match, nor will one of another dataset."""
-    start = int.from_bytes(hashlib.sha256(index_sha256.encode()).digest()[:4], "little") + first
+    start = _key(index_sha256) + first
     numbers = np.arange(start, start + len(sizes), dtype=np.uint64).astype(np.uint32)
     seals: np.ndarray = sizes @ _WEIGHTS[:2] + numbers
     return seals

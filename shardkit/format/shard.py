@@ -11,13 +11,10 @@ import numpy as np
 
 from shardkit.format import tar
 from shardkit.format.columns import FIELD, ColumnsBuilder, ShardColumns
-from shardkit.format.index import MARK, Index
+from shardkit.format.index import Index
 from shardkit.format.manifest import IndexSummary, Shard
 from shardkit.format.record import MAX_SIDE, NO_LABEL, RECORD, Codec, seals
-
-# Small datasets get a mark at every sample, large ones at most one in 4 MiB.
-_WANTED_MARKS = 65_536
-_WIDEST_SPACING = 4 << 20
+from shardkit.format.sections import MARK, MarksBuilder
 
 
 @dataclass(frozen=True)
@@ -115,9 +112,7 @@ def write_index(
         digest.update(data)
         file.write(data)
 
-    spacing = min(_WIDEST_SPACING, sum(shard.size for shard in shards) // _WANTED_MARKS + 1)
-    marks, sizes = [], _ImageSizes()
-    first = position = 0
+    marks, sizes, first = MarksBuilder(shards), _ImageSizes(), 0
     with tempfile.SpooledTemporaryFile(4 << 20) as names:
         for shard, part in zip(shards, parts, strict=True):
             records = part.records.copy()
@@ -125,12 +120,10 @@ def write_index(
             records["seal"] = seals(records, first)
             write(records.tobytes())
             names.write(part.names)
-            _, marked = np.unique(records["offset"] // spacing, return_index=True)
-            marks.append(_marks(first + marked, position + records["offset"][marked]))
+            marks.add(shard, records)
             sizes.add(records, first)
             first += shard.samples
-            position += shard.size
-        table = np.concatenate([*marks, _marks([first], [position])]).tobytes()
+        table = marks.finish()
         write(table)
         names_size = names.tell()
         names.seek(0)
@@ -138,12 +131,6 @@ def write_index(
             write(piece)
     count = len(table) // MARK.itemsize
     return IndexSummary(digest.hexdigest(), names_size, count, zlib.crc32(table), **vars(sizes))
-
-
-def _marks(samples: np.ndarray | list[int], positions: np.ndarray | list[int]) -> np.ndarray:
-    marks = np.empty(len(samples), MARK)
-    marks["sample"], marks["position"] = samples, positions
-    return marks
 
 
 class _ImageSizes:

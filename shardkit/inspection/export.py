@@ -10,7 +10,7 @@ import numpy as np
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions, tar
 from shardkit.format.index import Index
-from shardkit.format.manifest import Manifest, NoDataset, Shard, read_manifest
+from shardkit.format.manifest import Manifest, NoDataset, Shard, read_settled_manifest
 from shardkit.progress import Progress
 from shardkit.sources.names import split_order
 from shardkit.storage import Folder
@@ -42,13 +42,13 @@ def export(root: Folder, readers: Iterable[str], overwrite: bool, progress: Prog
 
 def _splits(root: Folder) -> dict[str, Manifest]:
     try:
-        return {"": read_manifest(root)}
+        return {"": read_settled_manifest(root)}
     except NoDataset:
         found = {}
         with contextlib.suppress(NotADirectoryError):
             for name in split_order(n for n, size in root.entries().items() if size is None):
                 with contextlib.suppress(NoDataset):
-                    found[name] = read_manifest(root.child(name))
+                    found[name] = read_settled_manifest(root.child(name))
         if not found:
             raise
         return found

@@ -15,7 +15,7 @@ from shardkit.format.checking import (
     check_dataset,
     raise_if_unavailable,
 )
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_manifest
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, load_dataset
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
@@ -35,7 +35,7 @@ def verify(store: Store, decode: bool = False, progress: bool = False) -> Verifi
     """Damage is a result. Only a missing dataset or a server that does not answer is an error."""
     try:
         try:
-            manifest = read_manifest(store)
+            store, manifest, _ = load_dataset(store)
         except DataError as error:
             raise_if_unavailable(error)
             return Verification(store.location, damaged=[DamagedFile(MANIFEST_NAME, [str(error)])])

@@ -1,8 +1,7 @@
-"""One split, from its source to a published dataset: sift, resize, plan, gather, write, publish.
+"""One split, from its source to a dataset in the workspace: sift, resize, plan, gather, write.
 
-A first pack has no base, and so nothing to sift. A dry run stops after sifting. An append changes
-no file that its base relies on, so it happens at the moment when the manifest is replaced, and a
-reader that is open notices nothing.
+A first pack has no base, and so nothing to sift. A dry run stops after sifting. A build changes
+nothing in DEST: the job publishes what it has staged.
 """
 
 import contextlib
@@ -26,12 +25,13 @@ from shardkit.format.columns import (
     scan_columns,
     write_columns,
 )
-from shardkit.format.index import INDEX_NAME, Index
+from shardkit.format.index import Index
 from shardkit.format.manifest import SKIPPED_NAME, Earlier, Manifest, Shard, name_after
 from shardkit.format.record import SIZES_NAME, write_sizes
+from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.annotate import describe_warnings
-from shardkit.packing.destination import Destination
+from shardkit.packing.destination import Destination, Staged
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
@@ -39,12 +39,12 @@ from shardkit.packing.limits import (
     in_order,
     read_skips,
     too_many_errors,
-    warn_if_short_of_room,
     write_skips,
 )
 from shardkit.packing.opening import OpenSource
 from shardkit.packing.options import PackOptions, restart_mcus_of, with_options_of
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
+from shardkit.packing.room import Room, peak_bytes
 from shardkit.packing.runs import Notes, Resized
 from shardkit.packing.sifting import (
     FINGERPRINTS_NAME,
@@ -82,6 +82,7 @@ class Build:
     Args:
         origin: The base's, or the new dataset's. It names the split, and decides how to resize.
         splits: The datasets whose classes it shares. A first pack has none.
+        siblings: Splits that were packed apart, whose classes it takes.
     """
 
     def __init__(
@@ -91,11 +92,12 @@ class Build:
         origin: Mapping[str, Any],
         base: Manifest | None = None,
         splits: Collection[Manifest] = (),
+        siblings: Collection[Manifest] = (),
     ) -> None:
         self._context, self._source, self._origin, self._base = context, source, origin, base
         self._options, self._is_first = with_options_of(origin, context.options), not splits
         self.store = context.dest.folder.child(origin["split"])
-        self.labels = Relabelling(source, base, splits, self.store.location)
+        self.labels = Relabelling(source, base, splits, self.store.location, siblings)
         self.settings = ResizeSettings(
             self._options, context.opened.landmark, restart_mcus_of(origin)
         )
@@ -109,26 +111,23 @@ class Build:
         self.filter = ItemFilter(self._sift) if base or not self.labels.keeps_numbers else None
         self.resized = Resized(excused=frozenset(self._old_skips))
         self._expected = expected_entries(source)
-        self._room_checked = not context.dest.path  # a bucket does not fill
+        self._source_bytes = sum(part.size for part in source.parts)
 
-    def run(self, replacing: Sequence[str] = ()) -> Manifest:
-        """Returns the base if nothing is new. The splits `replacing` go once this one is ready."""
+    def run(self) -> Staged | None:
+        """None if the base has all that the source has."""
         dest, resized = self._context.dest, self.resized
         work = dest.workspace.work_on(self._origin["split"], resumable=self._source.repeatable)
-        if self._source.repeatable and not self._base:
-            dest.clear(work.split)  # an attempt may have died while publishing
-        self.resize(work, watch=lambda: self._watch(work))
+        room = Room(work.folder, dest.location)
+        self.resize(work, watch=lambda: self._watch(work, room))
         self._check_result(work)
         if self._base and not resized.samples:
             work.discard()
-            return self._base
+            return None
+        if room.is_due(1):
+            room.check(peak_bytes(resized), 1)
         manifest, names = self._write_side_files(work, *self.write_shards(work))
-        for split in replacing:
-            dest.clear(split)
-        dest.publish(work, names, manifest)
-        work.discard()
         self._warn_of(manifest)
-        return manifest
+        return Staged(manifest, work, names)
 
     @property
     def changed(self) -> list[str]:
@@ -229,29 +228,31 @@ class Build:
             return None
         return KnownItem.of(known, candidates, mark)
 
-    def _watch(self, work: SplitWork) -> None:
-        """After each run. The room is judged once, by the first results."""
+    def _watch(self, work: SplitWork, room: Room) -> None:
+        """After each run."""
         resized, expected = self.resized, self._expected
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0)
-        if resized.samples and not self._room_checked:
-            self._room_checked, filter = True, self.filter
-            if expected:
-                share = (resized.entries + (filter.dropped if filter else 0)) / expected
-            else:
-                read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
-                share = read / max(1, sum(part.size for part in self._source.parts))
-            warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
+        filter = self.filter
+        if expected:
+            share = (resized.entries + (filter.dropped if filter else 0)) / expected
+        else:
+            read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
+            share = read / self._source_bytes if self._source_bytes else 0
+        if resized.samples and room.is_due(share):
+            room.check(peak_bytes(resized), share)
 
     def _check_errors(self, work: SplitWork, files: int) -> None:
         if not (problem := too_many_errors(self.resized.bad, files, self._options.max_errors)):
             return
         outcome = "Nothing was added."
-        if self._is_first and self._source.repeatable:  # otherwise, a dataset may lie there
-            write_skips(work.folder, in_order(self.resized.notes.skips))
-            self._context.dest.publish(work, [SKIPPED_NAME])
+        if self._is_first and self._source.repeatable:
+            write_skips(listed := work.folder, in_order(self.resized.notes.skips))
+            if not self._context.dest.occupied([work.split]):  # else a dataset has its own list
+                self._context.dest.publish_files(work, [SKIPPED_NAME])
+                listed = self.store
             outcome = (
-                f"{self.store.describe(SKIPPED_NAME)} lists them. With a higher --max-errors, the "
+                f"{listed.describe(SKIPPED_NAME)} lists them. With a higher --max-errors, the "
                 "same command carries on from the finished work."
             )
         raise ShardkitError(lines(*problem, outcome))

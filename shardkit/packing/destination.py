@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.format import companions, tar
+from shardkit.format.changing import WORK_NAME, Change
+from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.columns import COLUMNS_NAME
-from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
     SKIPPED_NAME,
@@ -21,13 +22,16 @@ from shardkit.format.manifest import (
     read_manifest,
 )
 from shardkit.format.record import SIZES_NAME
+from shardkit.format.sections import INDEX_NAME
 from shardkit.packing.gather import shard_name
 from shardkit.packing.options import PackOptions, changes, with_own_options
+from shardkit.packing.publishing import Publisher
 from shardkit.packing.sifting import FINGERPRINTS_NAME
-from shardkit.packing.workspace import APPENDED_TO, WORK_NAME, Origins, SplitWork, Workspace
+from shardkit.packing.workspace import APPENDED_TO, REPLACING, Origins, SplitWork, Workspace
 from shardkit.sources.base import Detected, Source
 from shardkit.sources.names import split_order
-from shardkit.storage import Folder, LocalStore, StorageOptions, open_store
+from shardkit.storage import LocalStore, StorageOptions, open_store
+from shardkit.storage.urls import is_url
 
 _SHARD_NAME = re.compile(r"shard-[0-9]{6,}\.tar")
 _HARMLESS = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".gitignore"}
@@ -53,6 +57,15 @@ _DATASET_NAMES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A dataset whose new files are finished, and still in the workspace."""
+
+    manifest: Manifest
+    work: SplitWork
+    names: Sequence[str] = ()
+
+
 class Destination:
     """A folder with a dataset for each split. The split "" is the folder itself."""
 
@@ -67,7 +80,8 @@ class Destination:
         self.path = Path(self.location) if isinstance(self.folder, LocalStore) else None
         if not (self.path or self.location.startswith(("s3://", "gs://"))):
             raise UsageError(f"Cannot pack into {self.location}: give a folder, s3:// or gs://.")
-        self.workspace = Workspace(self.folder)
+        self._publisher = Publisher(self.folder)
+        self.workspace = self._publisher.workspace
 
     def manifest(self, split: str) -> Manifest | None:
         """It names the split where it lies now: DEST/train can be a DEST of its own, too."""
@@ -85,14 +99,11 @@ class Destination:
         found = self._own_splits()
         return {name: found[name] for name in split_order(found)}
 
-    def contains(self, path: Path) -> bool:
-        """Whether `path` lies in DEST, or holds a link to a tar or a folder that does."""
-        if not self.path:
-            return False
-        root = Path(os.path.realpath(self.path))
-        return Path(os.path.realpath(path)).is_relative_to(root) or (
-            root.exists() and any(root in target.parents for target in _linked_from(path))
-        )
+    def contains(self, path: str | Path) -> bool:
+        """Whether a file or a folder is DEST or lies in it, whatever links lead there."""
+        if not self.path or is_url(os.fspath(path)):
+            return f"{os.fspath(path)}/".startswith(f"{self.location.rstrip('/')}/")
+        return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path))
 
     def occupied(self, splits: Collection[str]) -> list[str]:
         """The splits where an earlier pack has published files: `splits`, and others of its own.
@@ -105,7 +116,7 @@ class Destination:
             split for split in {"", *splits, *self._own_splits()} if self._is_packed(split)
         )
         strangers = [name for name in inside if name not in splits]
-        if strangers and not packed and self.workspace.job() is None:
+        if strangers and not (packed or self.workspace.job() or self.workspace.journal()):
             raise self._not_ours("", strangers)
         in_the_way = [name for name in strangers if name in _DATASET_NAMES]
         if in_the_way and "" in splits and "" not in packed and not self.workspace.has(""):
@@ -153,7 +164,7 @@ class Destination:
         """Shut out other packs. A folder made for a pack that came to nothing is removed."""
         new = self.path if self.path and not self.path.exists() else None
         try:
-            with self.workspace.locked():
+            with self._publisher.locked():
                 try:
                     yield
                 finally:
@@ -165,121 +176,134 @@ class Destination:
                 with contextlib.suppress(OSError):
                     new.rmdir()
 
-    def begin(self, job: Origins, overwrite: bool) -> dict[str, Manifest]:
-        """Carry on with unfinished work, or begin anew. Returns the splits that are finished."""
+    def begin(self, job: Origins, overwrite: bool) -> tuple[dict[str, Manifest], list[str]]:
+        """Carry on with unfinished work, or begin anew.
+
+        Returns the splits that are finished, and those that are to be replaced.
+        """
         old = self.workspace.job()
-        if old == job:
-            return self.finished(job, resuming=True)
-        if old and any(APPENDED_TO in origin for origin in old.values()):
-            old = None  # an unfinished append must not stand in the way of a repair
+        replacement = {split: origin | {REPLACING: True} for split, origin in job.items()}
+        if old == job or self._publisher.completed == replacement:
+            return self.finished(job, resuming=True), []
+        if overwrite and (replaced := self.occupied(job)):
+            if old != replacement:
+                self._begin_anew(replacement)
+            return {}, replaced
+        if old and any(origin.keys() & {APPENDED_TO, REPLACING} for origin in old.values()):
+            old = None  # DEST is as it was before that began
         if old and not overwrite and self.workspace.has_finished_work():
             found = (changes(old[name], job[name]) for name in job if old.keys() == job.keys())
-            causes = next(filter(None, found), _OTHER_SPLITS)
-            raise ShardkitError(_refusal(f"{self.location} holds an unfinished pack", causes))
-        if overwrite:
-            # Noted first, so that half-cleared folders are still known as ours after a crash.
-            doomed = {*self.occupied(job), *(old or ())}
-            self.workspace.begin({split: {} for split in doomed})
-            for split in doomed:
-                self.clear(split)
+            if causes := next(filter(None, found), old.keys() != job.keys() and _OTHER_SPLITS):
+                raise ShardkitError(_refusal(f"{self.location} holds an unfinished pack", causes))
         finished = self.finished(job)
         if len(finished) < len(job):
-            self.workspace.begin(job)
-        return finished
+            self._begin_anew(job)
+        return finished, []
 
     def begin_once(self, job: Origins, overwrite: bool) -> list[str]:
-        """As `begin`, for a source that cannot be compared with an earlier one, or read again.
-
-        It removes no dataset, which the source may be reading. Returns the splits to clear later.
-        """
+        """As `begin`, for a source that cannot be compared with an earlier one, or read again."""
         old = self.occupied(job)
         if (old or self.workspace.has_finished_work()) and not overwrite:
             raise ShardkitError(
                 f"{self.location} holds a dataset or an unfinished pack, and samples from Python "
                 "cannot be compared with it. Choose another destination, or pass overwrite=True."
             )
-        self.workspace.begin(job)
+        self._begin_anew(job)
         return old
 
-    def clear(self, split: str) -> None:
-        """Remove our own files, and no others."""
-        if self._remove_link(split):
-            self._describe_splits({})
-            return
-        listed = set()
-        with contextlib.suppress(DataError):
-            if manifest := self.manifest(split):
-                listed = {*manifest.table.names, *self._left_by_append(manifest)}
-        names = [
-            name
-            for name in filter(_SHARD_NAME.fullmatch, self._list(split))
-            if name in listed or (not listed and self._is_our_shard(split, name))
-        ]
-        # What `export` wrote would be stale.
-        small = {SKIPPED_NAME, *companions.NAMES, *map(companions.dali_name, names)}
-        small |= {n for n in self._list(split) if _APPEND_NUMBER.sub("", n) in _TABLE_NAMES}
-        self._remove(split, [MANIFEST_NAME])  # first
-        if split:
-            self._describe_splits({})
-        self._remove(split, [*sorted(small.intersection(self._list(split))), *names])
+    def publish(self, staged: Sequence[Staged], replaced: Collection[str] = ()) -> None:
+        """At one moment, have these datasets in DEST, and no longer those of `replaced`."""
+        new = {each.work.split: each.manifest for each in staged}
+        links = [split for split in replaced if self._is_link(split)]
+        plan = [self._arrival(each, replaced, links) for each in staged]
+        gone = [split for split in replaced if split not in (*new, *links)]
+        removals = {s: Change(s, removed=self._own_files(s), manifest="") for s in gone}
+        if "" not in new:
+            plan.append(self._describe_splits(new, replaced, removals.pop("", Change(""))))
+        plan += removals.values()
+        for split in links:  # what it leads to may be shared, so only the link goes
+            self.folder.remove(split)
+        self._publisher.commit(plan)
 
-    def publish(self, work: SplitWork, names: list[str], manifest: Manifest | None = None) -> None:
-        """Bring finished files in from the workspace, and then write the manifest."""
-        files = {name: work.file_names.get(name, name) for name in names}
-        if manifest:
-            shards = list(filter(_SHARD_NAME.fullmatch, names))
-            self._check_names_are_free(work.split, shards, replacing_ours=not manifest.earlier)
-        if manifest and manifest.earlier:  # its index goes first, and tells whose the rest are
-            index = manifest.file(INDEX_NAME)
-            self._transfer(work.folder, {index: files.pop(index)}, work.split)
-        self._transfer(work.folder, files, work.split)
-        if manifest:
-            self.republish(manifest)
+    def publish_files(self, work: SplitWork, names: Sequence[str]) -> None:
+        """Files that leave the manifest as it is."""
+        self._publisher.transfer(work.folder, work.files(names), work.split)
 
-    def republish(self, manifest: Manifest) -> None:
-        """Write the files that repeat what the manifest says, and then the manifest."""
-        split = manifest.origin["split"]
-        exported = {n: _EXPORTED[n](manifest) for n in self._list(split) if n in _EXPORTED}
-        self._write(split, companions.for_a_packed_folder({"": manifest}) | exported)
-        if split:
-            self._describe_splits({split: manifest})
-        self._write(split, {MANIFEST_NAME: manifest.encode()})
+    def update_folder_above(self) -> None:
+        """If it tells timm and Hugging Face of DEST as a split, that must stay true."""
+        above, name = self.folder.parent(), self.location.rpartition("/")[2]
+        with contextlib.suppress(PermissionError, FileNotFoundError, DataError):
+            listed = companions.folders_in(above.get(companions.TIMM_NAME)) if above else []
+            if above and name in listed:
+                splits = {split: read_manifest(above.child(split)) for split in listed}
+                for file, data in companions.for_a_packed_folder(splits).items():
+                    if above.get(file) != data:
+                        above.put(file, data)
 
-    def undo_unfinished_append(self, manifest: Manifest) -> None:
-        if left := self._left_by_append(manifest):
-            self.republish(manifest)
-            self._remove(manifest.origin["split"], left[:-1])
-            self._remove(manifest.origin["split"], left[-1:])
+    def _begin_anew(self, job: Origins) -> None:
+        """A first pack that met too many bad files has left a list of them."""
+        for split in self.workspace.job() or ():
+            if {*self._list(split)} - {WORK_NAME} == {SKIPPED_NAME}:
+                self.folder.child(split).remove(SKIPPED_NAME)
+                self._publisher.remove_if_empty(split)
+        self.workspace.begin(job)
 
-    def _left_by_append(self, manifest: Manifest) -> list[str]:
-        """The files of an append that died before it wrote its manifest, with its index last."""
-        split = manifest.origin["split"]
-        present = self._list(split)
-        tables = [name_after(len(manifest.earlier) + 1, name) for name in reversed(_TABLE_NAMES)]
-        if tables[-1] not in present:
-            return []
-        shards = {*filter(_SHARD_NAME.fullmatch, present)} - {*manifest.table.names}
-        ours = [name for name in sorted(shards) if self._is_our_shard(split, name)]
-        return ours + [name for name in tables if name in present]
-
-    def _check_names_are_free(self, split: str, shards: list[str], replacing_ours: bool) -> None:
-        for name in sorted({*shards} & {*self._list(split)}):
-            if not (replacing_ours and self._is_our_shard(split, name)):
-                where = self.folder.child(split).describe(name)
-                raise ShardkitError(
-                    f"{where} is in the way of a new shard, and is not one of the dataset's. Move "
-                    "it, and the same command carries on."
-                )
-
-    def _describe_splits(self, new: dict[str, Manifest]) -> None:
-        """Tell timm and Hugging Face of the splits that are whole, and of `new`."""
-        found = self._own_splits() | new
-        splits = {name: found[name] for name in split_order(found)}
-        files = companions.for_a_packed_folder(splits)
-        if splits:
-            self._write("", files)
+    def _arrival(self, staged: Staged, replaced: Collection[str], links: list[str]) -> Change:
+        manifest, work, split = staged.manifest, staged.work, staged.work.split
+        present = set() if split in links else {*self._list(split)}
+        small = companions.for_a_packed_folder({"": manifest})
+        if split not in replaced and (old := self.manifest(split)):
+            small |= {name: _EXPORTED[name](manifest) for name in self._exported(old)}
+            # The last ones stay: a repair makes the index from them.
+            kept = {name_after(len(manifest.earlier) - n, t) for t in _TABLE_NAMES for n in (0, 1)}
+            removed = {*_tables_among(present, old)} - kept
         else:
-            self._remove("", [name for name in self._list("") if name in files])
+            removed = present.intersection(self._own_files(split))
+        for name in sorted(present.intersection(staged.names)):
+            if _SHARD_NAME.fullmatch(name) and name not in removed:
+                raise ShardkitError(
+                    f"{self.folder.child(split).describe(name)} is in the way of a new shard, and "
+                    "is not one of the dataset's. Move it, and the same command carries on."
+                )
+        for name, data in small.items():
+            work.folder.put(name, data)
+        return work.change([*staged.names, *small], removed, manifest.encode().decode())
+
+    def _own_files(self, split: str) -> list[str]:
+        """Those that a pack wrote or `export` made from them, besides the manifest."""
+        manifest, present = None, self._list(split)
+        try:
+            manifest = self.manifest(split)
+        except DataError as error:
+            raise_if_unavailable(error)
+        if manifest:
+            shards, exported = manifest.table.names, self._exported(manifest)
+        else:
+            named = filter(_SHARD_NAME.fullmatch, present)
+            shards = [name for name in named if self._is_our_shard(split, name)]
+            exported = list(_EXPORTED) if shards else []
+        own = {*shards, *map(companions.dali_name, shards), *exported, SKIPPED_NAME}
+        own |= {companions.TIMM_NAME, companions.HUGGING_FACE_NAME}
+        if shards or self._publisher.signpost(split):
+            own.update(_tables_among(present, manifest))
+        return sorted(own.intersection(present))
+
+    def _exported(self, manifest: Manifest) -> list[str]:
+        """Another program may have written a file of such a name."""
+        folder = self.folder.child(manifest.origin["split"])
+        there = sorted(_EXPORTED.keys() & folder.entries().keys())
+        return [name for name in there if folder.get(name) == _EXPORTED[name](manifest)]
+
+    def _describe_splits(
+        self, new: dict[str, Manifest], replaced: Collection[str], root: Change
+    ) -> Change:
+        """Besides `root`, tell timm and Hugging Face of the splits that there will be."""
+        found = {s: each for s, each in self._own_splits().items() if s not in replaced} | new
+        files = companions.for_a_packed_folder({name: found[name] for name in split_order(found)})
+        work = self.workspace.work_on("", resumable=False)
+        for name, data in files.items():
+            work.folder.put(name, data)
+        return work.change(files, root.removed, root.manifest)
 
     def _check_place(self) -> None:
         if self.path and self.path.exists() and not self.path.is_dir():
@@ -292,42 +316,8 @@ class Destination:
                     "that one, or choose another destination."
                 )
 
-    def _transfer(self, folder: Folder, files: Mapping[str, str], split: str) -> None:
-        """`files` gives, for each name in the split, the file's name in `folder`."""
-        target = self.folder.child(split)
-
-        def transfer(name: str) -> None:
-            self.workspace.check_lock(ask=False)
-            folder.transfer(files[name], target, name)
-
-        self.workspace.check_lock()
-        target.make()
-        target.each(transfer, list(files))
-        target.sync()
-
-    def _write(self, split: str, files: Mapping[str, bytes]) -> None:
-        """By way of the workspace, so that a crash leaves no temporary file in a dataset."""
-        for name, data in files.items():
-            self.workspace.scratch.put(f"{name}.new", data)
-        self._transfer(self.workspace.scratch, {name: f"{name}.new" for name in files}, split)
-
-    def _remove(self, split: str, names: list[str]) -> None:
-        folder = self.folder.child(split)
-        if names:
-            self.workspace.check_lock()
-            folder.each(folder.remove, names)
-            folder.sync()
-        if self.path and split:
-            with contextlib.suppress(OSError):
-                (self.path / split).rmdir()  # if it is empty
-
-    def _remove_link(self, split: str) -> bool:
-        """A dataset that is only linked here may be shared, or be the source."""
-        link = self.path / split if self.path and split else None
-        if link and link.is_symlink() and (link / MANIFEST_NAME).exists():
-            link.unlink()
-            return True
-        return False
+    def _is_link(self, split: str) -> bool:
+        return bool(self.path and split and (self.path / split).is_symlink())
 
     def _list(self, split: str) -> list[str]:
         return sorted(self.folder.child(split).entries().keys() - _HARMLESS)
@@ -344,7 +334,7 @@ class Destination:
         with contextlib.suppress(DataError):
             if manifest := self.manifest(split):
                 return "options" in manifest.origin
-        return self._is_our_shard(split, shard_name(0))
+        return bool(self._publisher.signpost(split)) or self._is_our_shard(split, shard_name(0))
 
     def _is_our_shard(self, split: str, name: str) -> bool:
         """Told by its first header, for want of a manifest."""
@@ -424,9 +414,9 @@ def _refusal(what: str, causes: Mapping[str, str]) -> str:
     )
 
 
-def _linked_from(folder: Path) -> Iterator[Path]:
-    """The tars and folders that links in `folder` point to."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_symlink() and (entry.name.endswith(".tar") or os.path.isdir(entry)):
-                yield Path(os.path.realpath(entry))
+def _tables_among(names: Collection[str], manifest: Manifest | None) -> list[str]:
+    """The files that describe all samples of the dataset, as it is or as it was."""
+    if not manifest:
+        return [name for name in names if _APPEND_NUMBER.sub("", name) in _TABLE_NAMES]
+    appends = range(len(manifest.earlier) + 1)
+    return sorted({name_after(n, name) for name in _TABLE_NAMES for n in appends} & {*names})

@@ -1,6 +1,6 @@
 """`shardkit index`: an index and a manifest beside WebDataset tars, which stay as they are.
 
-The tars are scanned in parallel. The manifest is published last, after the index and the skips.
+The tars are scanned in parallel. An earlier index stays until the new one is whole.
 """
 
 import collections
@@ -19,7 +19,7 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitError, UsageError, warn
 from shardkit.format.checking import raise_if_unavailable
-from shardkit.format.index import INDEX_NAME
+from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import (
     MANIFEST_NAME,
     SKIPPED_NAME,
@@ -29,12 +29,17 @@ from shardkit.format.manifest import (
     read_manifest,
 )
 from shardkit.format.record import NO_LABEL, RECORD
+from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
 from shardkit.packing.index_scan import Scanned, ScanTask
 from shardkit.packing.job import pool_for
 from shardkit.packing.limits import examples, too_many_errors, write_skips
 from shardkit.packing.options import PackOptions
+from shardkit.packing.publishing import Publisher, remedy_for
+from shardkit.packing.room import Room
+from shardkit.packing.siblings import check_classes, find_siblings
+from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
 from shardkit.sources.base import Skip, SourceOptions
 from shardkit.sources.class_lists import read_classes
@@ -62,18 +67,23 @@ def index_tars(
         output = tars.folder if output_folder is None else open_store(output_folder)
         if output is not tars.folder:
             tars.check_links(output)
-        _check_output(output, options.overwrite)
-        with tempfile.TemporaryDirectory(prefix="shardkit-") as spool:
+        publisher = Publisher(output)
+        if not publisher.workspace.exists():  # before making a lock in someone else's folder
+            _check_output(output, options.overwrite)
+        with publisher.locked(), tempfile.TemporaryDirectory(prefix="shardkit-") as spool:
+            _check_output(output, options.overwrite)
+            work = publisher.workspace.work_on("", resumable=False)
             job = _Indexing(tars, options, Path(spool))
-            job.scan(progress)
-            manifest = job.publish(output)
+            job.scan(progress, Room(work.folder, output.location))
+            manifest = job.publish(output, publisher, work)
     except OSError as error:
         if isinstance(error, ShardkitError):
             raise
         where = f" ({error.filename})" if error.filename else ""
+        remedy = "If the folder is read-only or full, --output puts the index in another."
         raise ShardkitError(
-            f"Cannot index {open_store(source).location}: {error.strerror or error}{where}. If "
-            "the folder is read-only, --output puts the index in another."
+            f"Cannot index {open_store(source).location}: {error.strerror or error}{where}. "
+            + (remedy_for(error) or remedy)
         ) from error
     return {
         "path": output.location,
@@ -101,9 +111,10 @@ class _Indexing:
         self._labels: collections.Counter[int] = collections.Counter()
         self._top_label, self._like_neighbours = NO_LABEL, 0
 
-    def scan(self, progress: Progress) -> None:
+    def scan(self, progress: Progress, room: Room) -> None:
         tars, options = self._tars, self._options
         total, done, good, bad = sum(tars.sizes.values()), 0, 0, list[Skip]()
+        size = 0  # of the index so far
         tasks = (
             ScanTask(tars.folder, *each, options, self._classes) for each in tars.sizes.items()
         )
@@ -114,6 +125,9 @@ class _Indexing:
                 bar.update(task.size)
                 done, good = done + task.size, good + scanned.shard.samples
                 bad += scanned.skips
+                size += scanned.index.records.nbytes + len(scanned.index.names)
+                if room.is_due(share := done / max(total, 1)):
+                    room.check(size, share)
                 expected = (good + len(bad)) * max(total, 1) // max(done, 1)
                 if problem := too_many_errors(bad, expected, options.max_errors):
                     raise ShardkitError(lines(*problem, "Nothing was written."))
@@ -128,28 +142,35 @@ class _Indexing:
                 "Check --label-column."
             )
 
-    def publish(self, output: Folder) -> Manifest:
+    def publish(self, output: Folder, publisher: Publisher, work: SplitWork) -> Manifest:
         tars, options = self._tars, self._options
         shards = [self._shards[name] for name in tars.sizes if name in self._shards]
         skips = [skip for name in tars.sizes for skip in self._skips[name]]
         names = set[str]().union(*self._label_names.values())
         classes, labels = self._classes.complete(names, self._top_label)
-        _check_output(output, options.overwrite)  # hours may have passed
-        for name in (MANIFEST_NAME, SKIPPED_NAME):
-            output.remove(name)
-        for shard in shards if output is not tars.folder else ():
-            tars.link(shard.name, output)
-        with output.writing(INDEX_NAME) as file:
+        siblings = find_siblings(output, [""])
+        if names and not self._classes and siblings:
+            known = ClassTable(next(iter(siblings.values())).classes)
+            classes = known.merge(classes, ignore_case=True)
+            labels = classes.match(names, output.location)
+        check_classes(output.location, classes, (), siblings)
+        old = _check_output(output, options.overwrite)  # hours may have passed
+        stale = [SKIPPED_NAME] if old and old.skipped else []
+        if skips and not stale and SKIPPED_NAME in output.entries():
+            raise _in_the_way(output, SKIPPED_NAME)
+        with work.folder.writing(INDEX_NAME) as file:
             summary = write_index(file, shards, (self._part(shard, labels) for shard in shards))
         if skips:
-            write_skips(output, skips)
+            write_skips(work.folder, skips)
         columns = {"image_column": options.image_column, "label_column": options.label_column}
         fields, shuffled = sorted(self._fields), self._looks_shuffled()
         manifest = Manifest(
             shards, summary, list(classes), fields, shuffled, len(skips), {"indexed": columns}
         )
-        with output.writing(MANIFEST_NAME) as file:
-            file.write(manifest.encode())
+        for shard in shards if output is not tars.folder else ():
+            tars.link(shard.name, output)
+        files = [INDEX_NAME, *[SKIPPED_NAME] * bool(skips)]
+        publisher.commit([work.change(files, stale, manifest.encode().decode())])
         given = SourceOptions(classes=options.classes)
         warn_of_odd_labels([self._labels], classes, "webdataset", given, tars.folder.location)
         return manifest
@@ -185,20 +206,21 @@ class _Indexing:
         return self._like_neighbours <= (samples - len(self._shards)) * (1 + chance) / 2
 
 
-def _check_output(output: Folder, overwrite: bool) -> None:
-    """Only what an earlier `shardkit index` wrote is ever replaced."""
+def _in_the_way(output: Folder, name: str) -> ShardkitError:
+    return ShardkitError(
+        f"{output.describe(name)} is in the way. Move it, or give --output another folder."
+    )
+
+
+def _check_output(output: Folder, overwrite: bool) -> Manifest | None:
+    """Only what an earlier `shardkit index` wrote is ever replaced. Returns its manifest."""
     elsewhere = "--output puts the index in another folder."
     try:
         manifest = read_manifest(output)
     except NoDataset:
         if found := sorted({INDEX_NAME, SKIPPED_NAME} & output.entries().keys()):
-            if overwrite:
-                return
-            raise ShardkitError(
-                f"{output.describe(found[0])} is in the way. If an interrupted `shardkit index` "
-                f"left it, add --overwrite. Otherwise, {elsewhere}"
-            ) from None
-        return
+            raise _in_the_way(output, found[0]) from None
+        return None
     except DataError as error:
         raise_if_unavailable(error)
         raise ShardkitError(
@@ -211,6 +233,7 @@ def _check_output(output: Folder, overwrite: bool) -> None:
         raise ShardkitError(
             f"{output.location} is indexed already. --overwrite indexes it anew, and {elsewhere}"
         )
+    return manifest
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,22 @@ from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
-from shardkit.packing.destination import Destination, Target
+from shardkit.packing.destination import Destination, Staged, Target
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
 from shardkit.packing.options import PackOptions, origin_of, with_markers_of
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
+from shardkit.packing.siblings import (
+    Siblings,
+    agreeing,
+    check_classes,
+    check_names_are_vouched_for,
+    find_siblings,
+)
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
-from shardkit.sources.base import Detected, Source
+from shardkit.sources.base import Detected, Source, digest
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.storage import StorageOptions
 from shardkit.storage.machine import usable_cores
@@ -140,6 +147,9 @@ class _PackJob:
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
+        self._staged: dict[str, Staged] = {}  # those of them that are not published yet
+        self._replaced: list[str] = []  # the splits that go when those are
+        self._siblings: Siblings = {}
         self._appending = bool(target and self._options.append)
         self._resumable = all(source.repeatable for source in self._sources.values())
 
@@ -147,6 +157,7 @@ class _PackJob:
         if self._target and self._appending:
             self._find_datasets(self._target)
         self._warn_of_listed_labels()
+        self._siblings = self._find_siblings()
         builds = {split: self._build(split) for split in self._sources}
         sources, additions = dict(self._sources), []
         for split, build in builds.items() if self._datasets else ():
@@ -161,6 +172,7 @@ class _PackJob:
         self.context.progress.say(lines(*summary(self.context.opened.detected).split("\n")))
         listed = self._warn_of_listed_labels()
         dest.occupied(self._sources)  # refuse someone else's folder before making a lock in it
+        self._siblings = self._find_siblings()
         changing = self._target or options.overwrite or options.repair or dest.workspace.exists()
         if self._resumable and not changing:
             finished = dest.finished(self._description())
@@ -171,15 +183,18 @@ class _PackJob:
                 self._find_datasets(self._target)
             if options.repair and self._sources.keys() <= self._datasets.keys():
                 return [self._finish(split) for split in self._sources]  # unfinished work can stay
-            replacing = self._begin()
+            self._begin()
             try:
-                results = [self._finish(split, replacing) for split in self._sources]
+                results = [self._finish(split) for split in self._sources]
                 if self._appending:
                     self._share_classes()
+                self._publish()
             except BaseException as error:
                 if not self._resumable or (self._appending and isinstance(error, UsageError)):
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
+            if "" in self._sources:
+                dest.update_folder_above()
             dest.workspace.end()
         if not listed:
             self._warn_of_packed_labels(results)
@@ -190,25 +205,53 @@ class _PackJob:
     def _description(self) -> dict[str, dict]:
         """All that unfinished work depends on."""
         job = {s: self._origins[s] | {"stamp": each.stamp} for s, each in self._sources.items()}
+        if self._siblings:  # runs hold the labels that these gave them
+            lists = digest((each.classes, each.box_classes) for each in self._siblings.values())
+            job = {split: origin | {"siblings": lists} for split, origin in job.items()}
         if self._appending:
             # What is new, and how it is labelled, depends on every dataset here.
             onto = [[each.index.sha256, len(each.classes)] for each in self._datasets.values()]
             return {split: origin | {APPENDED_TO: onto} for split, origin in job.items()}
         return job
 
-    def _begin(self) -> list[str]:
-        """Carry on with unfinished work, or begin. Returns the splits that are to be replaced."""
-        dest = self._dest
+    def _begin(self) -> None:
+        """Carry on with unfinished work, or begin."""
+        dest, job, overwrite = self._dest, self._description(), self._options.overwrite
         if self._target:
-            for manifest in self._datasets.values() if self._appending else ():
-                dest.undo_unfinished_append(manifest)
-            if dest.workspace.job() != (job := self._description()) or not self._resumable:
+            if dest.workspace.job() != job or not self._resumable:
                 dest.workspace.begin(job)
         elif self._resumable:
-            self._datasets = dest.begin(self._description(), self._options.overwrite)
+            self._datasets, self._replaced = dest.begin(job, overwrite)
         else:
-            return dest.begin_once(self._description(), self._options.overwrite)
-        return []
+            self._replaced = dest.begin_once(job, overwrite)
+
+    def _publish(self) -> None:
+        if not (staged := list(self._staged.values())):
+            return
+        self._siblings = self._find_siblings()  # one may have been packed meanwhile
+        for each in staged:
+            manifest = each.manifest
+            self._check_siblings(each.work.split, manifest.classes, manifest.box_classes)
+        self._dest.publish(staged, self._replaced)
+        for each in staged:
+            each.work.discard()
+        self._staged.clear()
+
+    def _find_siblings(self) -> Siblings:
+        """Those that will stay. Splits that already disagree do not hinder an append."""
+        own = [*self._sources, *(self._target.manifests if self._target else ())]
+        if self._options.overwrite and not self._options.dry_run and any(own):
+            own += self._dest.occupied(own)
+        found = find_siblings(self._dest.folder, own)
+        for manifest in self._target.manifests.values() if self._target else ():
+            found = agreeing(found, manifest)
+        return found
+
+    def _check_siblings(self, split: str, classes: Sequence[str], boxes: Sequence[str]) -> None:
+        where = self._dest.folder.child(split).location
+        check_classes(where, classes, boxes, self._siblings)
+        if not (self._target or self._options.classes):
+            check_names_are_vouched_for(where, classes, self._siblings)
 
     def _find_datasets(self, target: Target) -> None:
         """Those to append to or to repair. Another pack may have finished since they were seen."""
@@ -235,7 +278,7 @@ class _PackJob:
             model = found[next(iter(there))].origin
             self._origins = {s: with_markers_of(model, each) for s, each in self._origins.items()}
 
-    def _finish(self, split: str, replacing: Sequence[str] = ()) -> PackedDataset:
+    def _finish(self, split: str) -> PackedDataset:
         old = self._datasets.get(split)
         if old and self._options.repair:
             names = tuple(Repair(self.context, self._sources[split], old).run())
@@ -243,7 +286,11 @@ class _PackJob:
         if old and not self._target:
             return self._as_it_is(old)
         build = self._build(split)
-        self._datasets[split] = manifest = build.run(replacing)
+        if staged := build.run():
+            self._staged[split], self._datasets[split] = staged, staged.manifest
+        if not (self._appending or self._replaced):  # else all splits change at one moment
+            self._publish()
+        manifest = self._datasets[split]
         resized, status = build.resized, "packed"
         if old:
             status = "appended" if resized.samples else "nothing new"
@@ -259,7 +306,9 @@ class _PackJob:
             source = with_classes_of(first, source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
         origin = base.origin if base else self._origins[split]
-        return Build(self.context, source, origin, base, splits)
+        build = Build(self.context, source, origin, base, splits, self._siblings.values())
+        self._check_siblings(split, build.labels.labels.classes, build.labels.boxes.classes)
+        return build
 
     def _share_classes(self) -> None:
         """A split that gained no sample gains the others' new classes all the same."""
@@ -268,7 +317,10 @@ class _PackJob:
             classes, box_classes = old.classes and classes, old.box_classes and box_classes
             if (classes, box_classes) != (old.classes, old.box_classes):
                 new = dataclasses.replace(old, classes=classes, box_classes=box_classes)
-                self._dest.republish(new)
+                staged = self._staged.get(split) or Staged(
+                    old, self._dest.workspace.work_on(split, resumable=False)
+                )
+                self._staged[split] = dataclasses.replace(staged, manifest=new)
                 self._datasets[split] = new
 
     def _as_it_is(self, manifest: Manifest) -> PackedDataset:
@@ -286,6 +338,7 @@ class _PackJob:
                 f"{store.location} was packed already, but files of it are missing or cut short. "
                 "Add --repair to rebuild them."
             )
+        check_classes(store.location, manifest.classes, manifest.box_classes, self._siblings)
         return self._report(manifest, "already packed")
 
     def _report(self, manifest: Manifest, status: str, **more: Any) -> PackedDataset:

@@ -19,9 +19,13 @@ class Renumbering:
     """Of labels, or of box labels. Numbers change as they are read, and names in `finish`.
 
     `own` are the source's classes. `known` are the dataset's: None if its labels are bare numbers.
+    With `names_numbers`, the bare numbers of a source are places in `known`.
     """
 
-    def __init__(self, own: ClassTable, known: list[str] | None, where: str) -> None:
+    def __init__(
+        self, own: ClassTable, known: list[str] | None, where: str, names_numbers: bool = False
+    ) -> None:
+        self._names_numbers = names_numbers
         self._own, self._where, self._bare = own, where, known is None
         self.known = ClassTable(known or (), of_boxes=own.of_boxes)
         self._match()
@@ -54,6 +58,7 @@ class Renumbering:
         self._follow()
         own, labels = self._own.complete(names, highest if self.keeps_numbers else NO_LABEL)
         classes = self._merged(own)
+        classes.complete((), highest if self._names_numbers else NO_LABEL)  # it may be too short
         places = classes.renumbering(own, _SOURCE)
         return classes, {name: places.get(label, label) for name, label in labels.items()}
 
@@ -67,7 +72,7 @@ class Renumbering:
         self.classes = self._merged(self._own)
         self._places = self.classes.renumbering(self._own, _SOURCE)
         self.keeps_numbers = self.classes.starts_with(self._own) and bool(
-            self._own or not self.known
+            self._own or not self.known or self._names_numbers
         )
 
     def _merged(self, own: ClassTable) -> ClassTable:
@@ -86,21 +91,33 @@ class Renumbering:
 
 
 class Relabelling:
-    """Both renumberings, for the dataset `base`, or else for a new split beside `splits`."""
+    """Both renumberings, for the dataset `base`, or else for a new split beside `splits`.
+
+    A first pack has neither, and takes the classes that its `siblings` have.
+    """
 
     def __init__(
-        self, source: Source, base: Manifest | None, splits: Collection[Manifest], where: str
+        self,
+        source: Source,
+        base: Manifest | None,
+        splits: Collection[Manifest],
+        where: str,
+        siblings: Collection[Manifest] = (),
     ) -> None:
         classes: list[str] | None = []
         box_classes: list[str] | None = []
         if model := base or next(iter(splits), None):
-            classes, box_classes = shared_classes(model, splits)
+            classes, box_classes = shared_classes(model, [*splits, *siblings])
             classes = None if "cls" in model.fields and not model.classes else classes
             bare_boxes = BOXES in model.annotations and not model.box_classes
             box_classes = None if bare_boxes else box_classes
-        self.labels = Renumbering(source.classes or ClassTable(), classes, where)
+        elif siblings:
+            classes = _taken(source.classes, source.labels_from, [s.classes for s in siblings])
+            lists = [each.box_classes for each in siblings]
+            box_classes = _taken(source.box_classes, source.boxes_from, lists)
+        self.labels = Renumbering(source.classes or ClassTable(), classes, where, not model)
         own_boxes = ClassTable(of_boxes=True) if source.box_classes is None else source.box_classes
-        self.boxes = Renumbering(own_boxes, box_classes, where)
+        self.boxes = Renumbering(own_boxes, box_classes, where, not model)
         may_clash_later = bool(box_classes) and not source.repeatable  # its own may grow
         kept = self.labels.keeps_numbers and self.boxes.keeps_numbers
         self.keeps_numbers = kept and not may_clash_later
@@ -115,6 +132,12 @@ class Relabelling:
         """A renumbered item, with numbers for the names that the dataset has."""
         label = NO_LABEL if item.label is None else self.labels.stored_as(item.label)
         return _relabelled(item, label, self.boxes.stored_as)
+
+
+def _taken(own: ClassTable | None, comes_from: str, lists: list[list[str]]) -> list[str]:
+    """A list that the user gave stands, and a source without such labels needs none."""
+    wanted = not own.given if own else comes_from
+    return max(lists, key=len) if wanted else []
 
 
 def _relabelled(

@@ -1,18 +1,11 @@
-"""When a pack or an index gives up or warns: too many bad files, and too little room."""
+"""When a pack or an index gives up for too many bad files, and the list of them."""
 
 import contextlib
 import heapq
 import json
-import shutil
 from collections.abc import Collection, Iterable
 
-from tqdm import tqdm
-
-from shardkit.errors import warn
-from shardkit.format import tar
 from shardkit.format.manifest import SKIPPED_NAME
-from shardkit.packing.gather import LABEL_BYTES
-from shardkit.packing.runs import Resized
 from shardkit.sources.base import Skip
 from shardkit.storage import Folder
 
@@ -22,21 +15,6 @@ def too_many_errors(bad: Collection[Skip], files: int, max_errors: int | None) -
     limit = max(100, files // 100) if max_errors is None else max_errors
     problem = f"{len(bad):,} files or samples are bad, and --max-errors allows {limit:,}."
     return [problem, *examples(bad)] if len(bad) > limit else []
-
-
-def warn_if_short_of_room(resized: Resized, share: float, work: Folder, where: str) -> None:
-    """`resized` came from this share of the source."""
-    written = sum(int(run.table["payload"].sum()) for run in resized.runs)
-    headers = resized.samples * (tar.BLOCK + LABEL_BYTES)
-    needed = (2 * written + headers) / min(1, share or 1) - written
-    free = shutil.disk_usage(work.location).free
-    if needed > free:
-        wanted, left = (tqdm.format_sizeof(size, "B") for size in (needed, free))
-        warn(
-            f"Space looks short: the pack will need about {wanted} more in {where}, and {left} is "
-            "free. Half of it is for temporary files. If the disk fills, make room and run the "
-            "same command again."
-        )
 
 
 def write_skips(folder: Folder, skips: Iterable[Skip]) -> None:

@@ -58,6 +58,8 @@ class OpenSource:
             self.landmark = _landmark(path, dest)
             self.detected = open_source(path, self.options)
         self.kind = self.detected.kind
+        if options.overwrite and isinstance(source, str | os.PathLike):
+            self._check_is_spared(dest)
         warn_if_slow()
         self._warn_if_unused(options)
 
@@ -75,6 +77,17 @@ class OpenSource:
                         "Pack again once the source is at rest."
                     ) from None
 
+    def _check_is_spared(self, dest: Destination) -> None:
+        """A pattern or a link may lead to shards that the pack would replace."""
+        reached: Iterable[str] = self.detected.files
+        if self.kind == "webdataset" and os.path.isdir(folder := os.path.expanduser(self.title)):
+            reached = [*reached, *_linked_folders(folder, dest)]
+        for path in filter(dest.contains, reached):
+            raise UsageError(
+                f"{path}, of the source, lies in the destination {dest.location}, which "
+                "--overwrite replaces. Choose a new folder, or add the other samples with --append."
+            )
+
     def _warn_if_unused(self, options: PackOptions) -> None:
         sources = self.detected.splits.values()
         boxes = any(source.boxes_from for source in sources)
@@ -88,6 +101,13 @@ def _source_options(options: PackOptions, dest: Destination) -> SourceOptions:
     shared = {name: getattr(options, name) for name in vars(SourceOptions()).keys() - {"exclude"}}
     exclude = os.path.realpath(dest.location) if dest.path else dest.location
     return SourceOptions(exclude=exclude, **shared)
+
+
+def _linked_folders(folder: str, dest: Destination) -> Iterator[str]:
+    """A listing passes over DEST, so it does not show that a link there was meant as a source."""
+    for above, folders, _ in os.walk(os.path.abspath(folder)):
+        paths = (os.path.join(above, name) for name in folders)
+        yield from (path for path in paths if os.path.islink(path) and path != dest.location)
 
 
 def _landmark(source: str, dest: Destination) -> Path:

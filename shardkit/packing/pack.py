@@ -15,6 +15,7 @@ from shardkit.packing.destination import Destination, Target
 from shardkit.packing.job import PackedDataset, PackResult, run_job
 from shardkit.packing.opening import AnySource, title_of
 from shardkit.packing.options import OPTIONS, PackOptions, check_values
+from shardkit.packing.publishing import remedy_for
 from shardkit.progress import Progress
 from shardkit.storage import StorageOptions
 
@@ -105,9 +106,13 @@ def pack(
         if isinstance(error, ShardkitError):
             raise
         full = error.errno in _NO_ROOM
+        step = "Make room" if full else "Put that right"
         raise ShardkitError(
             f"Cannot pack into {destination.location}: {error.strerror or error}"
             + (f" ({error.filename})." if error.filename and not full else ".")
-            + (" Make room," if full else " Put that right,")
-            + " and the same command carries on from the finished work."
+            + " "
+            + (
+                remedy_for(error)
+                or f"{step}, and the same command carries on from the finished work."
+            )
         ) from error

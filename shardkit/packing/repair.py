@@ -15,9 +15,10 @@ from shardkit.errors import DataError, ShardkitError
 from shardkit.format.checking import check_dataset, raise_if_unavailable
 from shardkit.format.classes import ClassTable
 from shardkit.format.columns import COLUMNS_NAME, scan_columns, write_columns
-from shardkit.format.index import INDEX_NAME, Index
+from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import SIZES_NAME
+from shardkit.format.sections import INDEX_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.gather import PlannedShard
 from shardkit.packing.labels import with_classes_of
@@ -73,7 +74,7 @@ class Repair:
         return Build(self._context, self._source, self._manifest.origin, base, [self._manifest])
 
     def _publish(self, work: SplitWork, names: list[str]) -> None:
-        self._dest.publish(work, names)
+        self._dest.publish_files(work, names)
         self._rebuilt += names
 
     def _redo_last_build(self, work: SplitWork, names: list[str]) -> None:

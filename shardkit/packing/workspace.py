@@ -2,6 +2,7 @@
 
     lock, or lock-N         held by the pack that is running
     job.json                what the work is for
+    journal.json            the changes to DEST that are being published
     work-JOB/split-NAME/    runs, shards under random names, and a note on each finished shard
     work-RANDOM/            what is not worth resuming
 
@@ -18,12 +19,13 @@ import io
 import json
 import secrets
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import ShardkitError
+from shardkit.format.changing import JOURNAL_NAME, WORK_NAME, Change, Journal
 from shardkit.format.manifest import Shard
 from shardkit.format.record import RECORD
 from shardkit.format.shard import ShardIndex
@@ -34,17 +36,18 @@ from shardkit.storage.local import UNFINISHED
 from shardkit.storage.store import Taken
 from shardkit.workers.build import this_build
 
-WORK_NAME = ".packing"
 _JOB_NAME = "job.json"
 
 Origins = dict[str, dict[str, Any]]  # by split: what a job is to make
 APPENDED_TO = "onto"  # a key that only the origins of an append have
+REPLACING = "replacing"  # and one that only those of a replacement have
 
 
 class Workspace:
     def __init__(self, dest: Folder) -> None:
         self._dest, self.folder = dest, dest.child(WORK_NAME)
-        self.scratch = self.folder.child(f"work-{secrets.token_hex(4)}")
+        self.scratch_name = f"work-{secrets.token_hex(4)}"
+        self.scratch = self.folder.child(self.scratch_name)
         self._lock = self.folder.lock()
 
     @contextlib.contextmanager
@@ -62,9 +65,11 @@ class Workspace:
             self.scratch.make()
             yield
         finally:
-            with contextlib.suppress(OSError, ShardkitError):
-                self._remove_work(keep=self.job())
-            self._lock.release()
+            try:
+                with contextlib.suppress(OSError, ShardkitError):
+                    self._remove_work(keep=self.job())
+            finally:  # after Ctrl-C too, as a notebook's process lives on
+                self._lock.release()
 
     def check_lock(self, *, ask: bool = True) -> None:
         """Before a change: a pack that stalled may have been taken for dead."""
@@ -93,6 +98,15 @@ class Workspace:
         )
         return job if whole else None
 
+    def journal(self) -> Journal | None:
+        try:
+            return Journal.of(self._dest)
+        except ValueError as error:
+            raise ShardkitError(
+                f"{self.folder.location} is damaged: {error}. Remove {JOURNAL_NAME} from it, and "
+                "pack again with --overwrite."
+            ) from None
+
     def begin(self, job: Origins) -> None:
         self._remove_work(keep=None)
         self.scratch.make()
@@ -103,7 +117,9 @@ class Workspace:
         self.folder.remove(_JOB_NAME)
 
     def has(self, split: str) -> bool:
-        return split in (self.job() or ())
+        journal = self.journal()
+        changing = [each.split for each in journal.changes if each.manifest] if journal else []
+        return split in (*(self.job() or ()), *changing)
 
     def has_finished_work(self) -> bool:
         folder = self.folder.child(_folder_name(self.job()))
@@ -111,12 +127,13 @@ class Workspace:
         return any(not name.endswith(UNFINISHED) for split in splits for name in split.entries())
 
     def work_on(self, split: str, *, resumable: bool = True) -> "SplitWork":
-        above = self.folder.child(_folder_name(self.job())) if resumable else self.scratch
-        return SplitWork(self, split, above.child(f"split-{split}"))
+        above = _folder_name(self.job()) if resumable else self.scratch_name
+        return SplitWork(self, split, (above, f"split-{split}"))
 
     def _remove_work(self, keep: Origins | None) -> None:
         self.check_lock()
-        for name in self.folder.entries():
+        entries = self.folder.entries()
+        for name in () if JOURNAL_NAME in entries else entries:  # a dataset may lie in the work
             if name.endswith(UNFINISHED):
                 self.folder.remove(name)
             elif name.startswith("work-") and (not keep or name != _folder_name(keep)):
@@ -126,10 +143,18 @@ class Workspace:
 class SplitWork:
     """The finished runs and shards of one split."""
 
-    def __init__(self, workspace: Workspace, split: str, folder: Folder) -> None:
-        self._workspace, self.split, self.folder = workspace, split, folder
+    def __init__(self, workspace: Workspace, split: str, way: tuple[str, str]) -> None:
+        self._workspace, self.split, self._way = workspace, split, way
+        self.folder = workspace.folder.child(way[0]).child(way[1])
         self.file_names: dict[str, str] = {}  # of the finished shards, by the names they will get
-        folder.make()
+        self.folder.make()
+
+    def files(self, names: Iterable[str]) -> dict[str, str]:
+        """What finished files are called here, by the names they will get."""
+        return {name: self.file_names.get(name, name) for name in names}
+
+    def change(self, names: Iterable[str], removed: Iterable[str], manifest: str | None) -> Change:
+        return Change(self.split, self._way, self.files(names), sorted(removed), manifest)
 
     def label(self, verb: str) -> str:
         """For a progress bar."""

@@ -12,7 +12,7 @@ from shardkit.errors import DataError, ShardkitError, warn
 from shardkit.format.annotations import BOXES, MASK, decode_boxes
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_manifest
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_settled_manifest
 from shardkit.sources.base import Boxes, Item, Mask, Skip
 from shardkit.sources.paths import beside, read_if_there, store_around
 
@@ -65,7 +65,7 @@ def describe(paths: Iterable[str]) -> dict[str, PackedShard]:
     for folder, path in {os.path.dirname(path): path for path in paths}.items():
         if not is_packed(path):
             continue
-        manifest = read_manifest(store := store_around(path))
+        manifest = read_settled_manifest(store := store_around(path))
         counts: dict[str, Counter[int]] = {shard.name: Counter() for shard in manifest.shards}
         try:
             index = Index(store, manifest)
@@ -112,7 +112,7 @@ def common_annotations(shards: Mapping[str, Geometry], named: bool) -> Sequence[
 def samples_by_offset(path: str) -> dict[int, tuple[str, tuple[int, int] | None]]:
     """Each sample's key and original size, by where its image starts in the shard."""
     name = os.path.basename(path)
-    index = Index(store := store_around(path), read_manifest(store))
+    index = Index(store := store_around(path), read_settled_manifest(store))
     number = [shard.name for shard in index.manifest.shards].index(name)
     first, stop = map(int, index.shard_starts[number : number + 2])
     records = index.records(first, stop)

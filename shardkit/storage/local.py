@@ -135,9 +135,13 @@ class LocalStore(Folder):
 
 
 class LocalLock:
-    """The kernel frees it when its holder dies. It leaves no file behind, and no empty folder."""
+    """The kernel frees it when its holder dies. It leaves no file behind, and no empty folder.
+
+    Without `flock`, nothing tells whether a holder lives. So the latest signs the file, and wins.
+    """
 
     lost = False
+    _signature = b""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -155,16 +159,23 @@ class LocalLock:
                 except OSError as error:  # some cluster file systems are mounted without locks
                     if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                         raise
+                    self._signature = secrets.token_bytes(16)
+                    os.pwrite(self._descriptor, self._signature, 0)
+                    os.fsync(self._descriptor)
                 # Otherwise the last holder removed the file that we opened.
                 if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
                     undo.pop_all()
                     return
 
     def check(self) -> None:
-        """It cannot be lost."""
+        if self._signature and not self.lost:
+            self.lost = not self._path.exists() or self._path.read_bytes() != self._signature
+        if self.lost:
+            raise Taken
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Taken):
+            self.check()
             self._path.unlink()
         os.close(self._descriptor)
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from support import servers
 from support.in_process import shardkit_command
 from support.pictures import encode, picture
 
-from shardkit import Dataset, Reader, ShardkitError, ShardkitWarning, UsageError, pack
+from shardkit import DataError, Dataset, Reader, ShardkitError, ShardkitWarning, UsageError, pack
+from shardkit.format import sections
 from shardkit.format.checking import check_dataset
 from shardkit.format.index import open_index
 from shardkit.format.manifest import read_manifest
 from shardkit.packing import resize
-from shardkit.storage import LocalStore, open_store
+from shardkit.reading.dataset import index_of
+from shardkit.storage import LocalStore, cache, open_store
 from shardkit.storage.remote import RemoteStore
 
 pytestmark = pytest.mark.filterwarnings("error::shardkit.ShardkitWarning")
@@ -291,6 +294,37 @@ def test_an_open_reader_carries_on_with_its_dataset(source, dest):
         for reader in (local, remote) * 2:
             assert sorted(key for batch in reader for key in batch.keys) == sorted(keys)
         assert len(Dataset(web.url)) == 14
+
+
+@pytest.mark.parametrize("place", ["disk", "web", "cached"])
+def test_old_indexes_go_and_a_pickled_dataset_outlives_its_own(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(sections, "_WANTED_MARKS", 4)  # so that every append moves the marks
+    monkeypatch.setattr(cache, "BLOCK_BYTES", 50)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "columns"))
+    dest, pickles = tmp_path / "out", []
+    options = {"cache_dir": tmp_path / "cache"} if place == "cached" else {}
+
+    def read(dataset):
+        with Reader(dataset, 3, shuffle=True, seed=0, buffer_bytes=60_000) as reader:
+            keys = [key for batch in reader for key in batch.keys]
+        sizes = index_of(dataset).original_sizes(1, len(dataset)).tolist()
+        return keys, sizes, list(dataset), dataset.column("n").tolist()
+
+    with servers.Front(servers.files(dest)) as web:
+        for week in range(5):
+            numbers = range(week * 4, week * 4 + 4)
+            append([{"image": jpeg(n), "key": f"k{n}", "n": n} for n in numbers], dest, size=16)
+            dataset = Dataset(dest if place == "disk" else web.url, **options)
+            pickles.append((pickle.dumps(dataset), read(Dataset(dest))))
+        assert (
+            sorted(path.name[-5:] for path in dest.glob("*.bin")) == ["3.bin"] * 4 + ["4.bin"] * 4
+        )
+        for pickled, wanted in pickles:
+            assert read(pickle.loads(pickled)) == wanted
+        pack([{"image": jpeg(0)}], dest, overwrite=True)
+        if place != "cached":
+            with pytest.raises(DataError, match="replaced since it was opened"):
+                pickle.loads(pickles[1][0])[0]
 
 
 def test_a_state_from_before_holds_only_between_epochs(source, dest):

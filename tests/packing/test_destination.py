@@ -1,5 +1,7 @@
 """What a pack does with a destination that is not empty."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
@@ -58,6 +60,19 @@ def test_a_dataset_is_not_overwritten_from_its_own_shards(source, dest):
     assert contents(dest) == before
 
 
+@pytest.mark.parametrize("source", ["{dest,extra}/*.tar", "*t*/shard-*.tar", "file", "folder"])
+def test_nor_by_a_pattern_or_a_nested_link(dest, tmp_path, source):
+    pack([{"image": jpeg(1)}], dest), pack([{"image": jpeg(2)}], tmp_path / "extra")
+    for name, target in ("file", dest / "shard-000000.tar"), ("folder", dest):
+        shutil.copytree(tmp_path / "extra", tmp_path / name / "a")
+        (tmp_path / name / "b").mkdir()
+        (tmp_path / name / "b" / target.name).symlink_to(target)
+    before = contents(dest)
+    with pytest.raises(UsageError, match="lies in the destination"):
+        pack(tmp_path / source, dest, overwrite=True)
+    assert contents(dest) == before
+
+
 def test_a_destination_inside_the_source_is_not_packed_into_itself(source):
     assert pack(source, source / "packed").samples == 30
     assert pack(source, source / "packed").datasets[0].status == "already packed"
@@ -105,7 +120,9 @@ def test_overwrite_removes_our_files_and_no_others(source, splits, dest, tmp_pat
     pack(source, dest / "separate")
     (dest / "notes.txt").write_text("mine")
     (dest / "shard-000999.tar").write_text("mine too")
-    mine = {n: h for n, h in contents(dest).items() if n.startswith(("no", "sep", "shard-0009"))}
+    (dest / "index-7.bin").write_text("and this")
+    starts = "no", "sep", "shard-0009", "index-"
+    mine = {n: h for n, h in contents(dest).items() if n.startswith(starts)}
     for number, each in enumerate([splits, source]):
         pack(each, dest, overwrite=True)
         pack(each, tmp_path / f"fresh{number}")
@@ -148,6 +165,21 @@ def test_two_packs_cannot_share_a_destination(source, splits, dest):
         pack(splits, dest, overwrite=True)
 
 
+def test_without_flock_the_later_pack_takes_over(source, dest, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    first, second = Destination(dest), Destination(dest)
+    with first.workspace.locked():
+        first.workspace.check_lock()
+        with second.workspace.locked():
+            with pytest.raises(ShardkitError, match="taken over"):
+                first.workspace.check_lock()
+            second.workspace.check_lock()
+    assert pack(source, dest).samples == 30 and not (dest / ".packing").exists()
+
+
 @pytest.mark.parametrize("target", ["train", "train/shard-000000.tar"])
 def test_a_dataset_is_not_overwritten_from_links_to_it(splits, dest, tmp_path, target):
     pack(splits, dest)
@@ -188,4 +220,4 @@ def test_a_strangers_file_with_a_new_shards_name_is_not_replaced(source, dest):
         pack(source, dest, shard_size="10KB", overwrite=True)
     assert (dest / "shard-000001.tar").read_text() == "mine"
     (dest / "shard-000001.tar").unlink()
-    assert pack(source, dest, shard_size="10KB").datasets[0].resumed == 30
+    assert pack(source, dest, shard_size="10KB", overwrite=True).datasets[0].resumed == 30

@@ -8,7 +8,7 @@ from packing.support import class_folder, jpeg
 from sources.helpers import tar_bytes, write_files
 from support.in_process import shardkit_command
 
-from shardkit import Dataset, ShardkitWarning, pack
+from shardkit import Dataset, ShardkitError, ShardkitWarning, pack
 
 pytestmark = pytest.mark.filterwarnings("always::shardkit.ShardkitWarning")
 
@@ -101,7 +101,7 @@ def test_an_append_judges_the_room_by_what_is_new(tmp_path, monkeypatch, recwarn
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     pack(class_folder(tmp_path / "source", 63), "grown", append=True, workers=0)
     assert not recwarn
-    with pytest.warns(ShardkitWarning, match="Space looks short"):
+    with pytest.raises(ShardkitError, match="not enough room"):
         pack(class_folder(tmp_path / "source", 120), "grown", append=True, workers=0)
 
 

@@ -61,28 +61,26 @@ def interrupt_after(monkeypatch, images):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("case", ["stream", "overwriting with splits"])
+@pytest.mark.parametrize("case", ["stream", "splits"])
 @pytest.mark.lengthy
 def test_killed_at_every_step(tmp_path, monkeypatch, case):
     source, start, dest = tmp_path / "source", tmp_path / "start", tmp_path / "dest"
-    options = {**OPTIONS, "overwrite": case != "stream"}
+    start.mkdir()
     if case == "stream":
         use_source(monkeypatch, [ListPart("all", ITEMS, streamed=True)])
-        start.mkdir()
     else:
         class_folder(source / "train", 12)
         (class_folder(source / "val", 3) / "cat/bad.jpg").touch()
-        pack(source / "train", start, shard_size="15KB")
     pack(source, tmp_path / "whole", **OPTIONS)
     expected = contents(tmp_path / "whole")
     for step in itertools.count():
         shutil.copytree(start, dest)
-        if not killed_at(step, source, dest, **options):
+        if not killed_at(step, source, dest, **OPTIONS):
             break
         for manifest in dest.glob("**/manifest.json"):
             dataset = Dataset(manifest.parent)
             assert len([sample.image() for sample in dataset]) == len(dataset), step
-        pack(source, dest, **options)
+        pack(source, dest, **OPTIONS)
         assert contents(dest) == expected, step
         shutil.rmtree(dest)
     assert step > 30

@@ -120,8 +120,8 @@ def test_a_dataset_of_the_release(twins, tmp_path):
 
 
 def test_replaced_between_reading_the_manifest_and_the_index(twins, place, monkeypatch):
-    (open_dataset, put), load = place, index_module.load_manifest
-    monkeypatch.setattr(index_module, "load_manifest", lambda *a: (load(*a), put(twins[1]))[0])
+    (open_dataset, put), load = place, index_module.load_dataset
+    monkeypatch.setattr(index_module, "load_dataset", lambda *a: (load(*a), put(twins[1]))[0])
     with pytest.raises(DataError, match="replaced since it was opened"):
         open_dataset()
 

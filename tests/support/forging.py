@@ -6,9 +6,9 @@ import zlib
 
 import numpy as np
 
-from shardkit.format.index import INDEX_NAME, MARK, section_ends
 from shardkit.format.manifest import MANIFEST_NAME, _checksum, read_manifest
 from shardkit.format.record import RECORD, seals
+from shardkit.format.sections import INDEX_NAME, MARK, section_ends
 from shardkit.storage import LocalStore
 
 

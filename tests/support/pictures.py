@@ -5,9 +5,9 @@ import io
 import numpy as np
 from PIL import Image
 
-from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME, Manifest
 from shardkit.format.record import Codec
+from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import ShardWriter, StoredImage, write_index
 
 KINDS = {"jpg": ("JPEG", Codec.JPEG), "png": ("PNG", Codec.PNG), "webp": ("WEBP", Codec.OTHER)}

@@ -15,8 +15,8 @@ from shardkit.bench.probe.runner import ProbeRunner
 from shardkit.bench.recipes.load import load_recipe
 from shardkit.bench.recipes.recipe import Workload, workload
 from shardkit.errors import ShardkitError
-from shardkit.format.index import INDEX_NAME
 from shardkit.format.manifest import MANIFEST_NAME
+from shardkit.format.sections import INDEX_NAME
 from shardkit.reading.dataset import Dataset, index_of
 from shardkit.storage import LocalStore, StorageOptions
 from shardkit.storage.machine import usable_cores
