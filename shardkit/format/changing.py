@@ -5,6 +5,7 @@ in the place of each manifest, and one file in the workspace says which dataset 
 `packing/publishing.py` writes both.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -98,6 +99,17 @@ class Signpost:
                     files = Arriving(folder, change.staging(root), change.files)
                     return files, change.manifest.encode()
         return folder, self.before
+
+
+def is_filling(folder: Folder) -> bool:
+    """Whether a first pack, which needs no signpost, has moved only some files into the folder."""
+    name = folder.location.rpartition("/")[2]
+    for root, split in (folder, ""), (folder.parent(), name):
+        with contextlib.suppress(ValueError):
+            journal = Journal.of(root) if root else None
+            if journal and any(each.split == split and each.manifest for each in journal.changes):
+                return True
+    return False
 
 
 class Arriving(Store):

@@ -184,11 +184,15 @@ def read_settled_manifest(store: Store) -> Manifest:
     """For those who go by the files in the folder, and not by what `load_dataset` gives."""
     files, manifest, _ = load_dataset(store)
     if isinstance(files, Arriving):
-        raise ShardkitError(
-            f"A pack is still moving the files of {store.location} into place. Wait for it, or run "
-            "it again if it was stopped."
-        )
+        raise still_moving(store)
     return manifest
+
+
+def still_moving(store: Store) -> ShardkitError:
+    return ShardkitError(
+        f"A pack is still moving the files of {store.location} into place. Wait for it, or run it "
+        "again if it was stopped."
+    )
 
 
 def load_dataset(store: Store) -> tuple[Store, Manifest, bytearray]:

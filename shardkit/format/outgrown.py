@@ -3,6 +3,7 @@
 A grown dataset's files begin with the same samples, so the old bytes are made from those.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,8 +46,8 @@ class LastingTables(Store):
         return (own.index if name == self._index_name else own.store).size(name)
 
     def prefetch(self, name: str, size: int) -> None:
-        self.read(name, 0, 1)  # finds the file that is left
-        self._latest.index.prefetch(self._latest.manifest.file(INDEX_NAME), size)
+        with contextlib.suppress(FileNotFoundError):  # the next read finds the file that is left
+            self._latest.index.prefetch(self._latest.manifest.file(INDEX_NAME), size)
 
     def read_into(self, name: str, offset: int, out: memoryview) -> None:
         self.read_scattered(name, offset, [out])

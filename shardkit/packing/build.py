@@ -248,7 +248,7 @@ class Build:
         outcome = "Nothing was added."
         if self._is_first and self._source.repeatable:
             write_skips(listed := work.folder, in_order(self.resized.notes.skips))
-            if not self._context.dest.occupied([work.split]):  # else a dataset has its own list
+            if not self._context.dest.workspace.is_replacing():  # else the old dataset has its own
                 self._context.dest.publish_files(work, [SKIPPED_NAME])
                 listed = self.store
             outcome = (

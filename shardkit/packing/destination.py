@@ -162,19 +162,14 @@ class Destination:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Shut out other packs. A folder made for a pack that came to nothing is removed."""
-        new = self.path if self.path and not self.path.exists() else None
-        try:
-            with self._publisher.locked():
-                try:
-                    yield
-                finally:
-                    bare = new and self._list("") == [WORK_NAME]
-                    if bare and not self.workspace.has_finished_work():
-                        self.workspace.end()
-        finally:
-            if new:
-                with contextlib.suppress(OSError):
-                    new.rmdir()
+        new = self.path and not self.path.exists()
+        with self._publisher.locked():
+            try:
+                yield
+            finally:
+                bare = new and self._list("") == [WORK_NAME]
+                if bare and not self.workspace.has_finished_work():
+                    self.workspace.end()
 
     def begin(self, job: Origins, overwrite: bool) -> tuple[dict[str, Manifest], list[str]]:
         """Carry on with unfinished work, or begin anew.

@@ -26,6 +26,7 @@ from shardkit.packing.siblings import (
     check_classes,
     check_names_are_vouched_for,
     find_siblings,
+    warn_of_untrained_classes,
 )
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
@@ -235,6 +236,9 @@ class _PackJob:
         self._dest.publish(staged, self._replaced)
         for each in staged:
             each.work.discard()
+            if self._siblings and not self._target:
+                index = Index(self._dest.folder.child(split := each.work.split), each.manifest)
+                warn_of_untrained_classes(index, self._sources[split].classes or (), self._siblings)
         self._staged.clear()
 
     def _find_siblings(self) -> Siblings:

@@ -29,14 +29,17 @@ class Publisher:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer, with no change half made."""
-        with self.workspace.locked():
+        """Be the only writer, with no change half made. A folder that was made in vain goes."""
+        on_disk = isinstance(self._root, LocalStore)
+        with contextlib.ExitStack() as stack:
+            if on_disk and not os.path.exists(self._root.location):
+                stack.callback(_remove_if_empty, self._root.location)
+            stack.enter_context(self.workspace.locked())
             self._recover()
             try:
                 yield
             except BaseException:
-                # A disk takes a moment. A bucket would copy all shards, or has just failed.
-                if isinstance(self._root, LocalStore):
+                if on_disk:  # it takes a moment. A bucket would copy all shards, or has just failed
                     with contextlib.suppress(OSError, ShardkitError):
                         self._recover()
                 raise
@@ -145,8 +148,7 @@ class Publisher:
 
     def remove_if_empty(self, split: str) -> None:
         if split and isinstance(self._root, LocalStore):
-            with contextlib.suppress(OSError):
-                os.rmdir(self._root.describe(split))
+            _remove_if_empty(self._root.describe(split))
 
     def _note(self, journal: Journal) -> None:
         self.workspace.check_lock()
@@ -156,6 +158,11 @@ class Publisher:
         self.workspace.check_lock()
         self.workspace.folder.remove(JOURNAL_NAME)
         self.workspace.folder.sync()
+
+
+def _remove_if_empty(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(path)
 
 
 def remedy_for(error: OSError) -> str | None:

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
-from shardkit.errors import DataError, ShardkitError
+from shardkit.errors import DataError, ShardkitError, warn
 from shardkit.format.checking import raise_if_unavailable
+from shardkit.format.index import Index
 from shardkit.format.manifest import Manifest, NoDataset, read_manifest
 from shardkit.sources.names import split_in, split_named, without_split
 from shardkit.storage import Folder
@@ -66,6 +67,21 @@ def check_names_are_vouched_for(where: str, classes: Sequence[str], siblings: Si
                 f"The labels of {other} are bare numbers, and those of {where} are names such as "
                 f"{classes[0]!r}. Give --classes the names in the order of those numbers."
             )
+
+
+def warn_of_untrained_classes(index: Index, own: Sequence[str], siblings: Siblings) -> None:
+    """They may be left from a dataset whose splits are being replaced one by one."""
+    where, classes = index.store.location, index.manifest.classes
+    if _split_of(where.rpartition("/")[2]) != "train":
+        return
+    used = {*own, *(classes[label] for label in index.label_counts() if 0 <= label < len(classes))}
+    for other, manifest in siblings.items():
+        if unused := [name for name in manifest.classes if name in classes and name not in used]:
+            warn(
+                f"{where} takes classes from {other} that it has no sample of, such as "
+                f"{unused[0]!r}. If that split is out of date, remove it and pack this one again."
+            )
+            return
 
 
 def _clash(ours: Sequence[str], theirs: Sequence[str]) -> int | None:

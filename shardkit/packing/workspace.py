@@ -121,6 +121,9 @@ class Workspace:
         changing = [each.split for each in journal.changes if each.manifest] if journal else []
         return split in (*(self.job() or ()), *changing)
 
+    def is_replacing(self) -> bool:
+        return any(REPLACING in origin for origin in (self.job() or {}).values())
+
     def has_finished_work(self) -> bool:
         folder = self.folder.child(_folder_name(self.job()))
         splits = [folder.child(name) for name in folder.entries() if name.startswith("split-")]

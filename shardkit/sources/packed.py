@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,13 +11,16 @@ import numpy as np
 
 from shardkit.errors import DataError, ShardkitError, warn
 from shardkit.format.annotations import BOXES, MASK, decode_boxes
+from shardkit.format.changing import is_filling
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_settled_manifest
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_settled_manifest, still_moving
 from shardkit.sources.base import Boxes, Item, Mask, Skip
 from shardkit.sources.paths import beside, read_if_there, store_around
+from shardkit.storage import Folder
 
 _BLOCK = 1 << 16  # records
+_OUR_NAME = re.compile(r"/shard-[0-9]{6}\.tar$")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ def describe(paths: Iterable[str]) -> dict[str, PackedShard]:
     found = {}
     for folder, path in {os.path.dirname(path): path for path in paths}.items():
         if not is_packed(path):
+            store = store_around(path)
+            if _OUR_NAME.search(path) and isinstance(store, Folder) and is_filling(store):
+                raise still_moving(store)
             continue
         manifest = read_settled_manifest(store := store_around(path))
         counts: dict[str, Counter[int]] = {shard.name: Counter() for shard in manifest.shards}

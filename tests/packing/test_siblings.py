@@ -8,7 +8,7 @@ import pytest
 from packing.support import contents, jpeg
 from support.servers import s3_server
 
-from shardkit import Dataset, ShardkitError, pack
+from shardkit import Dataset, ShardkitError, ShardkitWarning, pack
 from shardkit.packing.index import index_tars
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
@@ -65,6 +65,15 @@ def test_other_neighbours_are_no_siblings(names):
     pack(samples(ALL), names[0])
     pack(samples(SOME), names[1])
     assert classes(names[1]) == SOME
+
+
+def test_only_a_training_split_that_lacks_classes_is_worth_a_warning(recwarn):
+    pack(samples(SOME * 9), "val")
+    pack(samples(ALL * 9), "train")
+    pack(samples(SOME * 9), "test")
+    assert not recwarn
+    with pytest.warns(ShardkitWarning, match="no sample of, such as 'bee'"):
+        pack(samples(["eel", "fox"] * 9), "train", overwrite=True)
 
 
 def test_in_a_bucket(folder):

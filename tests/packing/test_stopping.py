@@ -158,14 +158,20 @@ def fill_the_disk(command, step):
     return False
 
 
-CASES = ["old to new", "old splits to new splits", "old splits to new", "old to new splits"]
-CASES += ["itself", "append", "index", "repair"]
+CASES = {
+    "old to new": interrupt,
+    "old splits to new splits": kill,
+    "old splits to new": fill_the_disk,
+    "old to new splits": fill_the_disk,
+    "itself": kill,
+    "append": fill_the_disk,
+    "index": kill,
+    "repair": kill,
+}
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(
-    ("case", "stop"), list(zip(CASES, itertools.cycle([interrupt, kill, fill_the_disk, kill])))
-)
+@pytest.mark.parametrize(("case", "stop"), CASES.items())
 def test_on_a_disk(sources, tmp_path, case, stop):
     command = changing(case, sources, dest := tmp_path / "dest")
     (dest / "notes.txt").write_text("mine")
@@ -187,7 +193,7 @@ def test_on_a_disk(sources, tmp_path, case, stop):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("case", ["old splits to new splits"])
+@pytest.mark.parametrize("case", ["old to new"])
 def test_in_a_bucket(sources, monkeypatch, case):
     """It is read before each change, as a kill would leave it. The server fails at some."""
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
@@ -282,6 +288,25 @@ def test_a_pattern_finds_no_old_shard_beside_a_new_one(sources, tmp_path):
     stop_while_moving(command)
     (shard,) = tmp_path.glob("shard-*.tar")
     assert contents(tmp_path)[shard.name] != old[shard.name] and tarfile.is_tarfile(shard)
+
+
+@pytest.mark.parametrize("source", ["new", "new splits"])
+def test_some_shards_of_a_first_pack_are_no_source(sources, tmp_path, source):
+    def command():
+        pack(sources / source, tmp_path / "dest", **OPTIONS)
+
+    def stop(self, *_):
+        raise OSError(errno.EIO, "stopped")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Publisher, "_undo", stop)
+        stop_while_moving(command)
+    with pytest.raises(ShardkitError, match="still moving"):
+        pack(tmp_path / "dest", tmp_path / "other")
+    command()
+    assert (
+        pack(tmp_path / "dest", tmp_path / "other").samples == {"new": 4, "new splits": 6}[source]
+    )
 
 
 def test_a_half_moved_dataset_whose_work_was_deleted_is_absent(sources, tmp_path):
