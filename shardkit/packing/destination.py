@@ -16,6 +16,7 @@ from shardkit.format.columns import COLUMNS_NAME
 from shardkit.format.manifest import (
     MANIFEST_NAME,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     Manifest,
     NoDataset,
     name_after,
@@ -51,6 +52,7 @@ _DATASET_NAMES = {
     MANIFEST_NAME,
     *_TABLE_NAMES,
     SKIPPED_NAME,
+    TYPED_FIELDS,
     shard_name(0),
     companions.OPEN_CLIP_NAME,
     companions.WIDS_NAME,
@@ -357,6 +359,11 @@ class Target:
     dest: Destination
     manifests: dict[str, Manifest]  # by split
     named_split: str = ""  # if DEST was given as DEST/train
+
+    @property
+    def has_typed_fields(self) -> bool:
+        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
+        return TYPED_FIELDS in manifest.origin
 
     @classmethod
     def find(
