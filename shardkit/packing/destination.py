@@ -52,7 +52,6 @@ _DATASET_NAMES = {
     MANIFEST_NAME,
     *_TABLE_NAMES,
     SKIPPED_NAME,
-    TYPED_FIELDS,
     shard_name(0),
     companions.OPEN_CLIP_NAME,
     companions.WIDS_NAME,
@@ -150,8 +149,8 @@ class Destination:
             if not (manifest := self.packed(split, resuming)):
                 continue
             causes = _OTHER_SPLITS
-            if split in job:  # times guard only unfinished work
-                causes = changes({**manifest.origin, "stamp": job[split]["stamp"]}, job[split])
+            if split in job:
+                causes = changes(manifest.origin, job[split])
             if causes:
                 grown = " --append adds the samples that are new." * (
                     next(iter(causes)) == "source"
@@ -179,13 +178,10 @@ class Destination:
         Returns the splits that are finished, and those that are to be replaced.
         """
         old = self.workspace.job()
-        replacement = {split: origin | {REPLACING: True} for split, origin in job.items()}
-        if old == job or self._publisher.completed == replacement:
+        if old == job or self._publisher.completed == _as_replacement(job):
             return self.finished(job, resuming=True), []
-        if overwrite and (replaced := self.occupied(job)):
-            if old != replacement:
-                self._begin_anew(replacement)
-            return {}, replaced
+        if overwrite and self.occupied(job):
+            return {}, self.begin_replacing(job)
         if old and any(origin.keys() & {APPENDED_TO, REPLACING} for origin in old.values()):
             old = None  # DEST is as it was before that began
         if old and not overwrite and self.workspace.has_finished_work():
@@ -197,16 +193,26 @@ class Destination:
             self._begin_anew(job)
         return finished, []
 
+    def begin_replacing(self, job: Origins) -> list[str]:
+        replaced = self.occupied(job)
+        if self.workspace.job() != _as_replacement(job):
+            self._begin_anew(_as_replacement(job))
+        return replaced
+
     def begin_once(self, job: Origins, overwrite: bool) -> list[str]:
         """As `begin`, for a source that cannot be compared with an earlier one, or read again."""
         old = self.occupied(job)
-        if (old or self.workspace.has_finished_work()) and not overwrite:
+        if not overwrite:
+            self.check_free()
+        self._begin_anew(job)
+        return old
+
+    def check_free(self) -> None:
+        if self.occupied([""]) or self.workspace.has_finished_work():
             raise ShardkitError(
                 f"{self.location} holds a dataset or an unfinished pack, and samples from Python "
                 "cannot be compared with it. Choose another destination, or pass overwrite=True."
             )
-        self._begin_anew(job)
-        return old
 
     def publish(self, staged: Sequence[Staged], replaced: Collection[str] = ()) -> None:
         """At one moment, have these datasets in DEST, and no longer those of `replaced`."""
@@ -407,6 +413,10 @@ class Target:
 
     def _location(self, split: str) -> str:
         return self.dest.folder.child(split).location
+
+
+def _as_replacement(job: Origins) -> Origins:
+    return {split: origin | {REPLACING: True} for split, origin in job.items()}
 
 
 def _refusal(what: str, causes: Mapping[str, str]) -> str:

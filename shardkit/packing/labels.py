@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES
 from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import Manifest
 from shardkit.format.record import NO_LABEL
-from shardkit.sources.base import Item, Source
+from shardkit.sources.base import Item, Skip, Source
 from shardkit.text import fold
 
 _SOURCE = "The source"
@@ -19,13 +19,20 @@ class Renumbering:
     """Of labels, or of box labels. Numbers change as they are read, and names in `finish`.
 
     `own` are the source's classes. `known` are the dataset's: None if its labels are bare numbers.
-    With `names_numbers`, the bare numbers of a source are places in `known`.
+    `places` name the numbers of a source without classes, as those of another split do. With
+    `names_numbers`, `known` names them.
     """
 
     def __init__(
-        self, own: ClassTable, known: list[str] | None, where: str, names_numbers: bool = False
+        self,
+        own: ClassTable,
+        known: list[str] | None,
+        where: str,
+        places: Sequence[str] = (),
+        *,
+        names_numbers: bool,
     ) -> None:
-        self._names_numbers = names_numbers
+        self._named_by, self._names_numbers = places, names_numbers
         self._own, self._where, self._bare = own, where, known is None
         self.known = ClassTable(known or (), of_boxes=own.of_boxes)
         self._match()
@@ -34,6 +41,8 @@ class Renumbering:
         self._follow()
         if self.keeps_numbers or isinstance(label, str) or label == NO_LABEL:
             return label
+        if not self._own and 0 <= label < len(self._named_by):
+            return self._named_by[label]
         if not self._own:
             raise UsageError(
                 f"The source's labels are bare numbers, and those of {self._where} have names. "
@@ -43,6 +52,10 @@ class Renumbering:
         if label not in self._places:
             self._own.complete((), label)  # says that the list is too short
         return self._places.get(label, label)
+
+    def name(self, label: int) -> int | str:
+        """Of one of the source's labels, if it has one."""
+        return self._own[label] if 0 <= label < len(self._own) else label
 
     def stored_as(self, label: int | str) -> int | str:
         """What the dataset has for a renumbered label. A name that it lacks stays a name."""
@@ -102,6 +115,7 @@ class Relabelling:
         base: Manifest | None,
         splits: Collection[Manifest],
         where: str,
+        places: Sequence[str] = (),
         siblings: Collection[Manifest] = (),
     ) -> None:
         classes: list[str] | None = []
@@ -115,9 +129,11 @@ class Relabelling:
             classes = _taken(source.classes, source.labels_from, [s.classes for s in siblings])
             lists = [each.box_classes for each in siblings]
             box_classes = _taken(source.box_classes, source.boxes_from, lists)
-        self.labels = Renumbering(source.classes or ClassTable(), classes, where, not model)
+        self.labels = Renumbering(
+            source.classes or ClassTable(), classes, where, places, names_numbers=not model
+        )
         own_boxes = ClassTable(of_boxes=True) if source.box_classes is None else source.box_classes
-        self.boxes = Renumbering(own_boxes, box_classes, where, not model)
+        self.boxes = Renumbering(own_boxes, box_classes, where, names_numbers=not model)
         may_clash_later = bool(box_classes) and not source.repeatable  # its own may grow
         kept = self.labels.keeps_numbers and self.boxes.keeps_numbers
         self.keeps_numbers = kept and not may_clash_later
@@ -127,6 +143,10 @@ class Relabelling:
             return item
         label = None if item.label is None else self.labels.number(item.label)
         return _relabelled(item, label, self.boxes.number)
+
+    def skip(self, skip: Skip) -> Skip:
+        own = self.labels.name(skip.label) if isinstance(skip.label, int) else skip.label
+        return dataclasses.replace(skip, label=own)
 
     def as_stored(self, item: Item) -> Item:
         """A renumbered item, with numbers for the names that the dataset has."""

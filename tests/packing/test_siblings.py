@@ -128,6 +128,13 @@ def test_appends_do_not_give_one_label_to_two_classes(folder):
     assert classes("train") == [*SOME, "eel", "fox"]
 
 
+def test_an_append_does_not_take_in_a_siblings_pictures(folder):
+    pack(folder(SOME), "train")
+    pack(held_out := folder(SOME), "val")
+    with pytest.raises(ShardkitError, match=r"it is in .*val"):
+        pack(held_out, "train", append=True)
+
+
 def test_a_source_with_splits_heeds_one_that_stays(folder):
     pack(folder(SOME, "train val"), "out")
     pack(folder(["cat"]), "out/test")

@@ -16,12 +16,13 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.sources.base import Skip, Unreadable
 from shardkit.sources.names import is_clutter, is_image
+from shardkit.sources.paths import times_of, was_modified
 from shardkit.sources.volumes import Member, Members, Tree, Volume
 from shardkit.sources.volumes.listing import NameList
 
 _IMAGENET_BOXES = "Annotations/CLS-LOC"  # half a million XML files in Kaggle's copy
 _MOST_ROUTES = 100  # to one link: links to folders of links multiply them without end
-_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class FolderVolume(Volume):
                 data, status = file.readall(), os.fstat(file.fileno())
         except OSError as error:
             raise _for_now(path, error) from None
-        if (status.st_size, status.st_mtime_ns) != (member.size, member.detail):
+        if was_modified((member.size, member.detail), (status.st_size, times_of(status))):
             raise ShardkitError(
                 f"{path} changed while the pack ran. Once the source is at rest, pack it again "
                 "with --overwrite."
@@ -58,14 +59,14 @@ class FolderVolume(Volume):
         try:
             status = os.stat(name if name.startswith("/") else f"{self.path}/{name}")
         except OSError as error:
-            if error.errno not in _NO_SUCH_FILE:
+            if error.errno not in NO_SUCH_FILE:
                 raise _for_now(os.path.join(self.path, name), error) from None
             raise Unreadable(_reason(error)) from None
         except ValueError:
             raise Unreadable("this system cannot spell the name") from None
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("it is not a regular file")
-        return Member(name, status.st_size, self, status.st_ino, status.st_mtime_ns)
+        return Member(name, status.st_size, self, status.st_ino, times_of(status))
 
 
 def list_folder(path: str, exclude: str | None = None) -> Tree:
