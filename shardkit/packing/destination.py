@@ -230,7 +230,7 @@ class Destination:
 
     def publish_files(self, work: SplitWork, names: Sequence[str]) -> None:
         """Files that leave the manifest as it is."""
-        self._publisher.transfer(work.folder, work.files(names), work.split)
+        self._publisher.place(work.folder, work.files(names), work.split)
 
     def update_folder_above(self) -> None:
         """If it tells timm and Hugging Face of DEST as a split, that must stay true."""

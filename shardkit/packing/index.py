@@ -32,12 +32,14 @@ from shardkit.format.record import NO_LABEL, RECORD
 from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import ShardIndex, write_index
 from shardkit.format.tar import BLOCK
+from shardkit.packing.findings import ENOUGH_TO_TELL, stop_if_wrong
 from shardkit.packing.index_scan import Scanned, ScanTask
 from shardkit.packing.job import pool_for
 from shardkit.packing.limits import examples, too_many_errors, write_skips
 from shardkit.packing.options import PackOptions
 from shardkit.packing.publishing import Publisher, remedy_for
 from shardkit.packing.room import Room
+from shardkit.packing.runs import Notes
 from shardkit.packing.siblings import check_classes, find_siblings
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
@@ -115,6 +117,7 @@ class _Indexing:
         tars, options = self._tars, self._options
         total, done, good, bad = sum(tars.sizes.values()), 0, 0, list[Skip]()
         size = 0  # of the index so far
+        notes = Notes()
         tasks = (
             ScanTask(tars.folder, *each, options, self._classes) for each in tars.sizes.items()
         )
@@ -128,6 +131,10 @@ class _Indexing:
                 size += scanned.index.records.nbytes + len(scanned.index.names)
                 if room.is_due(share := done / max(total, 1)):
                     room.check(size, share)
+                notes.add(scanned.notes)
+                stop_if_wrong(
+                    notes.warnings, good, unanimous=ENOUGH_TO_TELL if done < total else None
+                )
                 expected = (good + len(bad)) * max(total, 1) // max(done, 1)
                 if problem := too_many_errors(
                     bad, expected, options.max_errors, midway=done < total

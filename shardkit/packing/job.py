@@ -17,9 +17,16 @@ from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing import stamps
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.destination import Destination, Staged, Target
+from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import LABELS_GIVEN, PackOptions, origin_of, with_markers_of
+from shardkit.packing.options import (
+    LABELS_GIVEN,
+    PackOptions,
+    origin_of,
+    with_late_options,
+    with_markers_of,
+)
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.siblings import (
@@ -200,7 +207,8 @@ class _PackJob:
                     self._share_classes()
                 self._publish()
             except BaseException as error:
-                if not self._resumable or (self._appending and isinstance(error, UsageError)):
+                useless = (WouldBeWrong, UsageError) if self._appending else WouldBeWrong
+                if not self._resumable or isinstance(error, useless):
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
             if "" in self._sources:
@@ -332,7 +340,7 @@ class _PackJob:
         elif first is not None:
             source = with_classes_of(datasets[first], source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
-        origin = base.origin if base else self._origins[split]
+        origin = with_late_options(base.origin, self._options) if base else self._origins[split]
         others, siblings = self._others(split), self._siblings.values()
         build = Build(self.context, source, origin, base, splits, others, places, siblings)
         if not base:

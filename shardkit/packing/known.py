@@ -17,7 +17,7 @@ from shardkit.format import tar
 from shardkit.format.index import Index
 from shardkit.imaging.native import crc32
 from shardkit.packing.resize import ResizeSettings, convert
-from shardkit.packing.runs import Notes
+from shardkit.packing.runs import Notes, PackedSample
 from shardkit.packing.sifting import (
     FINGERPRINTS_NAME,
     KeyTable,
@@ -114,10 +114,16 @@ class KnownSamples:
             yield rows, table.checksum(rows)
 
     def _by_packing(self, item: Item) -> list[Twin] | None:
-        """None if it is bad."""
-        if not (made := convert([item], self._settings, Notes())):
-            return None
-        sample = made[0][1]
+        """None if it is bad. The stored sample may have been made in an earlier way."""
+        found: list[Twin] | None = None
+        for settings in self._settings.with_earlier():
+            for _, sample in convert([item], settings, Notes()):
+                found = [*self._like(item, sample), *(found or ())]
+            if found and found[0].same:
+                break
+        return found
+
+    def _like(self, item: Item, sample: PackedSample) -> list[Twin]:
         image, fields = sample.image, _digest_fields(sample.fields)
         shape = _shape(len(image.data), image.width, image.height)
         stored = self._with_shape(shape).get(_digest(image.data), {})

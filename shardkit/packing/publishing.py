@@ -13,11 +13,13 @@ there is no old dataset to keep, the new manifest is the commitment, and steps 2
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format.changing import JOURNAL_NAME, Change, Journal, Signpost
 from shardkit.format.manifest import MANIFEST_NAME
+from shardkit.format.permissions import dataset_permissions
 from shardkit.packing.workspace import Origins, Workspace
 from shardkit.storage import Folder, LocalStore
 
@@ -35,6 +37,8 @@ class Publisher:
             if on_disk and not os.path.exists(self._root.location):
                 stack.callback(_remove_if_empty, self._root.location)
             stack.enter_context(self.workspace.locked())
+            if permissions := dataset_permissions(self._root):
+                permissions.guard(Path(self.workspace.folder.location))
             self._recover()
             try:
                 yield
@@ -47,6 +51,8 @@ class Publisher:
     def commit(self, changes: Sequence[Change]) -> None:
         """Manifests are written in this order."""
         old = {each.split: self._old(each.split) for each in changes if each.manifest is not None}
+        for each in changes:  # while the old files are there to tell
+            self._give_permissions(each.staging(self._root), each.files.values(), each.split)
         self._note(Journal(changes))
         if any(old.values()):
             for split, before in old.items():
@@ -57,8 +63,13 @@ class Publisher:
             self._move(changes)
         self._forget()
 
+    def place(self, folder: Folder, files: Mapping[str, str], split: str) -> None:
+        """Publish files that need no journal, as a dataset is whole before and after each."""
+        self._give_permissions(folder, files.values(), split)
+        self.transfer(folder, files, split)
+
     def transfer(self, folder: Folder, files: Mapping[str, str], split: str) -> None:
-        """Each file on its own. `files` gives, for each name in the split, that in `folder`."""
+        """`files` gives, for each name in the split, that in `folder`."""
         target = self._root.child(split)
 
         def transfer(name: str) -> None:
@@ -135,9 +146,14 @@ class Publisher:
         """By way of the workspace, so that a crash leaves no temporary file in a dataset."""
         if data:
             self.workspace.scratch.put(MANIFEST_NAME, data)
-            self.transfer(self.workspace.scratch, {MANIFEST_NAME: MANIFEST_NAME}, split)
+            self.place(self.workspace.scratch, {MANIFEST_NAME: MANIFEST_NAME}, split)
         else:
             self._remove(split, [MANIFEST_NAME])
+
+    def _give_permissions(self, folder: Folder, names: Iterable[str], split: str) -> None:
+        if permissions := dataset_permissions(self._root.child(split), self._root):
+            for name in names:
+                permissions.give_to(Path(folder.location, name))
 
     def _remove(self, split: str, names: Sequence[str]) -> None:
         if names:
@@ -153,6 +169,7 @@ class Publisher:
     def _note(self, journal: Journal) -> None:
         self.workspace.check_lock()
         self.workspace.folder.put(JOURNAL_NAME, journal.encode())
+        self._give_permissions(self.workspace.folder, [JOURNAL_NAME], "")
 
     def _forget(self) -> None:
         self.workspace.check_lock()

@@ -51,5 +51,5 @@ class Room:
 
 def peak_bytes(resized: Resized) -> int:
     """Of these samples: their runs, and the shards that are made from those."""
-    payload = sum(int(run.table["payload"].sum()) for run in resized.runs)
-    return 2 * payload + resized.samples * (tar.BLOCK + LABEL_BYTES)
+    both = sum(int(run.table[each].sum()) for run in resized.runs for each in ("size", "payload"))
+    return both + resized.samples * (tar.BLOCK + LABEL_BYTES)

@@ -65,12 +65,15 @@ class Notes:
     box_names: set[str] = field(default_factory=set)
     top_box_label: int = -1
     fingerprints: list[str] = field(default_factory=list)  # of the samples, joined in any way
-    # For each kind: how many samples, and the first one's name.
+    # For each kind of `findings`: how many samples, and the first one's name.
     warnings: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def note_warning(self, kind: str, name: str, count: int = 1) -> None:
         before, first = self.warnings.get(kind, (0, name))
         self.warnings[kind] = before + count, min(first, name)
+
+    def note_finding(self, name: str, kind: str, details: str) -> None:
+        self.note_warning(kind, f"{name} ({details})" if details else name)
 
     def note_contents(self, part: str, total: int) -> None:
         self.contents[part] = (self.contents.get(part, 0) + total) % 2**64

@@ -25,10 +25,12 @@ from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
 from shardkit.sources.paths import RemotePath, open_file, times_of
+from shardkit.text import hide_url_secrets
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
 PART_BYTES = 8 << 20
 PART_ENTRIES = 1024
+EXAMPLES = 16  # the samples that are looked at to choose how a split is stored
 
 MAX_FILE_BYTES = 1 << 30
 UNUSED_MASK = "it is no packed image's mask"
@@ -97,6 +99,7 @@ class SourceOptions(AnnotationOptions, InputOptions):
     """All that decides how a source is read."""
 
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
+    range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
     typed_cells: bool = True  # whether a CSV's columns of numbers are stored as numbers
 
 
@@ -113,6 +116,7 @@ class Boxes:
     labels: Sequence[int | str]  # a str is numbered at the end
     size: tuple[int, int] | None = None  # the width and height that they were drawn on, if stated
     relative: bool = False  # in parts of the width and the height, as YOLO has them
+    upright: bool = field(default=False, repr=False)  # whether known to fit the upright picture
 
 
 Annotation = Mask | Boxes  # a value that lies on the image, and moves with it
@@ -138,6 +142,7 @@ class Item:
     annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the member to store
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
+    findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
     keyless: bool = False  # whether `name` is only its position, so that its content identifies it
     key_given: bool = False  # whether a program chose `name`, and so says which samples differ
 
@@ -164,6 +169,11 @@ class Skip:
     reason: str  # a lower-case clause without an absolute path: "the file is empty"
     error: bool = True  # False if left out for its extension, which `--max-errors` does not count
     label: int | str | None = field(default=None, compare=False)  # if it is known
+
+    def __post_init__(self) -> None:
+        """A list may name signed URLs."""
+        for part in "name", "reason":
+            object.__setattr__(self, part, hide_url_secrets(getattr(self, part)))
 
 
 def entry_size(entry: Item | Skip) -> int:
@@ -244,6 +254,9 @@ class Source:
 
     # False if it can be read only once, and the fingerprint cannot tell it from another source.
     repeatable: bool = True
+
+    # Samples to look at before the pack, if not the parts' first: those may lie in a disk's order.
+    examples: Sequence[Part] = ()
 
 
 @dataclass(frozen=True)

@@ -258,7 +258,7 @@ def test_already_packed_is_said_only_if_it_is_true(tmp_path, kind):
         write_files(tmp_path, written)
         for name in written:
             os.utime(name, (1, 1))
-        return pack(source, **options, **more).status
+        return pack(source, format="jpeg", **options, **more).status
 
     assert [run(1), run(1)] == ["packed", "already packed"]
     with pytest.raises(ShardkitError, match=r"the source has changed.*--overwrite"):

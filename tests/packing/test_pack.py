@@ -226,13 +226,18 @@ def test_a_source_without_a_readable_image_leaves_nothing(tmp_path, dest):
     assert not dest.exists()
 
 
-def test_short_space_is_warned_of(source, tmp_path, monkeypatch):
+def test_space_that_may_be_short_is_warned_of(source, tmp_path, monkeypatch):
     with warnings.catch_warnings(action="error"):
         size = pack(source, tmp_path / "roomy").datasets[0].bytes
-    usage = shutil.disk_usage(tmp_path)._replace(free=size // 2)
+    usage = shutil.disk_usage(tmp_path)._replace(free=size * 5 // 4)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(resize, "BATCH_ENTRIES", 2)
     with pytest.warns(ShardkitWarning, match="Space looks short"):
         pack(source, tmp_path / "tight")
+    usage = usage._replace(free=size // 2)
+    with pytest.raises(ShardkitError, match="not enough room"):
+        pack(source, tmp_path / "short")
+    assert len(list(tmp_path.glob("short/**/*.run"))) == 1
 
 
 def test_json_and_exit_codes(source, dest, tmp_path):

@@ -16,6 +16,7 @@ from shardkit import DataError, Dataset, Reader, ShardkitError, pack
 from shardkit.format.checking import check_dataset
 from shardkit.format.manifest import NoDataset, load_dataset
 from shardkit.inspection.export import export
+from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.inspection.verify import verify
 from shardkit.packing.index import index_tars
@@ -93,6 +94,9 @@ def seen(dest, **access):
             assert verify(open_store(where, access.get("storage_options"))).ok
             samples = [(each.key, each.label, each.encoded) for each in dataset]
             found[split] = dataset.classes, samples, summarise(index_of(dataset))["shards"]
+    assert sorted(find_splits(open_store(dest, access.get("storage_options"))) or [""]) == sorted(
+        found or [""]
+    )
     return found
 
 
@@ -337,6 +341,17 @@ def test_the_folder_itself_stays(sources, tmp_path, monkeypatch, dest):
     changing("old to new", sources, dest)()
     assert Dataset(dest).classes == ["ant", "bee"] and (tmp_path / "link").is_symlink()
     assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+
+
+def test_a_private_dataset_stays_private(sources, tmp_path):
+    command = changing("old to new splits", sources, tmp_path)
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    stop_while_moving(command)
+    command()
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {
+        0o600
+    }
 
 
 def test_too_little_room_stops_before_a_shard_is_written(sources, tmp_path, monkeypatch):
