@@ -145,8 +145,8 @@ class Publisher:
     def _set_manifest(self, split: str, data: bytes) -> None:
         """By way of the workspace, so that a crash leaves no temporary file in a dataset."""
         if data:
-            self.workspace.scratch.put(MANIFEST_NAME, data)
-            self.place(self.workspace.scratch, {MANIFEST_NAME: MANIFEST_NAME}, split)
+            self.workspace.scratch.put(name := f"{MANIFEST_NAME}.new", data)
+            self.place(self.workspace.scratch, {MANIFEST_NAME: name}, split)
         else:
             self._remove(split, [MANIFEST_NAME])
 

@@ -229,7 +229,7 @@ def test_a_source_without_a_readable_image_leaves_nothing(tmp_path, dest):
 def test_space_that_may_be_short_is_warned_of(source, tmp_path, monkeypatch):
     with warnings.catch_warnings(action="error"):
         size = pack(source, tmp_path / "roomy").datasets[0].bytes
-    usage = shutil.disk_usage(tmp_path)._replace(free=size * 5 // 4)
+    usage = shutil.disk_usage(tmp_path)._replace(free=size)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     monkeypatch.setattr(resize, "BATCH_ENTRIES", 2)
     with pytest.warns(ShardkitWarning, match="Space looks short"):

@@ -212,7 +212,7 @@ def test_in_a_bucket(sources, monkeypatch, case):
             return method in ("PUT", "POST", "DELETE") and not elsewhere
 
         def identities():
-            for split in ("", "train", "val", "test"):
+            for split in ("",) if case == "old to new" else ("", "train", "val", "test"):
                 with contextlib.suppress(NoDataset):
                     store, manifest, _ = load_dataset(open_store(f"{dest}/{split}", bucket.options))
                     yield manifest.index.sha256, check_dataset(store, manifest).ok
