@@ -19,6 +19,7 @@ from shardkit.format.manifest import (
     TYPED_FIELDS,
     Manifest,
     NoDataset,
+    load_dataset,
     name_after,
     read_manifest,
 )
@@ -376,9 +377,8 @@ class Target:
         found = {}
         for split, manifest in self.manifests.items() if self.has_typed_fields else ():
             with contextlib.suppress(FileNotFoundError, DamagedColumns):
-                for name, kinds in (
-                    ColumnFile(self.dest.folder.child(split), manifest).kinds().items()
-                ):
+                files, _, _ = load_dataset(self.dest.folder.child(split))  # they may be moving
+                for name, kinds in ColumnFile(files, manifest).kinds().items():
                     if str in kinds or (kinds <= {int, float, type(None)} and name not in found):
                         found[name] = str not in kinds
         return found

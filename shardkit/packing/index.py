@@ -189,7 +189,12 @@ class _Indexing:
         self._skips[shard.name] = scanned.skips
         self._label_names[shard.name] = list(map(sys.intern, scanned.label_names))
         if scanned.damage:
-            warn(f"{self._tars.folder.describe(shard.name)} is damaged: {scanned.damage}.")
+            problem = f"{self._tars.folder.describe(shard.name)} is damaged: {scanned.damage}."
+            if self._options.max_errors is None:  # nothing tells how many samples that is
+                raise ShardkitError(
+                    f"{problem} Restore it, or pass --max-errors 100 to index what can be read."
+                )
+            warn(problem)
         if shard.samples:
             self._shards[shard.name] = shard
             self._fields |= scanned.fields

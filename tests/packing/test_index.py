@@ -208,11 +208,13 @@ def test_bad_samples_are_listed_and_left_out(tmp_path):
     assert all(reason in listed[f"a.tar/{key}"] for key, (_, reason) in bad.items())
 
 
-def test_a_cut_tar_gives_its_whole_samples_and_a_warning(tmp_path):
+def test_a_cut_tar_stops_unless_its_whole_samples_are_asked_for(tmp_path):
     whole = archive(good(0, 1, 2))
     (tmp_path / "a.tar").write_bytes(whole[: whole.index(b"2.jpg") + 700])
     (tmp_path / "b.tar").write_bytes(whole)
     (tmp_path / "c.tar").touch()
+    with pytest.raises(ShardkitError, match=r"a\.tar is damaged.*--max-errors"):
+        index(tmp_path)
     with pytest.warns(ShardkitWarning, match=r"[ac]\.tar is damaged: it is cut short"):
         index(tmp_path, max_errors=3)
     assert labels(tmp_path) == [0, 1, 0, 1, 2]
