@@ -255,7 +255,7 @@ def test_tars_sorted_by_class_make_a_shuffling_reader_warn(tmp_path):
     members = [m for i in range(60) for m in [(f"{i}.jpg", JPEG), (f"{i}.cls", b"%d" % (i // 20))]]
     (tmp_path / "x.tar").write_bytes(archive(members))
     index(tmp_path)
-    with pytest.warns(ShardkitWarning, match="few classes"):
+    with pytest.warns(ShardkitWarning, match="lie sorted by class"):
         Reader(tmp_path, 4, shuffle=True, buffer_bytes=50_000)
 
 

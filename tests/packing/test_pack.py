@@ -227,6 +227,8 @@ def test_a_source_without_a_readable_image_leaves_nothing(tmp_path, dest):
 
 
 def test_space_that_may_be_short_is_warned_of(source, tmp_path, monkeypatch):
+    items = [Item(i, f"{i}.jpg", jpeg(i), i % 2) for i in range(30)]
+    use_source(monkeypatch, [ListPart(str(i), items[i : i + 2]) for i in range(0, 30, 2)])
     with warnings.catch_warnings(action="error"):
         size = pack(source, tmp_path / "roomy").datasets[0].bytes
     usage = shutil.disk_usage(tmp_path)._replace(free=size)
