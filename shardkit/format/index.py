@@ -15,9 +15,11 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError, warn
 from shardkit.format import tar
-from shardkit.format.manifest import Manifest, Shard, load_manifest
-from shardkit.format.pinning import OtherIndex, PinnedIndex
+from shardkit.format.manifest import Manifest, Shard, load_dataset
+from shardkit.format.outgrown import LastingTables
+from shardkit.format.pinning import OtherIndex
 from shardkit.format.record import ENTRY_BYTES, RECORD, SIZES_NAME, decode_sizes, seals
+from shardkit.format.sections import INDEX_NAME, MARK, section_ends
 from shardkit.storage import LocalStore, StorageOptions, Store, open_store
 from shardkit.storage.cache import BlockCache, CachedStore
 from shardkit.storage.scattered import read_pieces
@@ -26,11 +28,6 @@ from shardkit.storage.stream import FileStream
 
 T = TypeVar("T")
 P = ParamSpec("P")
-
-INDEX_NAME = "index.bin"
-
-# Where a sample starts, counting bytes through all shards. The last mark is the dataset's end.
-MARK = np.dtype([("sample", "<i8"), ("position", "<i8")])
 
 _REMEDY = "`shardkit verify` lists all damage."
 _REPLACED = "The dataset has been changed or replaced since it was opened: open it again."
@@ -49,13 +46,6 @@ class DamagedIndex(DataError):
 
 class _DamagedSizes(DataError):
     pass
-
-
-def section_ends(manifest: Manifest) -> tuple[int, int, int]:
-    """Where the records, the marks and the names end."""
-    records = manifest.samples * RECORD.itemsize
-    marks = records + manifest.index.marks * MARK.itemsize
-    return records, marks, marks + manifest.index.names_size
 
 
 def _again_if_cached(
@@ -79,8 +69,8 @@ class Index:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store, self.manifest = store, manifest
         self.name, self.sizes_name = manifest.file(INDEX_NAME), manifest.file(SIZES_NAME)
-        self._own_store = store  # for the index itself
-        self._pinned: PinnedIndex | None = None
+        self._own_store = store  # for the index itself, and the original sizes
+        self._pinned: LastingTables | None = None
         self.samples = manifest.samples
         self._marks_at, self._names_at, expected = section_ends(manifest)
         with self._reading():
@@ -93,10 +83,8 @@ class Index:
 
     def pin(self, manifest: bytearray) -> None:
         """Refuse any other index that takes this one's place. `manifest` is as it was read."""
-        size, sha256 = section_ends(self.manifest)[-1], self.manifest.index.sha256
-        self._own_store = self._pinned = PinnedIndex(self.store, size, sha256, manifest)
         with self._reading():
-            self._pinned.pin(self.name)
+            self._own_store = self._pinned = LastingTables(self.store, self.manifest, manifest)
 
     @_again_if_cached
     def check_identity(self) -> None:
@@ -209,7 +197,7 @@ class Index:
             sizes = [np.stack([each["height"], each["width"]], axis=1) for each in parts]
             return np.concatenate([np.zeros((0, 2), np.int64), *sizes])
         try:
-            data = self.store.read(
+            data = self._own_store.read(
                 self.sizes_name, start * ENTRY_BYTES, (stop - start) * ENTRY_BYTES
             )
             return decode_sizes(data, start, self.manifest.index.sha256)
@@ -402,7 +390,7 @@ class Index:
 
     def _replaced(self) -> bool:
         with contextlib.suppress(OSError):
-            return self._pinned is not None and self._pinned.manifest_changed()
+            return self._pinned is not None and self._pinned.replaced()
         return False
 
     def _remedy(self) -> str:
@@ -449,9 +437,9 @@ def open_index(
     return index
 
 
-def index_in(store: Store, cache: BlockCache | None = None) -> Index:
+def index_in(folder: Store, cache: BlockCache | None = None) -> Index:
     """The manifest never comes from the cache, so a dataset that was replaced is seen to be."""
-    manifest, stored = load_manifest(store)
+    store, manifest, stored = load_dataset(folder)
     index = Index(store, manifest)
     index.pin(stored)
     if cache:

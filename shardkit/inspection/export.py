@@ -11,7 +11,7 @@ import numpy as np
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format import companions, tar
 from shardkit.format.index import Index, index_in
-from shardkit.format.manifest import Manifest, Shard, read_manifest
+from shardkit.format.manifest import Manifest, Shard, read_settled_manifest
 from shardkit.format.permissions import dataset_permissions
 from shardkit.inspection.splits import find_splits
 from shardkit.progress import Progress
@@ -31,7 +31,9 @@ def export(root: Folder, readers: Iterable[str], overwrite: bool, progress: Prog
         raise UsageError(f"--for takes {', '.join(READERS)}, not {unknown[0]!r}.")
     written = []
     try:
-        splits = {name: read_manifest(root.child(name)) for name in find_splits(root) or [""]}
+        splits = {
+            name: read_settled_manifest(root.child(name)) for name in find_splits(root) or [""]
+        }
         permissions_in = functools.cache(dataset_permissions)
         for folder, name, data in _files(root, splits, wanted, progress):
             _write(folder, name, data, overwrite, permissions_in(folder))

@@ -3,8 +3,9 @@
 import contextlib
 
 from shardkit.errors import DataError, UsageError
-from shardkit.format.index import INDEX_NAME
-from shardkit.format.manifest import MANIFEST_NAME
+from shardkit.format.checking import raise_if_unavailable
+from shardkit.format.manifest import MANIFEST_NAME, NoDataset, read_manifest
+from shardkit.format.sections import INDEX_NAME
 from shardkit.sources.names import split_order
 from shardkit.storage import Folder
 from shardkit.storage.store import Unavailable
@@ -18,7 +19,8 @@ def find_splits(root: Folder) -> list[str]:
     try:
         with contextlib.suppress(FileNotFoundError):
             root.size(MANIFEST_NAME)
-            return []
+            if not _is_vacant(root):
+                return []
         return split_order(
             name
             for name, size in root.entries().items()
@@ -30,10 +32,22 @@ def find_splits(root: Folder) -> list[str]:
         return []
 
 
+def _is_vacant(folder: Folder) -> bool:
+    """Whether its manifest is a signpost to no dataset, as in a split that is coming or going."""
+    try:
+        read_manifest(folder)
+    except NoDataset:
+        return True
+    except DataError as error:
+        raise_if_unavailable(error)
+    return False
+
+
 def _holds_dataset(folder: Folder) -> bool:
     if folder.location.endswith("/lost+found"):
         return False
     try:
-        return bool({MANIFEST_NAME, INDEX_NAME} & folder.entries().keys())
+        names = folder.entries()
+        return not _is_vacant(folder) if MANIFEST_NAME in names else INDEX_NAME in names
     except PermissionError:  # it must not pass for sound by being left out
         return True

@@ -15,7 +15,7 @@ from shardkit.format.checking import (
     check_dataset,
     raise_if_unavailable,
 )
-from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, read_manifest
+from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, load_dataset
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
@@ -40,7 +40,7 @@ def verify(
     """
     try:
         try:
-            manifest = read_manifest(store)
+            store, manifest, _ = load_dataset(store)
         except NoDataset:
             if not expected:
                 raise

@@ -1,8 +1,7 @@
-"""One split, from its source to a published dataset: sift, resize, plan, gather, write, publish.
+"""One split, from its source to a dataset in the workspace: sift, resize, plan, gather, write.
 
-A first pack has no base, and so nothing to sift. A dry run stops after sifting. An append changes
-no file that its base relies on, so it happens at the moment when the manifest is replaced, and a
-reader that is open notices nothing.
+A first pack has no base, and so nothing to sift. A dry run stops after sifting. A build changes
+nothing in DEST: the job publishes what it has staged.
 """
 
 import collections
@@ -28,7 +27,7 @@ from shardkit.format.columns import (
     scan_columns,
     write_columns,
 )
-from shardkit.format.index import INDEX_NAME, Index
+from shardkit.format.index import Index
 from shardkit.format.manifest import (
     SKIPPED_NAME,
     TYPED_FIELDS,
@@ -38,9 +37,10 @@ from shardkit.format.manifest import (
     name_after,
 )
 from shardkit.format.record import SIZES_NAME, write_sizes
+from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import stored_part, write_index
 from shardkit.packing.comparing import Comparison, first_difference, refusal
-from shardkit.packing.destination import Destination
+from shardkit.packing.destination import Destination, Staged
 from shardkit.packing.fields import check_field_names, check_one_split, padded_fields, with_padding
 from shardkit.packing.findings import (
     ENOUGH_TO_TELL,
@@ -58,7 +58,6 @@ from shardkit.packing.limits import (
     lost_classes,
     read_skips,
     too_many_errors,
-    warn_if_short_of_room,
     write_skips,
 )
 from shardkit.packing.opening import OpenSource
@@ -71,6 +70,7 @@ from shardkit.packing.options import (
     with_options_of,
 )
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
+from shardkit.packing.room import Room, peak_bytes
 from shardkit.packing.runs import Notes, Resized
 from shardkit.packing.sifting import (
     FINGERPRINTS_NAME,
@@ -106,6 +106,7 @@ class Build:
     Args:
         origin: The base's, or the new dataset's. It names the split, and decides how to resize.
         splits: The datasets whose classes it shares. A first pack has none.
+        siblings: Splits that were packed apart, whose classes it takes.
         others: The other splits, whose pictures it must not take in.
         places: The names of a source's bare numbers.
     """
@@ -117,23 +118,18 @@ class Build:
         origin: Mapping[str, Any],
         base: Manifest | None = None,
         splits: Collection[Manifest] = (),
-        others: Iterable[Manifest] = (),
+        others: Iterable[Index] = (),
         places: Sequence[str] = (),
+        siblings: Collection[Manifest] = (),
     ) -> None:
         self._context, self._source, self._origin, self._base = context, source, origin, base
         self._options, self._is_first = with_options_of(origin, context.options), not splits
         self.store = context.dest.folder.child(origin["split"])
-        self.labels = Relabelling(source, base, splits, self.store.location, places)
+        self.labels = Relabelling(source, base, splits, self.store.location, places, siblings)
         self.settings = self._settings(origin)
         self._index = Index(self.store, base) if base else None
         self._known = KnownSamples(self._index, self.settings) if self._index else None
-        self._others = [
-            KnownSamples(
-                Index(context.dest.folder.child(each.origin["split"]), each),
-                self._settings(each.origin),
-            )
-            for each in others
-        ]
+        self._others = [KnownSamples(each, self._settings(each.manifest.origin)) for each in others]
         self._comparison = Comparison(self.labels, self._known, self._others)
         self._old_skips = read_skips(self.store) if base else []
         self._not_chosen = {
@@ -149,35 +145,24 @@ class Build:
         self.resized.excuse(self._old_skips)
         self._keeps_names = False
         self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
-        self._prepared: tuple[SplitWork, list[str], Manifest] | None = None
         self._expected = expected_entries(source)
-        self._room_checked = not context.dest.path  # a bucket does not fill
+        self._source_bytes = sum(part.size for part in source.parts)
 
-    def prepare(self) -> Manifest:
-        """All but publishing. Returns the base if nothing is new."""
+    def run(self) -> Staged | None:
+        """None if the base has all that the source has."""
         dest, resized = self._context.dest, self.resized
         work = dest.workspace.work_on(self._origin["split"], resumable=self._source.repeatable)
-        if self._source.repeatable and not self._base:
-            dest.clear(work.split)  # an attempt may have died while publishing
-        self.resize(work, watch=lambda: self._watch(work))
+        room = Room(work.folder, dest.location)
+        self.resize(work, watch=lambda: self._watch(work, room))
         self._check_result(work)
         if self._base and not resized.samples:
             work.discard()
-            return self._base
+            return None
+        if room.is_due(1):
+            room.check(peak_bytes(resized), 1)
         manifest, names = self._write_side_files(work, *self.write_shards(work))
-        self._prepared = work, names, manifest
-        return manifest
-
-    def publish(self, replacing: Sequence[str] = ()) -> None:
-        """The splits `replacing` go first."""
-        if not self._prepared:
-            return
-        dest, (work, names, manifest) = self._context.dest, self._prepared
-        for split in replacing:
-            dest.clear(split)
-        dest.publish(work, names, manifest)
-        work.discard()
         self._warn_of(manifest)
+        return Staged(manifest, work, names)
 
     def go_by_names(self) -> None:
         """Make a build again that took names for keys as they were, and added each new one."""
@@ -323,20 +308,20 @@ class Build:
         packed = [*self.resized.notes.labels, *(self._index.label_counts() if self._index else ())]
         return lost_classes(self.resized.bad, packed, self.labels.labels.classes)
 
-    def _watch(self, work: SplitWork) -> None:
-        """After each run. The room is judged once, by the first results."""
+    def _watch(self, work: SplitWork, room: Room) -> None:
+        """After each run."""
         resized, expected = self.resized, self._expected
         self._check_findings(unanimous=ENOUGH_TO_TELL)
         if expected is not None or self._options.max_errors is not None:
             self._check_errors(work, expected or 0, midway=True)
-        if resized.samples and not self._room_checked:
-            self._room_checked, filter = True, self.filter
-            if expected:
-                share = (resized.entries + (filter.dropped if filter else 0)) / expected
-            else:
-                read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
-                share = read / max(1, sum(part.size for part in self._source.parts))
-            warn_if_short_of_room(resized, share, work.folder, self._context.dest.location)
+        filter = self.filter
+        if expected:
+            share = (resized.entries + (filter.dropped if filter else 0)) / expected
+        else:
+            read = resized.notes.source_bytes + (filter.dropped_bytes if filter else 0)
+            share = read / self._source_bytes if self._source_bytes else 0
+        if resized.samples and room.is_due(share):
+            room.check(peak_bytes(resized), share)
 
     def _check_findings(self, unanimous: int | None) -> None:
         found, samples = self.resized.notes.warnings, self.resized.samples
@@ -358,11 +343,13 @@ class Build:
         if not problem:
             return
         outcome = "Nothing was added."
-        if self._is_first and self._source.repeatable:  # otherwise, a dataset may lie there
-            write_skips(work.folder, in_order(self._new_skips()))
-            self._context.dest.publish(work, [SKIPPED_NAME])
+        if self._is_first and self._source.repeatable:
+            write_skips(listed := work.folder, in_order(self._new_skips()))
+            if not self._context.dest.workspace.is_replacing():  # else the old dataset has its own
+                self._context.dest.publish_files(work, [SKIPPED_NAME])
+                listed = self.store
             outcome = (
-                f"{self.store.describe(SKIPPED_NAME)} lists them. With a higher --max-errors, the "
+                f"{listed.describe(SKIPPED_NAME)} lists them. With a higher --max-errors, the "
                 "same command carries on from the finished work."
             )
         raise ShardkitError(lines(*problem, outcome))

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing import stamps
 from shardkit.packing.build import Build, BuildContext
-from shardkit.packing.destination import Destination, Target
+from shardkit.packing.destination import Destination, Staged, Target
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
@@ -29,9 +29,17 @@ from shardkit.packing.options import (
 )
 from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
+from shardkit.packing.siblings import (
+    Siblings,
+    agreeing,
+    check_classes,
+    check_names_are_vouched_for,
+    find_siblings,
+    warn_of_untrained_classes,
+)
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
-from shardkit.sources.base import Detected, Source
+from shardkit.sources.base import Detected, Source, digest
 from shardkit.sources.rules.sanity import warn_of_odd_labels
 from shardkit.storage import Folder, StorageOptions
 from shardkit.storage.machine import usable_cores
@@ -154,8 +162,10 @@ class _PackJob:
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
+        self._staged: dict[str, Staged] = {}  # those of them that are not published yet
+        self._replaced: list[str] = []  # the splits that go when those are
         self._before: dict[str, Manifest] = {}  # those that an append found
-        self._unpublished: list[Build] = []
+        self._siblings: Siblings = {}
         self._appending = bool(target and self._options.append)
         self._resumable = all(source.repeatable for source in self._sources.values())
 
@@ -163,6 +173,7 @@ class _PackJob:
         if self._target and self._appending:
             self._find_datasets(self._target)
         self._warn_of_listed_labels()
+        self._siblings = self._find_siblings()
         builds = {split: self._build(split) for split in self._sources}
         sources, additions = dict(self._sources), []
         for split, build in builds.items() if self._datasets else ():
@@ -177,6 +188,7 @@ class _PackJob:
         self.context.progress.say(lines(*summary(self.context.opened.detected).split("\n")))
         listed = self._warn_of_listed_labels()
         dest.occupied(self._sources)  # refuse someone else's folder before making a lock in it
+        self._siblings = self._find_siblings()
         changing = self._target or options.overwrite or options.repair or dest.workspace.exists()
         if self._resumable and not changing:
             finished = dest.finished(self._description())
@@ -188,18 +200,19 @@ class _PackJob:
                 self._find_datasets(self._target)
             if options.repair and self._sources.keys() <= self._datasets.keys():
                 return [self._finish(split) for split in self._sources]  # unfinished work can stay
-            replacing = self._begin()
+            self._begin()
             try:
-                results = [self._finish(split, replacing) for split in self._sources]
+                results = [self._finish(split) for split in self._sources]
                 if self._appending:
-                    for build in self._unpublished:
-                        build.publish()
                     self._share_classes()
+                self._publish()
             except BaseException as error:
                 useless = (WouldBeWrong, UsageError) if self._appending else WouldBeWrong
                 if not self._resumable or isinstance(error, useless):
                     dest.workspace.end()  # there is nothing to carry on from
                 raise
+            if "" in self._sources:
+                dest.update_folder_above()
             dest.workspace.end()
         for result in results if not self._target else ():
             stamps.keep(*self._stamp(result.split))
@@ -212,25 +225,58 @@ class _PackJob:
     def _description(self) -> dict[str, dict]:
         """What unfinished work depends on, besides the contents, which it notes itself."""
         job = {split: self._origins[split] for split in self._sources}
+        if self._siblings:  # runs hold the labels that these gave them
+            lists = digest((each.classes, each.box_classes) for each in self._siblings.values())
+            job = {split: origin | {"siblings": lists} for split, origin in job.items()}
         if self._appending:
             # What is new, and how it is labelled, depends on every dataset here.
             onto = [[each.index.sha256, len(each.classes)] for each in self._datasets.values()]
             return {split: origin | {APPENDED_TO: onto} for split, origin in job.items()}
         return job
 
-    def _begin(self) -> list[str]:
-        """Carry on with unfinished work, or begin. Returns the splits that are to be replaced."""
-        dest = self._dest
+    def _begin(self) -> None:
+        """Carry on with unfinished work, or begin."""
+        dest, job, overwrite = self._dest, self._description(), self._options.overwrite
         if self._target:
-            for manifest in self._datasets.values() if self._appending else ():
-                dest.undo_unfinished_append(manifest)
-            if dest.workspace.job() != (job := self._description()) or not self._resumable:
+            if dest.workspace.job() != job or not self._resumable:
                 dest.workspace.begin(job)
         elif self._resumable:
-            self._datasets = dest.begin(self._description(), self._options.overwrite)
+            self._datasets, self._replaced = dest.begin(job, overwrite)
+            if overwrite and any(map(self._difference, self._datasets)):
+                self._datasets, self._replaced = {}, dest.begin_replacing(job)
         else:
-            return dest.begin_once(self._description(), self._options.overwrite)
-        return []
+            self._replaced = dest.begin_once(job, overwrite)
+
+    def _publish(self) -> None:
+        if not (staged := list(self._staged.values())):
+            return
+        self._siblings = self._find_siblings()  # one may have been packed meanwhile
+        for each in staged:
+            manifest = each.manifest
+            self._check_siblings(each.work.split, manifest.classes, manifest.box_classes)
+        self._dest.publish(staged, self._replaced)
+        for each in staged:
+            each.work.discard()
+            if self._siblings and not self._target:
+                index = Index(self._dest.folder.child(split := each.work.split), each.manifest)
+                warn_of_untrained_classes(index, self._sources[split].classes or (), self._siblings)
+        self._staged.clear()
+
+    def _find_siblings(self) -> Siblings:
+        """Those that will stay. Splits that already disagree do not hinder an append."""
+        own = [*self._sources, *(self._target.manifests if self._target else ())]
+        if self._options.overwrite and not self._options.dry_run and any(own):
+            own += self._dest.occupied(own)
+        found = find_siblings(self._dest.folder, own)
+        for manifest in self._target.manifests.values() if self._target else ():
+            found = agreeing(found, manifest)
+        return found
+
+    def _check_siblings(self, split: str, classes: Sequence[str], boxes: Sequence[str]) -> None:
+        where = self._dest.folder.child(split).location
+        check_classes(where, classes, boxes, self._siblings)
+        if not (self._target or self._options.classes):
+            check_names_are_vouched_for(where, classes, self._siblings)
 
     def _find_datasets(self, target: Target) -> None:
         """Those to append to or to repair. Another pack may have finished since they were seen."""
@@ -258,29 +304,26 @@ class _PackJob:
             model = found[next(iter(there))].origin
             self._origins = {s: with_markers_of(model, each) for s, each in self._origins.items()}
 
-    def _finish(self, split: str, replacing: Sequence[str] = ()) -> PackedDataset:
+    def _finish(self, split: str) -> PackedDataset:
         old = self._datasets.get(split)
         if old and self._options.repair:
             names = tuple(Repair(self.context, self._sources[split], old).run())
             return self._report(old, "repaired" if names else "sound", repaired=names)
         if old and not self._target:
             result = self._as_it_is(old)
-            if not (difference := self._difference(split)):
-                return result
-            if not self._options.overwrite:
+            if not self._options.overwrite and (difference := self._difference(split)):
                 raise ShardkitError(
                     f"{result.path} holds a dataset that was made differently: the source has "
                     f"changed ({difference}). Undo that, choose another destination, or add "
                     "--overwrite to replace it."
                 )
-            old = None
-            del self._datasets[split]
+            return result
         build = self._build(split)
-        self._datasets[split] = manifest = build.prepare()
-        if self._appending:  # a later split may yet contradict the dataset
-            self._unpublished.append(build)
-        else:
-            build.publish(replacing)
+        if staged := build.run():
+            self._staged[split], self._datasets[split] = staged, staged.manifest
+        if not (self._appending or self._replaced):  # else all splits change at one moment
+            self._publish()
+        manifest = self._datasets[split]
         resized, status = build.resized, "packed"
         if old:
             status = "appended" if resized.samples else "nothing new"
@@ -298,8 +341,19 @@ class _PackJob:
             source = with_classes_of(datasets[first], source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
         origin = with_late_options(base.origin, self._options) if base else self._origins[split]
-        others = [each for name, each in self._before.items() if name != split]
-        return Build(self.context, source, origin, base, splits, others, places)
+        others, siblings = self._others(split), self._siblings.values()
+        build = Build(self.context, source, origin, base, splits, others, places, siblings)
+        if not base:
+            self._check_siblings(split, build.labels.labels.classes, build.labels.boxes.classes)
+        return build
+
+    def _others(self, split: str) -> Iterator[Index]:
+        """The splits whose pictures an append must not take in, however they were packed."""
+        dest = self._dest.folder
+        yield from (Index(dest.child(s), each) for s, each in self._before.items() if s != split)
+        for where, each in self._siblings.items() if self._appending else ():
+            if "options" in each.origin and (above := dest if split else dest.parent()):
+                yield Index(above.child(where.rpartition("/")[2]), each)
 
     def _stamp(self, split: str) -> tuple[Folder, bytes]:
         stamp = stamps.stamp_for(self.context.opened, self._sources[split], self._datasets[split])
@@ -320,7 +374,10 @@ class _PackJob:
             classes, box_classes = old.classes and classes, old.box_classes and box_classes
             if (classes, box_classes) != (old.classes, old.box_classes):
                 new = dataclasses.replace(old, classes=classes, box_classes=box_classes)
-                self._dest.republish(new)
+                staged = self._staged.get(split) or Staged(
+                    old, self._dest.workspace.work_on(split, resumable=False)
+                )
+                self._staged[split] = dataclasses.replace(staged, manifest=new)
                 self._datasets[split] = new
 
     def _as_it_is(self, manifest: Manifest) -> PackedDataset:
@@ -338,6 +395,7 @@ class _PackJob:
                 f"{store.location} was packed already, but files of it are missing or cut short. "
                 "Add --repair to rebuild them."
             )
+        check_classes(store.location, manifest.classes, manifest.box_classes, self._siblings)
         return self._report(manifest, "already packed")
 
     def _report(self, manifest: Manifest, status: str, **more: Any) -> PackedDataset:

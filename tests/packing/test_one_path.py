@@ -8,7 +8,7 @@ from packing.support import class_folder, jpeg
 from sources.helpers import tar_bytes, write_files
 from support.in_process import shardkit_command
 
-from shardkit import Dataset, ShardkitWarning, pack
+from shardkit import Dataset, ShardkitError, ShardkitWarning, pack
 
 pytestmark = pytest.mark.filterwarnings("always::shardkit.ShardkitWarning")
 
@@ -102,7 +102,7 @@ def test_an_append_judges_the_room_by_what_is_new(tmp_path, monkeypatch, recwarn
     new = [(f"cat/new-{i}.jpg", jpeg(i)) for i in range(60, 120)]
     pack(write_files(tmp_path / "source", dict(new[:3])), "grown", append=True, workers=0)
     assert not recwarn
-    with pytest.warns(ShardkitWarning, match="Space looks short"):
+    with pytest.raises(ShardkitError, match="not enough room"):
         pack(write_files(tmp_path / "source", dict(new)), "grown", append=True, workers=0)
 
 
