@@ -50,7 +50,7 @@ RIGHT = {
 MISTAKEN = {  # and how many batches pass before the error
     "odd length": (3, {"epochs": 3}),
     "even length": (12, {}),
-    "accumulating": (16, {"accumulated": 2}),
+    "accumulating": (18, {"accumulated": 2}),
     "cosine": (12, {"make": schedulers.CosineAnnealingLR}),
     "cosine by hand": (12, {"make": cosine_by_hand}),
     "warmed up": (12, {"make": warm_cosine}),
