@@ -6,6 +6,7 @@ index has lost them, and is made by doing the last build again.
 
 import contextlib
 import dataclasses
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +22,10 @@ from shardkit.format.record import SIZES_NAME
 from shardkit.packing.build import Build, BuildContext
 from shardkit.packing.gather import PlannedShard
 from shardkit.packing.labels import with_classes_of
-from shardkit.packing.sifting import ItemFilter, KeyTable, KnownItem, fingerprint
+from shardkit.packing.sifting import ItemFilter, KeyTable, KnownItem, appended_key, fingerprint
 from shardkit.packing.workspace import SplitWork
 from shardkit.sources.base import Item, Source
+from shardkit.sources.keys import tails
 
 _LIBRARIES = "the same versions of shardkit, Pillow and turbojpeg"
 
@@ -80,9 +82,12 @@ class Repair:
             *earlier, last = manifest.earlier
             as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
             base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
-        for settings in self._build(None).settings.with_earlier():
+        now, then = self._build(None).settings.with_earlier()
+        for settings, by_names in [(now, False), (then, False), (then, True)]:
             build = self._build(base)
             build.settings = settings
+            if by_names:
+                build.go_by_names()
             with self._work() as work:
                 try:
                     build.resize(work)
@@ -111,13 +116,16 @@ class Repair:
         keys, seen = KeyTable(index, missing), set[int]()
 
         def select(item: Item) -> Item | None:
-            if not (wanted := keys.with_key(item.name)):
+            appends = range(1, len(self._manifest.earlier) + 1) if item.keyless else ()
+            names = [*tails(item.name), *(appended_key(item.name, each) for each in appends)]
+            rows = [*filter(None, map(keys.of, names))] or [keys.namesakes(item.name)]
+            if not (wanted := keys.samples(*rows)):
                 return None
-            if (mark := fingerprint(item)) in seen:
+            if (mark := fingerprint(item, zlib.crc32(ascii(item.name).encode()))) in seen:
                 return None
             seen.add(mark)
             item = build.labels.item(dataclasses.replace(item, label=None))
-            return KnownItem.of(build.labels.as_stored(item), wanted, mark, restores=True)
+            return KnownItem.of(build.labels.as_stored(item), wanted)
 
         build.filter = ItemFilter(select)
         build.resize(work)

@@ -24,7 +24,7 @@ from typing import TypeVar, cast
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
 from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
-from shardkit.sources.paths import RemotePath, open_file
+from shardkit.sources.paths import RemotePath, open_file, times_of
 from shardkit.text import hide_url_secrets
 
 # What a part should hold, where the format lets the source choose: whichever limit comes first.
@@ -135,7 +135,7 @@ class Item:
     """
 
     number: int
-    name: str  # relative, with "/", undecodable bytes as surrogate escapes; it may repeat
+    name: str  # with "/", undecodable bytes as surrogate escapes; it may repeat. See `keys`.
     image: bytes  # in any encoding that Pillow reads: wrap raw pixels as PPM
     label: int | str | None = None  # an int is kept (-1 is none); a str is numbered at the end
     fields: Mapping[str, bytes] = field(default_factory=dict)  # by lower-case member extension
@@ -145,6 +145,8 @@ class Item:
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
     findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
+    keyless: bool = False  # whether `name` is only its position, so that its content identifies it
+    key_given: bool = False  # whether a program chose `name`, and so says which samples differ
 
     @property
     def mask(self) -> Mask | None:
@@ -157,6 +159,9 @@ class Item:
     def annotated(self, name: str, value: Annotation) -> "Item":
         return replace(self, annotations={**self.annotations, name: value})
 
+    def skipped(self, reason: str) -> "Skip":
+        return Skip(self.title or self.name, reason, label=self.label)
+
 
 @dataclass(frozen=True, slots=True)
 class Skip:
@@ -165,6 +170,7 @@ class Skip:
     name: str
     reason: str  # a lower-case clause without an absolute path: "the file is empty"
     error: bool = True  # False if left out for its extension, which `--max-errors` does not count
+    label: int | str | None = field(default=None, compare=False)  # if it is known
 
     def __post_init__(self) -> None:
         """A list may name signed URLs."""
@@ -232,8 +238,7 @@ class Source:
     # known only after reading, or if the labels have no names.
     classes: ClassTable | None = None
 
-    # A digest of modification times. It guards unfinished work against an edit that keeps a
-    # file's size, and never reaches the dataset.
+    # A digest of its files' times. While it stays the same, a rerun need not read them.
     stamp: str = ""
 
     default_format: str = "jpeg"  # "png" for raw pixels
@@ -298,7 +303,7 @@ def fingerprint_of(paths: Iterable[str]) -> str:
 
 
 def stamp_of(paths: Iterable[str]) -> str:
-    return digest(os.stat(path).st_mtime_ns for path in paths if not isinstance(path, RemotePath))
+    return digest(times_of(os.stat(path)) for path in paths if not isinstance(path, RemotePath))
 
 
 def _file_fingerprint(path: str) -> str:
