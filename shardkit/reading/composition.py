@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -150,6 +151,12 @@ class Composition:
                 chosen = stored if len(rows) == len(stored) else stored[rows]
                 labels += np.ascontiguousarray(each.labels(chosen), np.int64).data
         return self.by_number(np.frombuffer(labels, np.int64))
+
+    def given_label(self, number: int) -> Any:
+        """A Python number, or a row of the caller's own."""
+        assert self.given_labels is not None
+        label = self.given_labels[number]
+        return label.copy() if label.ndim else label.item()
 
     def renumbered(self, places: np.ndarray, stored_labels: np.ndarray) -> np.ndarray:
         labels = stored_labels.copy()

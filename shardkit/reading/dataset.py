@@ -6,43 +6,36 @@ import functools
 import math
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from shardkit.errors import DataError, UsageError
-from shardkit.format import tar
+from shardkit.errors import UsageError
 from shardkit.format.index import CACHE_BYTES, Index, open_index
-from shardkit.format.record import Codec
-from shardkit.format.stored import StoredDataset, StoredSample
-from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
-from shardkit.imaging.headers import jpeg_header
-from shardkit.plan.extents import SEEK_BYTES
+from shardkit.format.stored import StoredDataset
+from shardkit.imaging.crops import Crop
+from shardkit.imaging.levels import Normalize
 from shardkit.reading import combining
-from shardkit.reading.arguments import FixedDict, FixedList, check_dataset_assignment, whole_number
+from shardkit.reading.arguments import (
+    FixedDict,
+    FixedList,
+    check_dataset_assignment,
+    same,
+    snapshot,
+    whole_number,
+)
 from shardkit.reading.columns import read_column
 from shardkit.reading.composition import Component, Composition
+from shardkit.reading.items import NATIVE_ARGUMENTS, ItemMaker, ItemMemory
 from shardkit.reading.keys import Keys
+from shardkit.reading.samples import Sample, chosen_samples, read_samples
 from shardkit.storage import StorageOptions
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 
-_RECORDS_PER_READ = 4096
-_BYTES_PER_READ = 8 << 20
-
-
-class Sample(StoredSample):
-    """One sample of a `Dataset`, as in `dataset[7].image()`."""
-
-    def image(self) -> np.ndarray:
-        """The picture as H,W,3 uint8."""
-        try:
-            return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
-        except BadImage as error:
-            raise DataError(
-                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
-            ) from error
+_ITEMS_AT_ONCE = 64
 
 
 class Dataset(StoredDataset):
@@ -56,8 +49,14 @@ class Dataset(StoredDataset):
     `weighted` and `+` each return a new Dataset, and copy no image: see docs/recipes.md.
 
     Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
-    `transform` is called with a PIL image and `target_transform` with the label. The other
-    arguments are for URLs, as in `Reader`.
+    `transform` is called with a PIL image and `target_transform` with the label.
+
+    With `crop`, `augment`, `views`, `normalize` or `dtype`, which mean what they do in a `Reader`,
+    they are (tensor, label), made natively and with draws from torch's global generator:
+
+        DataLoader(Dataset("packed/train", augment=pipeline), 256, shuffle=True, num_workers=8)
+
+    The other arguments are for URLs, as in `Reader`.
     """
 
     def __init__(
@@ -66,14 +65,23 @@ class Dataset(StoredDataset):
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[int], Any] | None = None,
         *,
+        crop: Crop | None = None,
+        augment: Any = None,
+        views: Sequence[Any] | None = None,
+        normalize: Normalize | None = None,
+        dtype: Any = None,
         storage_options: StorageOptions = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
         timeout: float | None = TIMEOUT,
     ) -> None:
         self.transform, self.target_transform = transform, target_transform
+        self.crop, self.augment, self.views = crop, augment, views
+        self.normalize, self.dtype = normalize, dtype
         index = open_index(path, with_timeout(storage_options, timeout), cache_dir, cache_bytes)
-        self._source = Composition.of(index, cache_dir)
+        self._source, self._memory = Composition.of(index, cache_dir), ItemMemory()
+        if native_arguments(self):
+            self._maker()  # which checks them
 
     @property
     def _index(self) -> Index:
@@ -157,7 +165,7 @@ class Dataset(StoredDataset):
 
     def __setattr__(self, name: str, value: Any) -> None:
         check_dataset_assignment(self, name, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, snapshot(value) if name in NATIVE_ARGUMENTS else value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the fixed labels, whose copies could be changed, and the table of keys."""
@@ -177,20 +185,35 @@ class Dataset(StoredDataset):
         return f"Dataset({', '.join(parts)})"
 
     def __getitem__(self, index: int) -> Any:
-        number = operator.index(index)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"sample {number} is outside a dataset of {len(self)}")
-        number %= len(self)
+        number = self._number(index)
+        if native_arguments(self):
+            return self._maker().items([number])[0]
         component, stored = self._source.locate(number)
-        (sample,) = _samples(component.index, stored, component.index.records(stored, stored + 1))
+        (sample,) = read_samples(
+            component.index, stored, component.index.records(stored, stored + 1)
+        )
         return self._item(self._as_own(sample, number, component))
+
+    @property
+    def __getitems__(self) -> Callable[[Iterable[int]], list[Any]] | None:
+        """How a DataLoader asks for a whole batch, which it then does in place of `__getitem__`.
+
+        So there is none for a subclass that has its own, or for a wrapper that forwards attributes.
+        """
+        overridden = type(self).__getitem__ is not Dataset.__getitem__
+        forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
+        return None if overridden or forwarded or not native_arguments(self) else self._items
 
     def __iter__(self) -> Iterator[Any]:
         """Each sample once, whatever its weight."""
+        if native_arguments(self):
+            for first in range(0, len(self), _ITEMS_AT_ONCE):
+                yield from self._items(range(len(self))[first : first + _ITEMS_AT_ONCE])
+            return
         if self._source.places is not None:
             yield from map(self.__getitem__, range(len(self)))
             return
-        samples = ((each, c) for c in self._source.components for each in _chosen_samples(c))
+        samples = ((each, c) for c in self._source.components for each in chosen_samples(c))
         for number, (sample, component) in enumerate(samples):
             yield self._item(self._as_own(sample, number, component))
 
@@ -201,11 +224,25 @@ class Dataset(StoredDataset):
         derived._source = source
         return derived
 
+    def _number(self, index: int) -> int:
+        number, count = operator.index(index), len(self)
+        if not -count <= number < count:
+            raise IndexError(f"sample {number} is outside a dataset of {count}")
+        return number % count
+
+    def _maker(self) -> ItemMaker:
+        arguments = {name: getattr(self, name) for name in NATIVE_ARGUMENTS}
+        transforms = self.transform, self.target_transform
+        return ItemMaker(self._source, arguments, *transforms, self._memory)
+
+    def _items(self, indices: Iterable[int]) -> list[Any]:
+        return self._maker().items([self._number(index) for index in indices])
+
     def _as_own(self, sample: Sample, number: int, component: Component) -> Sample:
         """A stored sample with the number and label that it has here."""
-        given, label = self._source.given_labels, sample.label
-        if given is not None:
-            label = given[number].copy() if given.ndim > 1 else given[number].item()
+        label = sample.label
+        if self._source.given_labels is not None:
+            label = self._source.given_label(number)
         elif component.renumbering is not None:
             label = component.labels(np.array(label)).item()
         return dataclasses.replace(sample, index=number, label=label)
@@ -243,51 +280,19 @@ def composition_of(dataset: Dataset) -> Composition:
     return dataset._source
 
 
-def check_largest_picture(index: Index) -> None:
-    """No entry may claim more pixels than this one, so if it is true, it bounds all the others."""
-    images = index.manifest.index
-    number = images.largest_sample
-    records = index.records(number, number + 1)
-    (sample,) = _samples(index, number, records)
-    width, height, codec = records[["width", "height", "codec"]].item()
-    # The kernel takes JPEGs whose metadata Pillow refuses.
-    header = jpeg_header(sample.encoded) if codec == Codec.JPEG else None
-    try:
-        found = (header.width, header.height) if header else decode_reduced(sample.encoded, 1)[1]
-    except BadImage as error:
-        raise index.sample_error(number, str(error)) from error
-    if found != (width, height) or width * height != images.max_pixels:
-        raise index.sample_error(number, "the image's size differs from the index's")
+def native_arguments(dataset: Dataset) -> list[str]:
+    """The names of those that it has."""
+    return [name for name in NATIVE_ARGUMENTS if getattr(dataset, name) is not None]
 
 
 def _sources(datasets: Sequence[Dataset]) -> list[Composition]:
     transforms = [(each.transform, each.target_transform) for each in datasets]
     if any(each != transforms[0] for each in transforms):
         raise UsageError("Datasets that are joined must have the same transforms, or none.")
+    for name in NATIVE_ARGUMENTS:
+        if not all(same(getattr(each, name), getattr(datasets[0], name)) for each in datasets):
+            raise UsageError(
+                f"Datasets that are joined must have the same `{name}`, or none. torch's "
+                "ConcatDataset lets each keep its own."
+            )
     return [each._source for each in datasets]
-
-
-def _chosen_samples(component: Component) -> Iterator[Sample]:
-    for first, records, rows in component.blocks(_RECORDS_PER_READ):
-        offsets = records["offset"][rows].astype(np.int64)
-        gaps = np.diff(offsets) - records["size"][rows[:-1]]
-        apart = (np.diff(offsets // _BYTES_PER_READ) > 0) | (gaps > SEEK_BYTES)
-        for near in np.split(rows, np.flatnonzero(apart) + 1):
-            start, stop = int(near[0]), int(near[-1]) + 1
-            yield from _samples(component.index, first + start, records[start:stop], near - start)
-
-
-def _samples(
-    index: Index, first: int, records: np.ndarray, rows: Iterable[Any] = (0,)
-) -> Iterator[Sample]:
-    """Some `rows` of neighbours in one shard, from one read."""
-    shard = index.shard_of(first)
-    start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
-    data = memoryview(index.read_shard(shard, start, end - start))
-    names, where = list(index.names(first, records)), index.store.describe(shard.name)
-    for row in map(int, rows):
-        number, record, name = first + row, records[row], names[row]
-        span = data[int(record["offset"]) - start :][: int(record["size"])]
-        fields = index.parse_checked(number, span, int(record["checksum"]), tar.read_fields)
-        image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
-        yield Sample(number, name, int(record["label"]), fields, image, where, (index, number))

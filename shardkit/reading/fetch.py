@@ -95,18 +95,24 @@ _Asked = tuple[list[_Run], list[Callable[[], np.ndarray]], np.ndarray]  # record
 
 
 class Fetcher:
-    """Sample numbers count through all of `indexes`."""
+    """Sample numbers count through all of `indexes`.
 
-    def __init__(self, indexes: Sequence[Index], keep_cached: bool, meter: Meter) -> None:
+    Unless it reads `ahead` of a loop that watches it, it reads a disk on the caller's thread, and
+    each store keeps its own timeout.
+    """
+
+    def __init__(
+        self, indexes: Sequence[Index], keep_cached: bool, meter: Meter, *, ahead: bool = True
+    ) -> None:
         self._indexes, self._keep_cached, self._meter = indexes, keep_cached, meter
         self._starts = np.cumsum([0, *(index.samples for index in indexes)])
         self._parallel = max(index.store.parallel_reads for index in indexes)
-        readers = self._parallel if self._parallel > 1 else _LOCAL_READERS
+        readers = self._parallel if self._parallel > 1 else _LOCAL_READERS * ahead
         self._pool = threads.ThreadPool("read", readers)
         self._scratch_size = min(_LARGEST_READ, _SCRATCH_BYTES // self._parallel)
         self._scratch_permits = threading.Semaphore(_SCRATCH_BYTES // self._scratch_size)
         self._under_way: dict[object, tuple[float, _File, int]] = {}
-        self._waits = Waits()
+        self._waits, self._ahead = Waits(), ahead
         self._foreseen: deque[tuple[Window, _Asked]] = deque()
 
     def prepare(self) -> None:
@@ -418,7 +424,7 @@ class Fetcher:
             raise ShardkitError("The reader was closed.")
         self._under_way[read] = time.monotonic(), file, offset
         try:
-            return self._waits.run(read)
+            return self._waits.run(read) if self._ahead else read()
         finally:
             del self._under_way[read]
 

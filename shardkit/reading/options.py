@@ -20,7 +20,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
-from shardkit.reading.dataset import check_largest_picture
+from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
 MASK_FILL = 255

@@ -18,7 +18,7 @@ from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.composition import Composition
-from shardkit.reading.dataset import Dataset, composition_of
+from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.decode import open_decoders
 from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
@@ -427,14 +427,21 @@ _FIXED -= {"dataset", "crop", "augment", "views", "batch_size"}
 
 def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:
     """One that is set later on the caller's own Dataset may be meant for a DataLoader."""
-    if dataset.transform is not None or dataset.target_transform is not None:
+    if native := ", ".join(f"`{name}`" for name in native_arguments(dataset)):
+        message = (
+            f"A Reader does not apply its Dataset's {native}. Give {native} to the Reader, with a "
+            "Dataset that has none."
+        )
+    elif dataset.transform is not None or dataset.target_transform is not None:
         message = (
             "A Reader does not apply its Dataset's transforms. Give `transform` to the Reader, "
             "and map `labels` in the loop."
         )
-        if refuse:
-            raise UsageError(message)
-        warnings.warn(message, ShardkitWarning, stacklevel=3)
+    else:
+        return
+    if refuse:
+        raise UsageError(message)
+    warnings.warn(message, ShardkitWarning, stacklevel=3)
 
 
 def _check_same_order(old: Planner, new: Planner) -> None:

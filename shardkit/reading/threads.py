@@ -119,7 +119,7 @@ def wait_for(latches: Iterable[Latch], seconds: float) -> bool:
 
 
 class ThreadPool:
-    """Runs calls on `count` threads, which start on first use."""
+    """Runs calls on `count` threads, which start on first use. With none, on the caller's."""
 
     def __init__(self, name: str, count: int) -> None:
         self._name, self._count = name, count
@@ -129,6 +129,9 @@ class ThreadPool:
 
     def submit(self, work: Callable[[], T]) -> Call[T]:
         call = Call(work)
+        if not self._count:
+            call.run()
+            return call
         self._calls.put(call)
         if self._closed:
             call.cancel()

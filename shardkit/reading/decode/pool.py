@@ -53,7 +53,10 @@ class DecodeJob:
 
 
 class DecodePool:
-    """The kernel takes plain JPEG and PNG, and Pillow takes the rest."""
+    """The kernel takes plain JPEG and PNG, and Pillow takes the rest.
+
+    With no threads, `decode` does the work itself.
+    """
 
     def __init__(self, thread_count: int) -> None:
         native.warn_if_slow()
@@ -75,6 +78,8 @@ class DecodePool:
             job.native_indices, for_pillow = part.indices[rows], for_pillow[~plain]
             parts = tuple(output[rows].for_kernel() for output in outputs)
             job.native = self._queue.submit(part.buffer, part.tasks[rows].tobytes(), parts)
+            if not self._count:
+                self._queue.work(False)
         for first in range(0, len(for_pillow), _SAMPLES_PER_CALL):
             some = for_pillow[first : first + _SAMPLES_PER_CALL].tolist()
             call = functools.partial(self._decode_with_pillow, part, outputs, some)

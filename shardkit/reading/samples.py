@@ -1,0 +1,77 @@
+"""`Sample`, and the plain reads that give samples as they are stored."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError
+from shardkit.format import tar
+from shardkit.format.index import Index
+from shardkit.format.record import Codec
+from shardkit.format.stored import StoredSample
+from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
+from shardkit.imaging.headers import jpeg_header
+from shardkit.plan.extents import SEEK_BYTES
+from shardkit.reading.composition import Component
+
+_RECORDS_PER_READ = 4096
+_BYTES_PER_READ = 8 << 20
+
+
+class Sample(StoredSample):
+    """One sample of a `Dataset`, as in `dataset[7].image()`."""
+
+    def image(self) -> np.ndarray:
+        """The picture as H,W,3 uint8."""
+        try:
+            return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
+        except BadImage as error:
+            raise DataError(
+                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
+            ) from error
+
+
+def check_largest_picture(index: Index) -> None:
+    """No entry may claim more pixels than this one, so if it is true, it bounds all the others."""
+    images = index.manifest.index
+    number = images.largest_sample
+    records = index.records(number, number + 1)
+    (sample,) = read_samples(index, number, records)
+    width, height, codec = records[["width", "height", "codec"]].item()
+    # The kernel takes JPEGs whose metadata Pillow refuses.
+    header = jpeg_header(sample.encoded) if codec == Codec.JPEG else None
+    try:
+        found = (header.width, header.height) if header else decode_reduced(sample.encoded, 1)[1]
+    except BadImage as error:
+        raise index.sample_error(number, str(error)) from error
+    if found != (width, height) or width * height != images.max_pixels:
+        raise index.sample_error(number, "the image's size differs from the index's")
+
+
+def chosen_samples(component: Component) -> Iterator[Sample]:
+    for first, records, rows in component.blocks(_RECORDS_PER_READ):
+        offsets = records["offset"][rows].astype(np.int64)
+        gaps = np.diff(offsets) - records["size"][rows[:-1]]
+        apart = (np.diff(offsets // _BYTES_PER_READ) > 0) | (gaps > SEEK_BYTES)
+        for near in np.split(rows, np.flatnonzero(apart) + 1):
+            start, stop = int(near[0]), int(near[-1]) + 1
+            yield from read_samples(
+                component.index, first + start, records[start:stop], near - start
+            )
+
+
+def read_samples(
+    index: Index, first: int, records: np.ndarray, rows: Iterable[Any] = (0,)
+) -> Iterator[Sample]:
+    """Some `rows` of neighbours in one shard, from one read."""
+    shard = index.shard_of(first)
+    start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
+    data = memoryview(index.read_shard(shard, start, end - start))
+    names, where = list(index.names(first, records)), index.store.describe(shard.name)
+    for row in map(int, rows):
+        number, record, name = first + row, records[row], names[row]
+        span = data[int(record["offset"]) - start :][: int(record["size"])]
+        fields = index.parse_checked(number, span, int(record["checksum"]), tar.read_fields)
+        image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
+        yield Sample(number, name, int(record["label"]), fields, image, where, (index, number))
