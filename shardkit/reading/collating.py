@@ -1,8 +1,8 @@
 """How a Dataset's items leave a DataLoader's worker: stacked in shared memory that is used again.
 
 torch stacks each batch in fresh shared memory, whose page faults cost several times as much as the
-decoding. So in a worker the items are `_Pair`s, which torch's `default_collate` hands to this
-module. Any other `collate_fn` sees tuples, and the loop gets a list of plain tensors.
+decoding. So in such a worker, and only there, this module is the rule by which `default_collate`
+stacks tensors and by which they are sent. They stay plain tensors throughout.
 
 A batch travels as a locked file. The system keeps that lock for as long as any process maps the
 file, so nothing is overwritten that someone can still reach.
@@ -11,6 +11,7 @@ file, so nothing is overwritten that someone can still reach.
 import fcntl
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from multiprocessing import reduction
@@ -18,36 +19,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 _SMALLEST_SHARED = 1 << 20
 _LONGEST_IDLE = 64  # stacks, after which a file that none of them used is given up
 _OPEN_FILES = "/proc/self/fd"
 
 
-def pair_type() -> type[tuple[Any, ...]]:
-    """Whoever shares tensors by another strategy has too few file descriptors for this one."""
-    possible = hasattr(os, "memfd_create") and os.path.isdir(_OPEN_FILES)
-    by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
-    return _Pair if get_worker_info() and possible and by_descriptor else tuple
-
-
-class _Pair(tuple[Any, ...]):
-    __slots__ = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (self[:],)
+def recycle_if_in_worker() -> None:
+    """Not in place of the caller's own rule, nor of a strategy that spares file descriptors."""
+    if (
+        get_worker_info()
+        and default_collate_fn_map[torch.Tensor] is collate_tensor_fn
+        and torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
+        and hasattr(os, "memfd_create")
+        and os.path.isdir(_OPEN_FILES)
+    ):
+        files = _SharedFiles()
+        default_collate_fn_map[torch.Tensor] = files.stack  # as torch's docs say to extend it
+        reduction.register(torch.Tensor, files.send)
 
 
 class _SharedFile:
     def __init__(self, size: int) -> None:
-        self.size, self.pid, self.last_use = size, os.getpid(), 0
         self._descriptor = os.memfd_create("shardkit-batch")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, size)
         self._memory = mmap.mmap(self._descriptor, size)
-        self._root: weakref.ref[np.ndarray] | None = None
+        self.size, self.address, self.last_use = size, self.lend(size).ctypes.data, 0
 
     def lend(self, size: int) -> np.ndarray:
         root = np.frombuffer(self._memory, np.uint8, size)  # the base of every tensor in it
@@ -55,8 +56,7 @@ class _SharedFile:
         return root
 
     def is_free(self) -> bool:
-        """Here first: what is still here can yet be sent."""
-        if self._root and self._root() is not None:
+        if self._root() is not None:  # asked first, as what is still here can yet be sent
             return False
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -75,88 +75,43 @@ class _SharedFile:
 class _SharedFiles:
     def __init__(self) -> None:
         self._files: list[_SharedFile] = []  # the last used first
-        self._uses = 0
+        self._uses, self._lock = 0, threading.Lock()
 
-    def take(self, size: int) -> _SharedFile:
-        self._uses += 1
-        oldest, pid = self._uses - _LONGEST_IDLE, os.getpid()
-        files = [each for each in self._files if each.last_use >= oldest and each.pid == pid]
-        free = (each for each in files if size <= each.size and each.is_free())
-        file = next(free, None) or _SharedFile(size)
-        file.last_use = self._uses
-        self._files = [file, *(each for each in files if each is not file)]
-        return file
-
-
-_FILES = _SharedFiles()
-
-
-class _Collated(list[Any]):
-    """What `default_collate` returns in a worker. It arrives as a list."""
-
-    def __init__(self) -> None:
-        self._lent: dict[int, tuple[_SharedFile, np.ndarray]] = {}  # by address
-
-    def stack(self, tensors: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
+    def stack(self, tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
         first = tensors[0]
-        alike = all(
-            _is_plain(t) and (t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors
-        )
+        alike = all(_is_plain(each) and each.dtype == first.dtype for each in tensors)
         if not alike or (size := first.nbytes * len(tensors)) < _SMALLEST_SHARED:
             return collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
-        file = _FILES.take(size)
-        root = file.lend(size)
-        self._lent[root.ctypes.data] = file, root
-        out = torch.from_numpy(root).view(first.dtype).view(len(tensors), *first.shape)
+        out = torch.from_numpy(self._take(size)).view(first.dtype).view(-1, *first.shape)
         return torch.stack(list(tensors), out=out)
 
-    def for_sending(self) -> tuple[Any, ...]:
-        """As it is by now, since a `collate_fn` may have changed it."""
-        return list, (self._packed(self[:]),)
+    def send(self, tensor: torch.Tensor) -> Any:
+        storage = tensor.untyped_storage() if _is_plain(tensor) else None
+        for file in self._files:
+            if storage is not None and storage.data_ptr() == file.address:
+                form = tensor.storage_offset(), tensor.shape, tensor.stride()
+                return _receive, (file.for_sending(), storage.nbytes(), tensor.dtype, form)
+        return reduce_tensor(tensor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self[:],)
-
-    def _packed(self, value: Any) -> Any:
-        if type(value) is list:
-            return list(map(self._packed, value))
-        lent = _is_plain(value) and self._lent.get(value.untyped_storage().data_ptr())
-        return _Sent(lent[0], value) if lent else value
-
-
-class _Sent:
-    """Unpickles as the tensor."""
-
-    def __init__(self, file: _SharedFile, tensor: torch.Tensor) -> None:
-        self._file, self._tensor = file, tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tensor, size = self._tensor, self._tensor.untyped_storage().nbytes()
-        form = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return _receive, (self._file.for_sending(), size, tensor.dtype, form)
+    def _take(self, size: int) -> np.ndarray:
+        with self._lock:
+            self._uses += 1
+            files = [each for each in self._files if self._uses - each.last_use <= _LONGEST_IDLE]
+            free = (each for each in files if size <= each.size and each.is_free())
+            file = next(free, None) or _SharedFile(size)
+            file.last_use = self._uses
+            self._files = [file, *(each for each in files if each is not file)]
+            return file.lend(size)
 
 
 def _receive(sent: Any, size: int, dtype: torch.dtype, form: tuple[Any, ...]) -> torch.Tensor:
     with open(sent.detach(), "r+b", buffering=0) as file:
         memory = mmap.mmap(file.fileno(), size)
-    storage = torch.frombuffer(memory, dtype=dtype).untyped_storage()
+    storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *form)
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) is not torch.Tensor:
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
-    return value.is_cpu and value.layout == torch.strided and not value.requires_grad
-
-
-def _collate_pairs(batch: Sequence[Any], *, collate_fn_map: Any) -> Any:
-    collated, rules = _Collated(), dict(collate_fn_map)
-    del rules[_Pair]
-    if rules.get(torch.Tensor) is collate_tensor_fn:  # and not the caller's own
-        rules[torch.Tensor] = collated.stack
-    collated += collate(batch, collate_fn_map=rules)
-    return collated
-
-
-default_collate_fn_map[_Pair] = _collate_pairs  # the way that torch documents to extend it
-reduction.register(_Collated, _Collated.for_sending)
+    return not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)

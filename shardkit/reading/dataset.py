@@ -195,14 +195,18 @@ class Dataset(StoredDataset):
         return self._item(self._as_own(sample, number, component))
 
     @property
-    def __getitems__(self) -> Callable[[Iterable[int]], list[Any]] | None:
+    def __getitems__(self) -> Callable[[Iterable[int]], list[Any]]:
         """How a DataLoader asks for a whole batch, which it then does in place of `__getitem__`.
 
-        So there is none for a subclass that has its own, or for a wrapper that forwards attributes.
+        So it is hidden from a subclass that overrides only that, and from a forwarding wrapper.
         """
-        overridden = type(self).__getitem__ is not Dataset.__getitem__
-        forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
-        return None if overridden or forwarded or not native_arguments(self) else self._items
+        kind = type(self)
+        own_item = kind.__getitem__ is not Dataset.__getitem__
+        bypassed = own_item and kind.__getitems__ is Dataset.__getitems__
+        forwarded = sys._getframe(1).f_code.co_name == "__getattr__"
+        if bypassed or forwarded or not native_arguments(self):
+            raise AttributeError("__getitems__")
+        return self._items
 
     def __iter__(self) -> Iterator[Any]:
         """Each sample once, whatever its weight."""

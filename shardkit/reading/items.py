@@ -84,16 +84,17 @@ class ItemMaker:
         )
 
     def items(self, numbers: list[int]) -> list[tuple[Any, Any]]:
-        from shardkit.reading.collating import pair_type
+        from shardkit.reading.collating import recycle_if_in_worker
 
-        pair, found = pair_type(), list[tuple[Any, Any]]()
+        recycle_if_in_worker()
+        found = []
         for part in self._fetch(numbers) if numbers else ():
             views = self._decode(part)
             for number, label, *pictures in zip(
                 part.indices.tolist(), part.labels.tolist(), *views, strict=True
             ):
                 try:
-                    found.append(pair((self._image(pictures), self._label(number, label))))
+                    found.append((self._image(pictures), self._label(number, label)))
                 except Exception as error:  # which keeps its type, as with ImageFolder
                     error.add_note(f"A transform failed on {self.source.describe(number)}.")
                     raise
@@ -141,9 +142,11 @@ class ItemMaker:
 
 def _channels_first(output: Output) -> list[Any]:
     """Contiguous tensors. Each moves into the room before it, which is still in the cache."""
-    tensors, start = [], 0
-    for pixels in output.pictures():
-        planes = output.values[start : start + pixels.size].reshape(3, *pixels.shape[:2])
+    pictures, values, tensors, start = output.pictures(), output.values, [], 0
+    if len(pictures) == 1:  # it would keep twice its size alive
+        values = np.empty(pictures[0].size, values.dtype)
+    for pixels in pictures:
+        planes = values[start : start + pixels.size].reshape(3, *pixels.shape[:2])
         planes[...] = pixels.transpose(2, 0, 1)
         tensors.append(hand_over(planes, "cpu", bfloat16=output.levels.dtype == "bfloat16"))
         start += pixels.size

@@ -32,7 +32,7 @@ from shardkit.storage.waiting import Opening
 
 _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
-    "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
+    "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, augment=...)."
 )
 
 

@@ -46,7 +46,7 @@ def with_views(
 
 
 def _with_joins(augmentation: Augmentation, joins: tuple[int, ...]) -> Augmentation:
-    if not isinstance(crop := augmentation.crop, Buckets):
+    if not (isinstance(crop := augmentation.crop, Buckets) and joins):
         return augmentation
     return dataclasses.replace(augmentation, crop=JoinedBuckets(**vars(crop), joins=joins))
 

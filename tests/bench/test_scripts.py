@@ -26,6 +26,10 @@ for script in scripts:
 
 # Those that can be made small and need no root: the arguments, and the report's last line.
 SMALL_RUNS = {
+    "any_order": (
+        "{images} --samples 64 --batch-size 4 --workers 1 --rounds 1 --seconds 0.1",
+        r".* [\d.]+ by CPU",
+    ),
     "append": ("{images} --files 100", r"one without fingerprints .* \d+%"),
     "captions": ("--counts 3 --cases tar-before", r"tar-before, 3 captions: peak [1-9]\d* MB"),
     "first_batch": ("--dataset {packed} --repeats 1", r"this tree .* times the second"),
