@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import warnings
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
 from shardkit.plan.passes import Pass, Passes
 from shardkit.plan.position import Past, Position
+from shardkit.reading.accelerating import AccelerateLoop, LengthUse
+from shardkit.reading.agreement import Watch
 from shardkit.reading.arguments import check_reader_assignment, same, whole_number
 from shardkit.reading.composition import Composition
 from shardkit.reading.dataset import Dataset, composition_of, native_arguments
@@ -24,7 +27,7 @@ from shardkit.reading.deliver import Batch
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.pipeline import Pipeline
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed
-from shardkit.reading.ranks import Ranks, warn_if_undivided
+from shardkit.reading.ranks import Ranks
 from shardkit.reading.threads import deferring_interrupts
 from shardkit.storage import StorageOptions, open_store
 from shardkit.storage.access import Access
@@ -34,6 +37,20 @@ _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
     "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, augment=...)."
 )
+_READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
+
+
+class _NoBatchSampler:
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "A Reader cannot be rebuilt as a DataLoader, as `skip_first_batches` does. To resume, "
+            "load its state_dict(), or call reader.set_epoch(epoch, step=batches_done)."
+        )
+
+    __len__ = __iter__
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def _changeable(name: str) -> property:
@@ -71,11 +88,12 @@ class Reader:
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
-        device: None for NumPy arrays; "cpu" or "cuda" for torch tensors.
+        device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
         threads: Decode threads. By default, this rank's share of the usable cores.
         buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
         rank, world_size: By default from torch.distributed, else RANK and WORLD_SIZE.
+        group: A ProcessGroup or DeviceMesh of the ranks that divide the data, if not all do.
         max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
         page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
         timeout: Seconds after which a stuck read is an error, while opening too. None: never.
@@ -84,7 +102,8 @@ class Reader:
         cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
     """
 
-    batch_sampler = None  # Lightning expects one of whatever has a `sampler`
+    batch_sampler = _NoBatchSampler()  # Lightning expects one of whatever has a `sampler`
+    prefetch_factor = None  # or `skip_first_batches` would fail on this before it asks that
     crop = _changeable("crop")
     augment = _changeable("augment")
     views = _changeable("views")
@@ -114,6 +133,7 @@ class Reader:
         buffer_bytes: int = 512 << 20,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         max_pixels: int | None = None,
         page_cache: str = "auto",
         timeout: float | None = 300.0,
@@ -158,12 +178,12 @@ class Reader:
         order = OrderOptions(
             source, shuffle if shuffle == "full" else bool(shuffle), seed, drop_last, drawn
         )
-        self._planner = Planner(
-            source, order, Ranks(rank, world_size), self._fetch, spec.size, spec.buckets, opening
-        )
+        ranks = Ranks(rank, world_size, group)
+        self._planner = Planner(source, order, ranks, self._fetch, spec.size, spec.buckets, opening)
+        _READERS[id(self)] = self
         self._passes, self._pid = Passes(Position()), os.getpid()
         self._pipeline: Pipeline | None = None
-        self._closed = False
+        self._closed, self._length_use = False, LengthUse()
         idle = *spec.idle_arguments(), *self._fields.idle_arguments()
         for concern in (*idle, *self._concerns(spec, self._planner)):
             warnings.warn(concern, ShardkitWarning, stacklevel=2)
@@ -265,7 +285,8 @@ class Reader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, the same on all ranks."""
-        position = self._passes.position
+        self._planner.ranks.check_launch()
+        position, self._length_use.was_asked = self._passes.position, True
         return self._planner.schedule(position).steps_after(position.epoch, ())
 
     def __getitem__(self, position: object) -> NoReturn:
@@ -349,7 +370,8 @@ class Reader:
         self._check_open()
         _check_no_transforms(self._dataset, refuse=self._made_dataset)
         _check_dataloader_worker(is_copy=self._pid != os.getpid())
-        warn_if_undivided(self._planner.ranks.world_size)
+        self._planner.ranks.check_launch()
+        self._planner.ranks.check_model_is_whole()
         pipeline, start = self._running_pipeline(), self._passes.upcoming
         if start and not this.endless:
             with pipeline.turn:  # start reading now
@@ -358,6 +380,8 @@ class Reader:
 
     def _batches(self, this: Pass, count: int | None, pid: int) -> Iterator[Batch]:
         planner, began, delivered = self._planner, 0, 0
+        watch = Watch(this, lambda: [each._planner for each in list(_READERS.values())])
+        accelerate = AccelerateLoop(self._length_use, planner.source.selection.epoch_length)
         try:
             while delivered != count:
                 self._check_open()
@@ -366,6 +390,7 @@ class Reader:
                 pipeline = self._running_pipeline()
                 with pipeline.turn:
                     if (position := self._passes.ask(this)) is None:
+                        watch.at_end()
                         return
                     if began != this.began or planner is not self._planner:
                         if began == this.began and position.history:
@@ -377,11 +402,13 @@ class Reader:
                             raise UsageError(f"{self!r} has no batches in an epoch.")
                         self._passes.delivered(this, position.next_epoch())
                         continue
+                    watch.before_batch(planner, schedule, position)
                     prefetcher = pipeline.prefetcher_at(schedule, position)
                     batches = [prefetcher.next_batch()]
                     self._passes.delivered(this, prefetcher.position)
                 delivered += 1
                 this.is_open = delivered != count
+                accelerate.delivering(schedule, position)
                 yield batches.pop()  # a waiting iterator keeps no batch alive
         except BaseException as error:
             if isinstance(error, Exception):
@@ -392,6 +419,7 @@ class Reader:
             raise
         finally:
             this.is_open = False
+            accelerate.close()
 
     def _running_pipeline(self) -> Pipeline:
         """Started on first use, so that a reader can be made before ranks and devices are set."""
