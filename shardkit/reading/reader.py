@@ -15,7 +15,7 @@ from shardkit.imaging.levels import Normalize
 from shardkit.plan.position import Past, Position
 from shardkit.plan.schedule import SAMPLER
 from shardkit.reading.arguments import check_reader_assignment, whole_number
-from shardkit.reading.dataset import Dataset, composition_of
+from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.deliver import Batch
 from shardkit.reading.engine import Engine
 from shardkit.reading.iteration import Iteration
@@ -31,7 +31,7 @@ from shardkit.storage.waiting import Opening
 
 _NOT_A_DATASET = (
     "A Reader makes its own batches, in parallel, so it takes a DataLoader's place: loop over it, "
-    "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, transform=...)."
+    "or hand it to your trainer. For a DataLoader, use shardkit.Dataset(path, augment=...)."
 )
 
 
@@ -364,14 +364,21 @@ _FIXED -= {"dataset", "crop", "augment", "views", "batch_size"}
 
 def _check_no_transforms(dataset: Dataset, refuse: bool) -> None:
     """One that is set later on the caller's own Dataset may be meant for a DataLoader."""
-    if dataset.transform is not None or dataset.target_transform is not None:
+    if native := ", ".join(f"`{name}`" for name in native_arguments(dataset)):
+        message = (
+            f"A Reader does not apply its Dataset's {native}. Give {native} to the Reader, with a "
+            "Dataset that has none."
+        )
+    elif dataset.transform is not None or dataset.target_transform is not None:
         message = (
             "A Reader does not apply its Dataset's transforms. Give `transform` to the Reader, "
             "and map `labels` in the loop."
         )
-        if refuse:
-            raise UsageError(message)
-        warn(message)
+    else:
+        return
+    if refuse:
+        raise UsageError(message)
+    warn(message)
 
 
 def _check_dataloader_worker(is_copy: bool) -> None:
