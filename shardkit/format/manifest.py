@@ -16,6 +16,7 @@ import numpy as np
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format import tar
 from shardkit.format.changing import Arriving, Signpost
+from shardkit.format.paired import Paired
 from shardkit.format.record import MAX_PIXELS, MAX_SIDE
 from shardkit.storage import Folder, Store
 
@@ -26,6 +27,7 @@ FORMAT_VERSION = 2  # of a dataset that was appended to; any other has 1
 # has the source's bytes and a CSV's text, and so do the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
 _OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
+_OPTIONAL |= {"paired": []}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
 
@@ -137,6 +139,7 @@ class Manifest:
     # These are left out of the file when they are empty.
     original_sizes: str = ""  # the SHA-256 of their file
     annotations: list[str] = field(default_factory=list)  # the fields that fit the stored image
+    paired: list[Paired] = field(default_factory=list)  # the twins among those, by name
     box_classes: list[str] = field(default_factory=list)  # in label order
     earlier: list[Earlier] = field(default_factory=list)  # one for each append, oldest first
 
