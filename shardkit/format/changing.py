@@ -21,6 +21,7 @@ T = TypeVar("T")
 WORK_NAME = ".packing"
 JOURNAL_NAME = "journal.json"
 # A shardkit that knows no signposts refuses this version, and so reads no mixture either.
+# A manifest of the same version begins otherwise.
 _SIGNPOST_HEAD = b'{"format": "shardkit", "version": 3, "changing": '
 _MISSING = (FileNotFoundError, PermissionError)  # the second from a bucket that cannot be listed
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import operator
 import re
+import types
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,11 +22,14 @@ from shardkit.storage import Folder, Store
 
 MANIFEST_NAME = "manifest.json"
 SKIPPED_NAME = "skipped.jsonl"
-FORMAT_VERSION = 2  # of a dataset that was appended to; any other has 1
+FORMAT_VERSION = 3  # the latest; each dataset has the lowest that describes it
+PIXEL_TYPES = ("uint8", "uint16", "int16", "float32")
+MAX_BANDS = 64
 # In `origin`: `txt` and `json` are UTF-8, and a CSV's numbers are numbers. A dataset without it
 # has the source's bytes and a CSV's text, and so do the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
 _OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
+_OPTIONAL |= {"pixels": None}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
 
@@ -126,6 +130,17 @@ class Earlier:
 
 
 @dataclass(frozen=True)
+class Pixels:
+    """What all images of a dataset hold, if they are not to be read as 8-bit RGB."""
+
+    type: str  # one of PIXEL_TYPES
+    bands: int
+
+
+NO_IMAGES = Pixels("none", 0)
+
+
+@dataclass(frozen=True)
 class Manifest:
     shards: Sequence[Shard]
     index: IndexSummary
@@ -139,10 +154,15 @@ class Manifest:
     annotations: list[str] = field(default_factory=list)  # the fields that fit the stored image
     box_classes: list[str] = field(default_factory=list)  # in label order
     earlier: list[Earlier] = field(default_factory=list)  # one for each append, oldest first
+    pixels: Pixels | None = None
 
     @property
     def version(self) -> int:
-        return 2 if self.earlier else 1
+        return 3 if self.pixels else 2 if self.earlier else 1
+
+    @property
+    def has_images(self) -> bool:
+        return self.pixels != NO_IMAGES
 
     @property
     def earlier_samples(self) -> dict[str, int]:
@@ -276,6 +296,7 @@ def decode_manifest(data: bytes | bytearray, where: str) -> Manifest:
         manifest: Manifest = _parse(Manifest, _OPTIONAL | body | {"shards": table}, "manifest")
         table.check()
         _check_summary(manifest.index, manifest.samples)
+        _check_pixels(manifest.pixels)
         _check_depth(manifest.origin, _MAX_ORIGIN_DEPTH)
         counts = [0, *(each.shards for each in manifest.earlier), len(table)]
         if counts != sorted(set(counts)):
@@ -332,6 +353,8 @@ def _parse(kind: Any, value: Any, name: str) -> Any:
     """Build `kind` from JSON, checking every type. Unknown keys are left for later versions."""
     if isinstance(value, ShardTable):
         return value
+    if isinstance(kind, types.UnionType):  # with None
+        return None if value is None else _parse(typing.get_args(kind)[0], value, name)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = dataclasses.fields(kind)
         return kind(*(_parse(each.type, value.get(each.name), each.name) for each in fields))
@@ -353,6 +376,13 @@ def _check_summary(summary: IndexSummary, samples: int) -> None:
         and summary.largest_sample < samples
     ):
         raise ValueError("its image sizes are impossible")
+
+
+def _check_pixels(pixels: Pixels | None) -> None:
+    if pixels is None or pixels == NO_IMAGES:
+        return
+    if pixels.type not in PIXEL_TYPES or not 1 <= pixels.bands <= MAX_BANDS:
+        raise ValueError("its pixels have an impossible type or count of bands")
 
 
 def _check_depth(value: Any, room: int) -> None:

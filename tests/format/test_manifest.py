@@ -5,7 +5,15 @@ import json
 import pytest
 
 from shardkit import DataError
-from shardkit.format.manifest import IndexSummary, Manifest, Shard, decode_manifest, lift_table
+from shardkit.format.manifest import (
+    NO_IMAGES,
+    IndexSummary,
+    Manifest,
+    Pixels,
+    Shard,
+    decode_manifest,
+    lift_table,
+)
 
 NAMES = ["plain.tar", 'a "%d" quote.tar', "é😀\n.tar", "\udc80.tar", "last.tar"]
 MANIFEST = Manifest(
@@ -56,3 +64,16 @@ def test_an_impossible_number(value):
     body["shards"][4]["size"] = value
     with pytest.raises(DataError, match="'size' is missing or has an impossible value"):
         decode_manifest(sealed(body), "here")
+
+
+@pytest.mark.parametrize("pixels", [NO_IMAGES, Pixels("uint16", 13)])
+def test_only_other_pixels_than_rgb_need_version_3(pixels):
+    assert b'pixels": {' not in MANIFEST.encode() and MANIFEST.version == 1
+    stored = dataclasses.replace(MANIFEST, pixels=pixels).encode()
+    assert (json.loads(stored)["version"], decode_manifest(stored, "here").pixels) == (3, pixels)
+
+
+@pytest.mark.parametrize("pixels", [Pixels("object", 1), Pixels("uint8", 65), Pixels("none", 3)])
+def test_impossible_pixels(pixels):
+    with pytest.raises(DataError, match="impossible type or count"):
+        decode_manifest(dataclasses.replace(MANIFEST, pixels=pixels).encode(), "here")

@@ -20,7 +20,6 @@ from support.pictures import picture
 
 from shardkit import Dataset, RandomResizedCrop, Reader, UsageError, pack
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
-from shardkit.format.manifest import FORMAT_VERSION
 from shardkit.inspection.verify import verify
 from shardkit.plan import randomness
 from shardkit.plan.extents import Extents
@@ -32,7 +31,7 @@ from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore
 
 HERE = Path(__file__).parent
-versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+versions = pytest.mark.parametrize("version", [1, 2])  # test_arrays.py has the third
 
 
 @versions

@@ -44,8 +44,8 @@ def cached(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(forgery, tmp_path):
-    forgery.manifest["version"] = 3
-    with pytest.raises(DataError, match=r"format version 3.*Upgrade shardkit"):
+    forgery.manifest["version"] = 4
+    with pytest.raises(DataError, match=r"format version 4.*Upgrade shardkit"):
         Dataset(forgery.write(tmp_path))
 
 
