@@ -23,7 +23,7 @@ _PREDICTOR, _TILE_WIDTH, _TILE_HEIGHT, _OFFSETS, _SIZES = 317, 322, 323, 324, 32
 _EXTRA_BANDS, _KIND = 338, 339
 _KINDS = {"u": 1, "i": 2, "f": 3}
 _DTYPES = {(_KINDS[each.kind], 8 * each.itemsize): each for each in map(np.dtype, TYPES)}
-_DEFLATE = 8
+_DEFLATE, _ALPHA = 8, 2
 _SIDE = 64
 
 
@@ -42,6 +42,7 @@ def encode_tiles(pixels: np.ndarray) -> bytes:
         packer = zlib.compressobj(strategy=zlib.Z_RLE if dtype == "u1" else zlib.Z_DEFAULT_STRATEGY)
         tiles.append(packer.compress(tile.data) + packer.flush())
     colours = 3 if bands in (3, 4) and dtype.kind == "u" else 1
+    extra = _ALPHA if (bands, dtype) in ((2, "u1"), (4, "u1")) else 0  # or Pillow would drop it
     shorts = {
         _BITS: [8 * dtype.itemsize] * bands,
         _COMPRESSION: [_DEFLATE],
@@ -50,7 +51,7 @@ def encode_tiles(pixels: np.ndarray) -> bytes:
         _PREDICTOR: [1 + has_differences],
         _TILE_WIDTH: [_SIDE],
         _TILE_HEIGHT: [_SIDE],
-        _EXTRA_BANDS: [0] * (bands - colours),
+        _EXTRA_BANDS: [extra] * (bands - colours),
         _KIND: [_KINDS[dtype.kind]] * bands,
     }
     sizes = list(map(len, tiles))
@@ -112,9 +113,8 @@ class Tiles:
         down, across = (range(a.start // _SIDE, -(-a.stop // _SIDE)) for a in (rows, columns))
         size = _SIDE * _SIDE * bands * self.dtype.itemsize
         plain = [self._inflate(y * self._across + x, size) for y in down for x in across]
-        tiles = np.frombuffer(b"".join(plain), self.dtype).reshape(
-            len(down), -1, _SIDE, _SIDE, bands
-        )
+        tiles = np.frombuffer(b"".join(plain), self.dtype)
+        tiles = tiles.reshape(len(down), len(across), _SIDE, _SIDE, bands)
         pixels = np.empty((len(down), _SIDE, len(across), _SIDE, bands), self.dtype)
         if self.dtype.kind == "f":
             pixels[...] = tiles.swapaxes(1, 2)
