@@ -8,7 +8,9 @@ each one's rounds is reported. CPU time is that of all processes.
 """
 
 import argparse
+import functools
 import itertools
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -20,13 +22,15 @@ import torch
 from harness import argument_parser
 from racing import stored_bytes, time_round
 from synthetic import write_class_folder
+from timm.data.distributed_sampler import RepeatAugSampler
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision import transforms
 
 import shardkit
+from shardkit.bench.probe.eviction import evict_files
 from shardkit.storage.machine import usable_cores
 
-SIZE, CROP = 256, 224
+SIZE, CROP, READER_BATCH = 256, 224, 256
 WARM_UP = 6  # batches from each worker, by when its memory has all been touched
 
 # What is compared, the loader to measure, and the one to measure it against.
@@ -62,7 +66,35 @@ def in_a_dataloader(path: Path, args: argparse.Namespace) -> Iterator[Race]:
         yield f"DataLoader, augment= / transform=, {name}", loader(native), loader(own)
 
 
+def against_chunks(path: Path, args: argparse.Namespace, cold: bool) -> Iterator[Race]:
+    """A reader in a random order, against one with shuffle=True. Cold ones keep nothing cached."""
+    crop = shardkit.RandomResizedCrop(CROP, flip=True)
+    options = {"crop": crop, "page_cache": "drop" if cold else "keep", "threads": args.workers}
+    reader = functools.partial(shardkit.Reader, path, READER_BATCH, seed=0, **options)
+    os.sync()
+    for shard in path.glob("*.tar"):
+        evict_files([str(shard)]) if cold else shard.read_bytes()
+    orders = {"sampler": RandomSampler(shardkit.Dataset(path)), "shuffle": "full"}
+    for name, order in orders.items():
+        with reader(**{name: order}) as ours, reader(shuffle=True) as chunks:
+            title = "a random sampler" if name == "sampler" else '"full"'
+            yield f"{title} / shuffle=True, {'cold' if cold else 'cached'}", ours, chunks
+
+
+def with_deits_sampler(path: Path, args: argparse.Namespace) -> Iterator[Race]:
+    """DeiT's recipe and its repeated augmentation, against a DataLoader with the same."""
+    dataset, size = shardkit.Dataset(path, deit_recipe()), args.batch_size
+    samplers = [RepeatAugSampler(dataset, 1, 0) for _ in range(2)]
+    stock = DataLoader(dataset, size, sampler=samplers[0], num_workers=args.workers)
+    options = {"augment": deit_recipe(), "device": "cpu", "threads": args.workers}
+    with shardkit.Reader(path, size, sampler=samplers[1], **options) as ours:
+        yield "Reader / DataLoader, DeiT with its sampler", ours, stock
+
+
 COMPARISONS: dict[str, Callable[[Path, argparse.Namespace], Iterator[Race]]] = {
+    "cached": functools.partial(against_chunks, cold=False),
+    "cold": functools.partial(against_chunks, cold=True),
+    "deit": with_deits_sampler,
     "dataloader": in_a_dataloader,
 }
 
@@ -110,8 +142,8 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--workers", type=int, default=usable_cores())
-    parser.add_argument("--samples", type=int, default=8192)
-    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--samples", type=int, default=40_000)
+    parser.add_argument("--batch-size", type=int, default=64, help="against a DataLoader")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4, help="of each round")
     args = parser.parse_args()

@@ -85,6 +85,15 @@ def webdataset(dataset: Path, workers: int) -> dict[str, Any]:
     return {}
 
 
+def scattered(dataset: Path) -> dict[str, Any]:
+    """Some steps of a perfect shuffle."""
+    with Reader(dataset, BATCH, shuffle="full", seed=0, crop=CenterCrop(8)) as reader:
+        started = time.perf_counter()
+        images = sum(len(batch.indices) for batch in reader.steps(5))
+        rate = images / (time.perf_counter() - started)
+        return {"note": f"{rate:.0f} images/s; the bottleneck is {reader.stats()['bottleneck']}"}
+
+
 def paced(dataset: Path, buffer_mib: int) -> dict[str, Any]:
     """Three epochs, with a consumer at half the disk's rate and nothing left in the cache."""
     waits = []
@@ -113,6 +122,7 @@ CASES: dict[str, tuple[Any, ...]] = {
     "long-tail": (blend, True),
     **{f"appends-{count}": (grown, count) for count in (1, 20)},
     "webdataset-8": (webdataset, 8),
+    "full": (scattered,),
     "paced": (paced, 512),
     "paced-64MiB": (paced, 64),
 }

@@ -184,6 +184,7 @@ class Findings:
     decoding: dict[str, Measurement]  # to a bare crop: "cpu", and "gpu" where there is one
     cold: bool = False
     remote: bool = False
+    is_sorted: bool = False  # by class, so that a shuffling Reader reads each sample on its own
     notes: list[str] = field(default_factory=list)
     recipe: RecipeRates | None = None
     packed: PackedEstimate | None = None
@@ -202,7 +203,8 @@ class Findings:
     @property
     def seek_share(self) -> float:
         """Of the storage's time."""
-        return min(self.storage.reads_per_s / self.reads["seeks"].reads_per_s, 1)
+        reads = self.storage.images_per_s if self.is_sorted else self.storage.reads_per_s
+        return min(reads / self.reads["seeks"].reads_per_s, 1)
 
     @property
     def decode_images_per_s(self) -> float:

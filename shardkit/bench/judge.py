@@ -71,6 +71,8 @@ def judge(found: Findings, others: Sequence[Findings] = ()) -> Verdict:
     command = _next_command(found, others)
 
     text = [_bottleneck(found, bottleneck), _memory(found, stall), _epoch(found, first, later)]
+    if "scattered" in found.reads:
+        text.append(_any_order(found))
     if target is not None:
         text.append(_target(target, first, later))
     if run:
@@ -151,6 +153,15 @@ def _bottleneck(found: Findings, bottleneck: str) -> str:
     )
 
 
+def _any_order(found: Findings) -> str:
+    if found.is_sorted:
+        return "The samples lie sorted by class, so a shuffle reads each on its own."
+    rate, lead = found.reads["scattered"].images_per_s, 'With a sampler or shuffle="full",'
+    if rate < _SEEK_BOUND * min(found.fastest_images_per_s, found.decode_images_per_s):
+        return f"{lead} cold reads are bound by seeks, at {figure(rate)} images/s."
+    return f"{lead} cold reads give {figure(rate)} images/s, so seeks cost little."
+
+
 def _memory(found: Findings, stall: bool) -> str:
     size = byte_size(found.bytes)
     if found.remote:
@@ -229,6 +240,8 @@ def _remedy(found: Findings, limit: str) -> str:
         )
     if limit == "decoding":
         return f"To go faster, use more cores{gpu} or pack with a smaller --size."
+    if limit == "seeks" and found.is_sorted:
+        return "To go faster, pack it with a shuffle, so that it can be read in large pieces."
     if limit == "seeks":
         return "To go faster, move the dataset to storage with a shorter delay, such as an SSD."
     return "To go faster, use faster storage, or pack with a smaller --size or --quality."

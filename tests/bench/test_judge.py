@@ -51,6 +51,20 @@ def test_the_bottleneck(read, decode, seek_share, limit):
     assert verdict.first_epoch_s == 60_000 / min(read, decode)
 
 
+@pytest.mark.parametrize(("rate", "words"), [(120, "bound by seeks"), (3000, "seeks cost little")])
+def test_an_order_of_ones_own(rate, words):
+    found = findings(9000, 4000, 0.1, kind="dataset")
+    found.reads["scattered"] = second(rate)
+    assert any(words in sentence for sentence in judge(found).text)
+
+
+def test_sorted_data_is_bound_by_seeks():
+    found = findings(110, 4000, 1 / 120, uncached=1.0, kind="dataset")
+    found.is_sorted, found.reads["scattered"] = True, second(110)
+    verdict = judge(found)
+    assert verdict.bottleneck == "seeks" and "pack it with a shuffle" in verdict.text[-1]
+
+
 def with_recipe(read, crop, recipe, native=True, kind="dataset", uncached=1.0):
     found = findings(read, crop, 0.1, uncached, kind, recipe="my code.py:train")
     found.recipe = RecipeRates(1, native, {"cpu": second(recipe)})

@@ -44,7 +44,7 @@ def test_both_kinds_as_json_with_a_chart(tmp_path, folder, packed):
     assert done.returncode == 0, done.stderr
     shards, files = json.loads(done.stdout)["results"]
     assert (shards["path"], files["path"]) == (str(packed), str(folder))
-    assert {"reader", "webdataset"} <= shards["reads"].keys()
+    assert {"reader", "scattered", "webdataset"} <= shards["reads"].keys()
     assert 0 < files["latency_ms"]["p50"] <= files["latency_ms"]["p99"]
     for result, paths in ((shards, packed.glob("*.tar")), (files, folder.glob("*/*"))):
         size = sum(path.stat().st_size for path in paths)

@@ -145,6 +145,11 @@ def test_training(folder, packed):
     assert run_examples("training.md") == [96, 192, 96, 192, 192]
 
 
+def test_any_order(folder, packed):
+    shutil.copytree(packed, "packed")
+    assert run_examples("any-order.md") == [96, 96]
+
+
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 

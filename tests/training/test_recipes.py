@@ -53,4 +53,4 @@ def test_the_recipes_do_what_they_say(tmp_path, monkeypatch):
     assert classes_in_an_epoch(names["grown"]) == {"cat": 200, "dog": 90, "owl": 15, "ant": 3}
     assert names["grown"].classes == ["cat", "dog", "owl", "ant"]
     assert names["grown"].keys[:300] == names["photos"].keys
-    assert names["same_val"].keys == names["val"].keys and len(names["more_train"]) == 278
+    assert names["more_val"].keys[:30] == names["val"].keys and len(names["more_train"]) == 277

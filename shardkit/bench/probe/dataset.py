@@ -23,9 +23,9 @@ from shardkit.imaging.crops import Buckets
 from shardkit.plan.extents import Extents
 from shardkit.plan.partition import Setup
 from shardkit.plan.position import Position
-from shardkit.plan.schedule import Order, Schedule
+from shardkit.plan.schedule import FULL, Order, Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
-from shardkit.reading.dataset import Dataset, index_of
+from shardkit.reading.dataset import Dataset, composition_of, index_of
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.ranks import fits_in_cache
 from shardkit.reading.reader import Reader
@@ -40,12 +40,13 @@ PAGE = 4096
 
 _DECODED_BYTES = 32 << 20
 _DECODED_BATCH = 256
+_SCATTERED_AT_ONCE = 128  # or a hard disk would overrun the probe's time by far
 
 
 def measure_dataset(dataset: Dataset, work: Workload, runner: ProbeRunner) -> Findings:
     index, options = index_of(dataset), runner.options
-    store, manifest, marks = index.store, index.manifest, index.marks()
-    extents = Extents(marks["sample"], marks["position"])
+    store, manifest = index.store, index.manifest
+    extents = composition_of(dataset).read_extents(shuffled=True)
     local = isinstance(store, LocalStore)
 
     def run_cold(name: str, probe: Probe, readers: int, seconds: float = math.inf) -> Measurement:
@@ -63,8 +64,10 @@ def measure_dataset(dataset: Dataset, work: Workload, runner: ProbeRunner) -> Fi
             "page cache, so the disk sees one Reader."
         )
     fetch, pages = partial(fetch_as_reader, index, extents), partial(read_pages, index)
+    scatter = partial(fetch, shuffle=FULL)
     reads = {
         "reader": run_cold("shardkit Reader", fetch, readers, options.seconds),
+        "scattered": run_cold('shuffle="full"', scatter, readers, options.brief_seconds),
         "seeks": run_cold("4 kB at random", pages, readers, options.brief_seconds),
     }
     with runner.optional():
@@ -95,6 +98,7 @@ def measure_dataset(dataset: Dataset, work: Workload, runner: ProbeRunner) -> Fi
         decoding=decoding,
         recipe=recipe,
         remote=not local,
+        is_sorted=extents.by_class and extents.size > extents.window_bytes(BUFFER_BYTES, True),
         epochs=run_cold("epochs", loop, options.ranks) if options.epochs else None,
     )
 
@@ -126,10 +130,12 @@ def measure_decoding(
     return bare, recipe
 
 
-def fetch_as_reader(index: Index, extents: Extents, tally: Tally) -> None:
+def fetch_as_reader(
+    index: Index, extents: Extents, tally: Tally, shuffle: bool | str = True
+) -> None:
     """A shuffling Reader's plan and fetcher, without its decoder."""
     setup = Setup(tally.ranks, BATCH_SIZE, max(BUFFER_BYTES, extents.smallest_buffer))
-    schedule = Schedule(extents, Order(shuffle=True, seed=0, drop_last=False), setup, tally.rank)
+    schedule = Schedule(extents, Order(shuffle, seed=0, drop_last=False), setup, tally.rank)
     slot = WindowSlot(extents.window_bytes(setup.buffer_bytes, shuffle=True))
     slot.reserve(extents.size // tally.ranks)
     meter = _TallyMeter(tally, extents.count / extents.size)
@@ -140,7 +146,9 @@ def fetch_as_reader(index: Index, extents: Extents, tally: Tally) -> None:
         for window in schedule.windows(Position()):
             if window.epoch:
                 break
-            fetcher.fetch(window, slot)
+            step = len(window.samples) if window.reads else _SCATTERED_AT_ONCE
+            for first in range(0, len(window.samples), step):
+                fetcher.fetch(window[first : first + step], slot)
         tally.finish()
 
 
