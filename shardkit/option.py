@@ -7,7 +7,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -142,6 +142,27 @@ class NamesOption(PathOption[Location | Sequence[str] | None, str | tuple[str, .
         if isinstance(value, list | tuple):
             return tuple(value) if value and all(isinstance(n, str) for n in value) else None
         return super().parse(value)
+
+
+class PlacesOption(Option[Mapping[str, Location] | Sequence[str] | None, dict[str, str] | None]):
+    """A flag that may be repeated, as NAME=WHERE."""
+
+    accepts = Mapping[str, Location] | Sequence[str]
+
+    def __init__(self, names: re.Pattern[str], expected: str, help: str) -> None:
+        super().__init__(None, "NAME=WHERE", help)
+        self._names, self.expected = names, expected
+
+    def parse(self, value: Any) -> dict[str, str] | None:
+        given = value.items() if isinstance(value, Mapping) else value
+        try:
+            entries: list[Any] = [given] if isinstance(given, str) else list(given)
+            places = dict(each.split("=", 1) if isinstance(each, str) else each for each in entries)
+            texts = {name: _text(places[name]) for name in places if self._names.fullmatch(name)}
+        except (TypeError, ValueError):
+            return None
+        found = {name: os.path.expanduser(text) for name, text in sorted(texts.items()) if text}
+        return found if len(found) == len(entries) else None
 
 
 FileOption = PathOption[Location | None, str | None]

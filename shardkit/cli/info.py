@@ -19,6 +19,7 @@ from shardkit.cli.shared import (
 from shardkit.errors import UsageError
 from shardkit.format.index import index_in
 from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.format.paired import Paired
 from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
@@ -36,7 +37,8 @@ def info(
         str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
     ],
     preview: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Draw a contact sheet: labels, masks, boxes.")
+        str | None,
+        typer.Option(metavar="FILE", help="Draw a contact sheet: labels, masks, twins, boxes."),
     ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Count all samples, even past ten million.")
@@ -90,6 +92,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _classes(summary)
     if summary["masks"]:
         yield "Masks", "one for each image, at its stored size"
+    for each in summary["paired"]:
+        yield "Paired", f"{each['name']}: {Paired(**each)}"
     if summary["boxes"]:
         names = summary["box_classes"]
         shown = [f"{label} {name[:40]}" for label, name in enumerate(names[:_CLASSES_SHOWN])]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.option import Option, SwitchOption, flag
+from shardkit.option import Option, PlacesOption, SwitchOption, flag
 from shardkit.packing.options import OPTIONS
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 from shardkit.text import lines
@@ -61,6 +61,7 @@ def _flag(option: Option[Any, Any]) -> inspect.Parameter:
         rich_help_panel=option.group,
     )
     kind: Any = option.accepts if option.accepts in (int, bool) else str
+    kind = list[str] if isinstance(option, PlacesOption) else kind
     annotation = Annotated[kind | None, declaration]
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

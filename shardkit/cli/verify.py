@@ -32,7 +32,7 @@ def verify(
         str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
     ],
     decode: Annotated[
-        bool, typer.Option("--decode", help="Decode every image, mask and list of boxes too.")
+        bool, typer.Option("--decode", help="Decode every image, mask, twin and list of boxes too.")
     ] = False,
     storage_options: StorageFlag = None,
     timeout: TimeoutFlag = TIMEOUT,

@@ -46,9 +46,14 @@ def mask_shape(data: bytes | memoryview) -> tuple[int, int]:
     return height, width
 
 
-def decode_mask(data: bytes | memoryview) -> np.ndarray:
-    """H,W uint8 or uint16, which may be read-only. Raises ValueError."""
+def decode_mask(data: bytes | memoryview, shape: tuple[int, int] | None = None) -> np.ndarray:
+    """H,W uint8 or uint16, which may be read-only. `shape` is its image's. Raises ValueError."""
     (height, width), depth = mask_shape(data), data[24] // 8
+    if shape not in (None, (height, width)):
+        raise ValueError(
+            f"its mask has the shape {height, width} and its image {shape}. Pack it again, so "
+            "that both are resized"
+        )
     stride, packed, at = 1 + width * depth, [], 8
     while at + 8 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, at)

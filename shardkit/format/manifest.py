@@ -29,6 +29,7 @@ MAX_BANDS = 64
 # In `origin`: `txt` and `json` are UTF-8, and a CSV's numbers are numbers. A dataset without it
 # has the source's bytes and a CSV's text, and so do the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
+_OPTIONAL: dict[str, Any]
 _OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
 _OPTIONAL |= {"pixels": None, "paired": []}
 _MAX_BYTES = 256 << 20

@@ -40,6 +40,10 @@ class Paired:
     def is_rgb(self) -> bool:
         return (self.channels, self.dtype) == (3, "uint8")
 
+    def is_measured(self, image_type: str) -> bool:
+        """Whether it holds depths or the like, which a filter would blend into false ones."""
+        return self.channels == 1 and self.dtype not in ("uint8", image_type)
+
 
 def annotation_of(name: str) -> str:
     return name + _SUFFIX
@@ -48,6 +52,11 @@ def annotation_of(name: str) -> str:
 def twin_name(annotation: str) -> str | None:
     """None for a mask or boxes."""
     return annotation.removesuffix(_SUFFIX) if annotation.endswith(_SUFFIX) else None
+
+
+def noun_of(annotation: str) -> str:
+    """For messages about a mask or a twin."""
+    return f"paired picture {name!r}" if (name := twin_name(annotation)) else "mask"
 
 
 def members_of(name: str) -> tuple[str, str]:

@@ -1,48 +1,44 @@
-"""Moves a mask or boxes as a program moves its picture: through its view, padding and warps."""
+"""What a program does to all that lies on its picture: through its view, padding and warps."""
+
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 from shardkit.imaging.augment.operations import FIXED_ONE
-from shardkit.imaging.augment.programs import LAYOUTS, Code, operations_of
+from shardkit.imaging.augment.programs import LAYOUTS, Code, operations_of, program_type
 from shardkit.imaging.augment.run import warp_matrix
-from shardkit.imaging.crops import PADDING_MODES
 
 
-def move_mask(mask: np.ndarray, program: np.void, fill: int, out: np.ndarray) -> None:
-    """Write into `out` the value under each pixel's centre, or `fill` where there is none."""
-    view, operations = program["view"], operations_of(program)
-    mode = next((PADDING_MODES[op["edge"]] for op in operations if op["code"] == Code.PAD), None)
-    (rows, above, below), (columns, left, right) = _sources(view["y"]), _sources(view["x"])
-    if view["flip"]:
-        columns, left, right = columns[::-1], right, left
-    if mode not in (None, "constant"):
-        rows, columns = np.pad(rows, (above, below), mode), np.pad(columns, (left, right), mode)  # type: ignore[call-overload]
-        above = below = left = right = 0
-    warps = [each for each in operations if each["code"] == Code.WARP]
-    canvas = out
-    if warps:  # Pillow's types
-        narrow = mask.dtype == np.uint8 and 0 <= fill < 256
-        canvas = np.empty(out.shape, np.uint8 if narrow else np.int32)
-    bottom, end = above + len(rows), left + len(columns)
-    canvas[:above] = canvas[bottom:] = canvas[:, :left] = canvas[:, end:] = fill
-    canvas[above:bottom, left:end] = mask.take(rows, axis=0).take(columns, axis=1)
-    if warps:
-        image = Image.fromarray(canvas)
-        for warp in warps:
-            matrix = warp_matrix(warp)
-            image = image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=fill)
-        out[...] = np.asarray(image)
+def only_geometry(programs: np.ndarray) -> np.ndarray:
+    """Without their colour steps and erasing."""
+    operations = programs["operations"]
+    moves = (operations["code"] == Code.WARP) | (operations["code"] == Code.PAD)
+    kept = np.zeros(len(programs), program_type(int(moves.sum(axis=1).max(initial=0))))
+    kept["view"], kept["filter"] = programs["view"], programs["filter"]
+    kept["operations"][moves.nonzero()[0], (moves.cumsum(axis=1) - 1)[moves]] = operations[moves]
+    return kept
 
 
-def _sources(axis: np.void) -> tuple[np.ndarray, int, int]:
-    """The stored pixel for each one that is kept, and the padding before and after those."""
-    start, length, scaled, shift, size = axis.tolist()
-    first, end = max(shift, 0), min(shift + size, scaled)
-    steps = np.full(end, length / scaled)  # added up as Pillow does, which decides its ties
-    steps[0] /= 2
-    pixels = np.minimum(steps.cumsum()[first:].astype(np.intp), length - 1)
-    return start + pixels, first - shift, shift + size - end
+def cut_to_fit(views: Sequence[np.ndarray]) -> np.ndarray:
+    """The part of each picture that its programs, one in each of `views`, need: N,2,2 starts and
+    ends of its rows and columns. They are changed to apply to that part."""
+    parts = np.empty((len(views[0]), 2, 2), np.int64)
+    for side, name in enumerate("yx"):
+        axes = [programs["view"][name] for programs in views]
+        for axis in axes:  # without a filter, what is not kept is not needed
+            first, end = (
+                axis["shift"].clip(0),
+                np.minimum(axis["shift"] + axis["size"], axis["scaled"]),
+            )
+            plain = axis["length"] == axis["scaled"]
+            axis["start"] += first * plain
+            axis["shift"] -= first * plain
+            axis["length"][plain] = axis["scaled"][plain] = (end - first)[plain]
+        parts[:, side, 0] = np.min([axis["start"] for axis in axes], axis=0)
+        parts[:, side, 1] = np.max([axis["start"] + axis["length"] for axis in axes], axis=0)
+        for axis in axes:
+            axis["start"] -= parts[:, side, 0]
+    return parts
 
 
 def move_boxes(boxes: np.ndarray, program: np.void) -> np.ndarray:
@@ -76,6 +72,27 @@ def crop_boxes(programs: np.ndarray, stored: np.ndarray, original: np.ndarray) -
         pixel = axis["length"] / axis["scaled"]
         boxes[:, side] = zoom * [axis["start"] + axis["shift"] * pixel, axis["size"] * pixel]
     return np.ascontiguousarray(boxes.reshape(4, -1).T, np.float32)
+
+
+def matrices(programs: np.ndarray, stored: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """N,3,3: from a point (x, y, 1) of each original to its place in the view."""
+    found = np.tile(np.eye(3), (len(programs), 1, 1))
+    for row, name in enumerate("xy"):
+        axis = programs["view"][name]
+        zoom = axis["scaled"] / axis["length"]
+        found[:, row, row] = zoom * stored[:, 1 - row] / original[:, 1 - row]
+        found[:, row, 2] = -zoom * axis["start"] - axis["shift"]
+    flipped = programs["view"]["flip"] == 1
+    found[flipped, 0] *= -1
+    found[flipped, 0, 2] += programs["view"]["x"]["size"][flipped]
+    warps = programs["operations"].view(LAYOUTS[Code.WARP])
+    for row, place in np.argwhere(warps["code"] == Code.WARP).tolist():
+        backwards = np.reshape(warp_matrix(warps[row, place]), (2, 3))
+        forwards = np.eye(3)
+        forwards[:2, :2] = np.linalg.pinv(backwards[:, :2])
+        forwards[:2, 2] = -forwards[:2, :2] @ backwards[:, 2]
+        found[row] = forwards @ found[row]
+    return found.astype(np.float32)
 
 
 def are_flipped(programs: np.ndarray) -> np.ndarray:

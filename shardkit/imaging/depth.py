@@ -106,7 +106,7 @@ def has_deep_colour(image: Image.Image, data: bytes | memoryview) -> bool:
     """Whether Pillow is about to keep only the high byte of each value of the file `data`."""
     if image.format == "PPM":
         return image.mode == "RGB" and unscaled_top(image) == 65_535
-    is_deep = _has_deep_planes(image) or _jpeg2000_bits(image, data) > 8
+    is_deep = has_deep_planes(image) or _jpeg2000_bits(image, data) > 8
     return is_deep or bool(_SIXTEEN_BITS.fullmatch(_raw_mode(image)))
 
 
@@ -115,7 +115,7 @@ def _jpeg2000_bits(image: Image.Image, data: bytes | memoryview) -> int:
     return (size[1][0] & 0x7F) + 1 if size else 0
 
 
-def _has_deep_planes(image: Image.Image) -> bool:
+def has_deep_planes(image: Image.Image) -> bool:
     tags = getattr(image, "tag_v2", {})
     deep = tags.get(ExifTags.Base.BitsPerSample, (1,))[0] > 8
     return deep and tags.get(ExifTags.Base.PlanarConfiguration) == 2
@@ -128,18 +128,18 @@ def colour_to_eight_bits(
     is_misread = _raw_mode(image) == "R"  # uncompressed planes, whose bytes Pillow takes for values
     pixels = np.array(image)
     colours = pixels[..., :3]
-    if image.format == "JPEG2000" or _has_deep_planes(image):
+    if image.format == "JPEG2000" or has_deep_planes(image):
         if range or is_misread or 1 < _count_levels(colours) <= _FEW_LEVELS:
             note("unreadable", "")
     elif range:
-        colours[...] = scaled(_deep_colours(reopen), range)
+        colours[...] = scaled(deep_colours(reopen), range)
         return Image.fromarray(pixels)
     else:
-        note_levels(colours, lambda: _deep_colours(reopen), note)
+        note_levels(colours, lambda: deep_colours(reopen), note)
     return image
 
 
-def _deep_colours(reopen: Callable[[], ImageFile]) -> np.ndarray:
+def deep_colours(reopen: Callable[[], ImageFile]) -> np.ndarray:
     """H,W,3 uint16. Pillow gives the other byte of each value if told the other byte order."""
 
     def decoded(order: str) -> np.ndarray:

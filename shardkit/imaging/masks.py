@@ -32,17 +32,17 @@ TURNS = {
 }
 
 
-class ReadMask(NamedTuple):
-    values: np.ndarray  # H,W uint8 or uint16
+class ReadOverlay(NamedTuple):
+    values: np.ndarray  # a mask's H,W uint8 or uint16, or a twin's H,W,C
     turned: bool  # by an EXIF orientation of its own
     lossy: bool  # so that its true values are lost
 
 
 class OtherSize(BadImage):
-    """Its argument is the mask's width and height."""
+    """Its argument is the picture's width and height."""
 
 
-def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) -> ReadMask:
+def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) -> ReadOverlay:
     """Palette indices and grey values stay the numbers that the file holds. Raises BadImage.
 
     It is decoded only if it has its image's `sides`, in either order.
@@ -67,7 +67,7 @@ def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) ->
         values, lossy = np.where(values < 128, np.uint8(0), np.uint8(255)), False
     if image.format != "TIFF":  # which Pillow has turned already
         values = turn(values, orientation)
-    return ReadMask(values, orientation != UPRIGHT, lossy)
+    return ReadOverlay(values, orientation != UPRIGHT, lossy)
 
 
 def _was_black_and_white(values: np.ndarray) -> bool:
@@ -112,13 +112,14 @@ def orientation_of(data: bytes, rules: PixelRules = USUAL) -> int:
 
 def turn(values: np.ndarray, orientation: int) -> np.ndarray:
     swap, mirror_x, mirror_y = TURNS[orientation]
-    return (values.T if swap else values)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+    values = values.swapaxes(0, 1) if swap else values
+    return values[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
 
-def resize_mask(values: np.ndarray, width: int, height: int) -> np.ndarray:
+def resize_nearest(values: np.ndarray, width: int, height: int) -> np.ndarray:
     """Each new pixel takes the value that lies under its centre."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(values.shape, (height, width), strict=True)
+        for old, new in zip(values.shape[:2], (height, width), strict=True)
     )
     return values.take(rows, axis=0).take(columns, axis=1)

@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
+from shardkit.format.paired import Paired
 from shardkit.format.record import NO_LABEL
-from shardkit.imaging.masks import resize_mask
+from shardkit.imaging.depth import scaled
+from shardkit.imaging.masks import resize_nearest
 from shardkit.reading.dataset import Dataset, Sample, index_of
 from shardkit.text import printable
 
@@ -26,7 +28,10 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
     index = index_of(dataset)
     annotations = index.manifest.annotations
     columns, rows, side = _ANNOTATED if annotations else _PLAIN
-    numbers = np.linspace(0, len(dataset) - 1, min(len(dataset), columns * rows)).round()
+    paired = index.manifest.paired
+    in_a_row = max(columns // (1 + len(paired)), 1)  # samples, each followed by its twins
+    columns = in_a_row * (1 + len(paired))
+    numbers = np.linspace(0, len(dataset) - 1, min(len(dataset), in_a_row * rows)).round()
     tiles = []
     for number in numbers.astype(int).tolist():
         sample = dataset[number]
@@ -37,7 +42,9 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
         caption = sample.fields.get("txt", sample.fields.get("caption", b""))
         lines = [_label(sample, dataset.classes)] * (sample.label != NO_LABEL) + notes
         lines += _wrapped(caption[:600].decode(errors="replace"), side)
-        tiles.append((picture, lines or ["no label"], sample.key.rpartition("/")[2]))
+        name = sample.key.rpartition("/")[2]
+        tiles.append((picture, lines or ["no label"], name))
+        tiles += [(*_twin(sample, form, picture.size), name) for form in paired]
 
     columns, rows = min(len(tiles), columns), -(-len(tiles) // columns)
     text_lines = 1 + max(len(lines) for _, lines, _ in tiles)
@@ -73,13 +80,26 @@ def _picture(
     notes = []
     if MASK in annotations:
         mask = decode_mask(sample.fields.get(MASK, b""))
-        image = _with_mask(image, resize_mask(mask, *size))
+        image = _with_mask(image, resize_nearest(mask, *size))
         notes.append(f"mask: {' '.join(map(str, np.unique(mask)[:40]))}")
     if BOXES in annotations:
         boxes, labels = decode_boxes(sample.fields.get(BOXES, b""))
         _draw_boxes(image, boxes * np.tile(np.divide(size, stored.size), 2), labels, box_classes)
         notes.append(f"boxes: {len(labels):,}")
     return image, notes
+
+
+def _twin(sample: Sample, form: Paired, size: tuple[int, int]) -> tuple[Image.Image, list[str]]:
+    """Deep values run from black to white, and a line gives their range."""
+    values = sample.paired(form.name)[..., : 3 if form.channels >= 3 else 1]
+    notes = [f"{form.name}: {values.shape[1]} x {len(values)}, {form.dtype}"]
+    if values.dtype != np.uint8:
+        finite = values[np.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+        values = scaled(values, (low, high))
+        notes.append(f"from {low:g} to {high:g}")
+    shown = Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
+    return shown.resize(size, Image.Resampling.BOX), notes
 
 
 def _with_mask(image: Image.Image, mask: np.ndarray) -> Image.Image:

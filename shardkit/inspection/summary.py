@@ -1,5 +1,6 @@
 """What a dataset holds, from its manifest and index alone."""
 
+import dataclasses
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -56,6 +57,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "appends": np.diff([*manifest.earlier_samples.values(), index.samples]).tolist(),
         "fields": manifest.fields,
         "masks": MASK in manifest.annotations,
+        "paired": [dataclasses.asdict(each) for each in manifest.paired],
         "boxes": BOXES in manifest.annotations,
         "box_classes": manifest.box_classes,
         "original_sizes": bool(manifest.original_sizes),

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.format import tar
-from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask, mask_shape
+from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.checking import (
     DamagedFile,
     DamagedSample,
@@ -16,9 +16,11 @@ from shardkit.format.checking import (
     raise_if_unavailable,
 )
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, load_dataset
+from shardkit.format.paired import stored_twin
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
+from shardkit.imaging.paired import decode_part
 from shardkit.imaging.tasks import make_tasks
 from shardkit.progress import Progress
 from shardkit.reading.decode.interface import BadSample, Encoded
@@ -71,6 +73,7 @@ class DecodeCheck:
 
     def __init__(self, manifest: Manifest) -> None:
         self._annotations, self._box_classes = manifest.annotations, len(manifest.box_classes)
+        self._paired = manifest.paired
         self._most = 8 * usable_cores()
         self._failed: list[DamagedSample] = []
         self._pool = DecodePool(usable_cores())
@@ -109,11 +112,11 @@ class DecodeCheck:
         self._pool.close()
 
     def _check_annotations(self, span: memoryview, width: int, height: int) -> None:
-        fields = tar.read_fields(span, self._annotations) if self._annotations else {}
+        fields = tar.read_fields(span) if self._annotations else {}
         if MASK in self._annotations:
-            if mask_shape(fields.get(MASK, b"")) != (height, width):
-                raise ValueError("its mask's size differs from its image's")
-            decode_mask(fields[MASK])
+            decode_mask(fields.get(MASK, b""), (height, width))
+        for form in self._paired:
+            decode_part(form, stored_twin(fields, form.name), (height, width))
         if BOXES in self._annotations:
             boxes, labels = decode_boxes(fields.get(BOXES, b""))
             if (boxes < 0).any() or (boxes[:, 2:] > (width, height)).any():

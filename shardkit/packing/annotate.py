@@ -1,24 +1,41 @@
-"""A sample's mask and boxes, moved from the source's picture onto the stored one.
+"""A sample's mask, twins and boxes, moved from the source's picture onto the stored one.
 
 A photo with an EXIF orientation has two frames: its pixels as they lie in the file, and upright.
 Where the two differ in size, an annotation's own size tells which it was drawn on.
 """
 
+import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardkit.format.annotations import encode_boxes, encode_mask
+from shardkit.format.annotations import BOXES, encode_boxes, encode_mask
+from shardkit.format.paired import Paired, members_of, noun_of, twin_name
 from shardkit.format.shard import StoredImage
-from shardkit.imaging.convert import BadImage, PixelRules
+from shardkit.format.tiles import encode_tiles
+from shardkit.imaging.convert import LONGEST_SIDE, RESTART_MCUS, BadImage, PixelRules, encode
 from shardkit.imaging.headers import UPRIGHT
-from shardkit.imaging.masks import TURNS, OtherSize, orientation_of, read_mask, resize_mask, turn
-from shardkit.packing.transcode import strict_and_quiet_pillow
-from shardkit.sources.base import Boxes, Item, Mask
+from shardkit.imaging.masks import (
+    TURNS,
+    OtherSize,
+    ReadOverlay,
+    orientation_of,
+    read_mask,
+    resize_nearest,
+    turn,
+)
+from shardkit.imaging.paired import read_twin, resize_any
+from shardkit.packing.options import OPTIONS, PackOptions
+from shardkit.packing.transcode import (
+    as_stored,
+    fit_to_store,
+    is_plain_jpeg,
+    strict_and_quiet_pillow,
+)
+from shardkit.sources.base import Boxes, Item, Overlay
 from shardkit.sources.containers import image_extension
 from shardkit.sources.rules.pairs import mentions_a_mask
 
@@ -36,7 +53,11 @@ _NUMBER = re.compile(r"(?<![\w.])\d+(\.\d+)?(e-?\d+)?")  # a table's cell may be
 
 
 def annotate(
-    item: Item, image: StoredImage, drawn_on: str | None, rules: PixelRules
+    item: Item,
+    image: StoredImage,
+    options: PackOptions,
+    paired: Sequence[Paired],
+    rules: PixelRules,
 ) -> dict[str, bytes]:
     """The members to store. `rules` is told of `findings`. Raises BadImage."""
     height, width = image.original or (image.height, image.width)
@@ -47,13 +68,19 @@ def annotate(
         return {}
     with strict_and_quiet_pillow():
         orientation = item.turned_by or orientation_of(item.image, rules)
-        frames = _Frames((width, height), orientation, drawn_on, rules)
-        return {
-            name: move(value, frames, image)
-            for kind, move in _MOVES.items()
-            for name, value in item.annotations.items()
-            if isinstance(value, kind)
-        }
+        frames = _Frames((width, height), orientation, options.drawn_on, rules)
+        members: dict[str, bytes] = {}
+        for key, overlay in item.annotations.items():
+            if isinstance(overlay, Overlay):
+                title = f"its {noun_of(key)} {overlay.name}".rstrip()
+                if name := twin_name(key):
+                    form = next((each for each in paired if each.name == name), None)
+                    members |= _twin(name, form, overlay, title, frames, image, options)
+                else:
+                    members[key] = _mask(overlay, title, frames, image)
+        if item.boxes:  # last, as a picture's size may tell which frame they were drawn on
+            members[BOXES] = _boxes(item.boxes, frames, image)
+        return members
 
 
 @dataclass
@@ -89,22 +116,69 @@ class _Frames:
         return BadImage("{} {} pixels, and the image is {}".format(what, *sizes))
 
 
-def _mask(mask: Mask, frames: _Frames, image: StoredImage) -> bytes:
-    title = f"its mask {mask.name}".rstrip()
+def _upright(
+    overlay: Overlay, read: Callable[[bytes], ReadOverlay], title: str, frames: _Frames
+) -> tuple[ReadOverlay, int]:
+    """It as it lies on the upright image, and its scale against that."""
     try:
-        values, turned, lossy = read_mask(mask.data, frames.upright, frames.rules)
+        values, turned, lossy = read(overlay.data)
     except OtherSize as error:
         raise frames.other_size(error.args[0], f"{title} is") from None
     except BadImage as error:
         raise BadImage(f"{title}: {error}") from None
     size = values.shape[1], values.shape[0]
-    if not (turned or mask.upright):
-        values = turn(values, frames.turn_for(size, f"{title} is"))
-    elif size != frames.upright:
+    scale, is_known = max(size) // max(frames.upright), turned or overlay.upright
+    fitting = [frames.upright] if is_known else [frames.upright, frames.raw]
+    if size not in [(scale * width, scale * height) for width, height in fitting]:
         raise frames.other_size(size, f"{title} is")
+    if not is_known:
+        orientation = frames.turn_for((size[0] // scale, size[1] // scale), f"{title} is")
+        values, turned = turn(values, orientation), orientation != UPRIGHT
+    return ReadOverlay(values, turned, lossy), scale
+
+
+def _mask(mask: Overlay, title: str, frames: _Frames, image: StoredImage) -> bytes:
+    read = functools.partial(read_mask, sides=frames.upright, rules=frames.rules)
+    (values, _, lossy), _ = _upright(mask, read, title, frames)
     if lossy:
         frames.note("lossy")
-    return encode_mask(resize_mask(values, image.width, image.height))
+    return encode_mask(resize_nearest(values, image.width, image.height))
+
+
+def _twin(
+    name: str,
+    wanted: Paired | None,
+    twin: Overlay,
+    title: str,
+    frames: _Frames,
+    image: StoredImage,
+    options: PackOptions,
+) -> dict[str, bytes]:
+    """Its member. It takes the `wanted` form, if that loses nothing."""
+    read = functools.partial(read_twin, rules=frames.rules)
+    (values, turned, lossy), scale = _upright(twin, read, title, frames)
+    width, height = scale * image.width, scale * image.height
+    longest = LONGEST_SIDE["jpeg" if lossy else "png"]
+    if max(width, height) > longest:
+        raise BadImage(f"{title} is too long to store: the limit is {longest:,} a side")
+    own = Paired(name, scale, values.shape[2], values.dtype.name)
+    form = wanted or own
+    if own not in (form, replace(form, channels=1) if form.channels == 3 else form):
+        raise BadImage(f"{title} has {own}, and the others have {form}")
+    exact, jpeg = members_of(name)
+    if values.shape[:2] != (height, width):
+        if scale > 1 and options.size == OPTIONS["size"].default:
+            frames.note("shrunk")
+        if form.is_measured("uint8"):
+            values = resize_nearest(values, width, height)
+        else:
+            values = resize_any(values, width, height, options.interpolation)
+    elif own == form and not turned and is_plain_jpeg(twin.data):
+        return {jpeg: bytes(as_stored(fit_to_store(twin.data, frames.rules), "jpg").data)}
+    values = np.broadcast_to(values, (height, width, form.channels))
+    if lossy and form.is_rgb and options.format != "png":
+        return {jpeg: encode(values, "jpeg", options.quality, RESTART_MCUS)}
+    return {exact: encode_tiles(values)}
 
 
 def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
@@ -132,10 +206,6 @@ def _boxes(boxes: Boxes, frames: _Frames, image: StoredImage) -> bytes:
         frames.note("outside")
     labels = [label for label, keep in zip(boxes.labels, kept, strict=True) if keep]
     return encode_boxes((clipped[kept] * (image.width, image.height)).reshape(-1, 4), labels)
-
-
-# Masks come first, as their size may tell which frame the boxes were drawn on.
-_MOVES: dict[type, Callable[[Any, _Frames, StoredImage], bytes]] = {Mask: _mask, Boxes: _boxes}
 
 
 def _stale_fields(fields: Mapping[str, bytes], height: int, width: int) -> Iterator[str]:

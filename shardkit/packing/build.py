@@ -36,6 +36,7 @@ from shardkit.format.manifest import (
     Shard,
     name_after,
 )
+from shardkit.format.paired import Paired, twin_name
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import stored_part, write_index
@@ -60,7 +61,7 @@ from shardkit.packing.limits import (
     too_many_errors,
     write_skips,
 )
-from shardkit.packing.opening import OpenSource
+from shardkit.packing.opening import OpenSource, examples_of
 from shardkit.packing.options import (
     DEEP_PICTURES,
     LABELS_GIVEN,
@@ -78,10 +79,11 @@ from shardkit.packing.sifting import (
     ItemFilter,
     write_fingerprints,
 )
+from shardkit.packing.twins import usual_forms
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
 from shardkit.sources import keys
-from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source
+from shardkit.sources.base import UNUSED_OVERLAY, Item, Skip, Source
 from shardkit.text import counted, lines
 from shardkit.workers.pool import WorkerPool
 
@@ -126,10 +128,16 @@ class Build:
         self._options, self._is_first = with_options_of(origin, context.options), not splits
         self.store = context.dest.folder.child(origin["split"])
         self.labels = Relabelling(source, base, splits, self.store.location, places, siblings)
-        self.settings = self._settings(origin)
+        paired = base.paired if base else source.paired
+        if not (base or paired) and any(map(twin_name, source.overlays_from)):
+            paired = usual_forms(examples_of(source), self._settings(origin, ()))
+        self.settings = self._settings(origin, paired)
         self._index = Index(self.store, base) if base else None
         self._known = KnownSamples(self._index, self.settings) if self._index else None
-        self._others = [KnownSamples(each, self._settings(each.manifest.origin)) for each in others]
+        self._others = [
+            KnownSamples(each, self._settings(each.manifest.origin, each.manifest.paired))
+            for each in others
+        ]
         self._comparison = Comparison(self.labels, self._known, self._others)
         self._old_skips = read_skips(self.store) if base else []
         self._not_chosen = {
@@ -247,6 +255,7 @@ class Build:
             origin=origin,
             original_sizes=sizes_digest,
             annotations=sorted(notes.annotations),
+            paired=list(self.settings.paired),
             box_classes=list(box_classes) if BOXES in notes.annotations else [],
             earlier=earlier,
         )
@@ -278,10 +287,12 @@ class Build:
             origin[DEEP_PICTURES] = deep
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
-    def _settings(self, origin: Mapping[str, Any]) -> ResizeSettings:
+    def _settings(self, origin: Mapping[str, Any], paired: Sequence[Paired]) -> ResizeSettings:
         options = with_options_of(origin, self._context.options)
         landmark = self._context.opened.landmark
-        return ResizeSettings(options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin)
+        return ResizeSettings(
+            options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin, paired=paired
+        )
 
     def _comparing(self) -> Any:
         label = f"Comparing {self._origin['split']}".rstrip()
@@ -384,8 +395,8 @@ class Build:
                 for each in (self._base.annotations, notes.annotations)
             )
             raise UsageError(
-                f"Of masks and boxes, {self.store.location} has {had}, and the new samples have "
-                f"{has}. Give them the same, or pack them apart."
+                f"Of masks, twins and boxes, {self.store.location} has {had}, and the new samples "
+                f"have {has}. Give them the same, or pack them apart."
             )
         for member, count in notes.annotations.items():
             if count < self.resized.samples:
@@ -431,8 +442,8 @@ class Build:
         """The new ones, and the old ones that have neither been met again nor been mended."""
         skips = self._new_skips()
         old = [as_stored(skip, self._folder) for skip in self._old_skips]
-        # A mask is not named as its sample is. One that is still unused has been met again.
-        left = {skip.name for skip in old if skip.reason != UNUSED_MASK}
+        # A mask or twin is not named as its sample is. One that is still unused has been met again.
+        left = {skip.name for skip in old if not skip.reason.startswith(UNUSED_OVERLAY)}
         left.difference_update(skip.name for skip in skips)
         for part in work.index_parts(new) if left else ():
             places = part.records[["name_offset", "name_size"]].tolist()

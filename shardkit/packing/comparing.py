@@ -122,7 +122,7 @@ class Comparison:
                 yield name, "its key is stored with other content"
         for name, number in self._altered:
             if is_missed(own.keys.of_sample(number)):
-                yield name, "it is stored with another caption, field, mask or box"
+                yield name, "it is stored with another caption, field, mask, twin or box"
 
 
 def _is_meant_as_a_copy(own: KnownSamples, item: Item, twin: Twin) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.option import PathOption, SwitchOption
+from shardkit.option import PathOption, PlacesOption, SwitchOption
 from shardkit.packing.options import OPTIONS, check_values
 from shardkit.sources.annotations.places import is_on_disk
 
@@ -41,12 +41,17 @@ def read_config(location: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"The config {path} is not Unicode text. Save it as UTF-8.") from None
     except (ShardkitError, ValueError, RecursionError) as error:
         raise UsageError(f"In the config {path}: {error}") from None
-    for name in values:
-        if isinstance(OPTIONS[name], PathOption) and isinstance(values[name], str):
-            beside = str(path.parent / values[name].replace("\\", "/"))
-            # These may also name a column, or a folder inside the source.
-            if name not in ("masks", "boxes") or is_on_disk(beside):
-                values[name] = beside
+
+    def located(name: str, value: str) -> str:
+        beside = str(path.parent / value.replace("\\", "/"))
+        # These may also name a column, or a folder inside the source.
+        return beside if name not in ("masks", "paired", "boxes") or is_on_disk(beside) else value
+
+    for name, value in values.items():
+        if isinstance(OPTIONS[name], PathOption) and isinstance(value, str):
+            values[name] = located(name, value)
+        elif isinstance(OPTIONS[name], PlacesOption):
+            values[name] = {key: located(name, each) for key, each in value.items()}
     return values
 
 
@@ -86,8 +91,11 @@ def _yaml(text: str) -> Pairs:
             raise ValueError("expected lines such as `size: 256`")
         pairs = []
         for key, value in root.value:
-            if key.value == "range" and isinstance(value, yaml.SequenceNode):
+            if key.value in ("range", "paired") and isinstance(value, yaml.SequenceNode):
                 pairs.append((key.value, [each.value for each in value.value]))
+                continue
+            if key.value == "paired" and isinstance(value, yaml.MappingNode):
+                pairs.append((key.value, [(name.value, at.value) for name, at in value.value]))
                 continue
             if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
                 raise ValueError(f"line {key.start_mark.line + 1} must hold one name and one value")

@@ -30,9 +30,10 @@ _NEVER = {
     f"{_NATIVE}",
     "band": "{samples} a band besides grey or RGB, such as infrared or depth, which would be lost "
     f"or be taken for opacity. {_BAND}",
-    "turned": "{samples} an EXIF orientation, and nothing tells whether the masks or boxes were "
-    "drawn before or after it was applied. Pass --drawn-on upright if the annotation tool showed "
-    "photos as viewers do, or else --drawn-on raw. `shardkit info --preview` shows if they fit.",
+    "turned": "{samples} an EXIF orientation, and nothing tells whether the masks, twins or boxes "
+    "were drawn before or after it was applied. Pass --drawn-on upright if the annotation tool "
+    "showed photos as viewers do, or else --drawn-on raw. `shardkit info --preview` shows if they "
+    "fit.",
     "lossy": "{samples} a JPEG as the mask that is not just black and white. Its compression has "
     "made up classes along every edge. Give --masks the masks as PNG, with their true values.",
 }
@@ -51,6 +52,9 @@ _WARNINGS = {
     "encoded": "{samples} a field {field} that is not Unicode text, and keeps its bytes. To store "
     f"it as UTF-8, {NAME_THE_ENCODING}",
     "tiny": _NOT_AS_A_RULE["tiny"],
+    "rounded": "{samples} a paired picture of float64, which is rounded to float32.",
+    "shrunk": "{samples} a larger twin, and both are resized, which changes how the small picture "
+    "was degraded. For super-resolution, --size 0 keeps their very pixels.",
     "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",
     "outside": "{samples} a box that lies more outside the image than inside, and is clipped. "
     "Check that the boxes belong to these images, at this size.",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.paired import twin_name
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination, Target
@@ -15,7 +16,7 @@ from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.transcode import are_kept_by_png
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
-from shardkit.sources.base import EXAMPLES, Item, Source, SourceOptions, spread
+from shardkit.sources.base import EXAMPLES, Item, Source, SourceOptions, digest, spread
 from shardkit.sources.paths import size_and_time, was_modified
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, split_urls, without_secrets
@@ -70,11 +71,16 @@ class OpenSource:
         if options.overwrite and isinstance(source, str | os.PathLike):
             self._check_is_spared(dest)
         # Whether the listing saw a time for every file that is read. A table may name others.
-        remote = is_url(self.title) or is_url(options.masks or "")
+        remote = is_url(self.title) or any(map(is_url, options.overlays.values()))
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
         for each in () if options.format else self.detected.splits.values():
-            if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
+            if each.default_format != "png" and are_kept_by_png(
+                [item.image for item in examples_of(each)], options.size
+            ):
                 each.default_format = "png"
+        for each in self.detected.splits.values():
+            if twins := sorted(filter(twin_name, each.overlays_from)):
+                each.fingerprint = digest([each.fingerprint, *twins])
         warn_if_slow()
         self._warn_if_unused(options)
 
@@ -108,15 +114,15 @@ class OpenSource:
         boxes = any(source.boxes_from for source in sources)
         if options.box_classes and not boxes:
             warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
-        if options.drawn_on and not (boxes or any(source.masks_from for source in sources)):
+        if options.drawn_on and not (boxes or any(source.overlays_from for source in sources)):
             warn("--drawn-on has no effect, as there are no masks or boxes.")
 
 
-def _examples(source: Source) -> list[bytes]:
-    """A few of its images, and the same for a copy of it."""
+def examples_of(source: Source) -> list[Item]:
+    """A few of its samples, and the same for a copy of it."""
     parts = source.examples or spread([each for each in source.parts if each.size], 4)
     firsts = (itertools.islice(part.read(), EXAMPLES // len(parts) or 1) for part in parts)
-    return [entry.image for entries in firsts for entry in entries if isinstance(entry, Item)]
+    return [entry for entries in firsts for entry in entries if isinstance(entry, Item)]
 
 
 def _source_options(

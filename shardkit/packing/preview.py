@@ -14,6 +14,7 @@ import numpy as np
 from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
+from shardkit.format.paired import annotation_of
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
 from shardkit.packing.comparing import refusal
@@ -21,7 +22,7 @@ from shardkit.packing.findings import ENOUGH_TO_TELL, describe_warnings, stop_if
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
-from shardkit.sources.base import Detected, Item, Part, Skip, Source, spread
+from shardkit.sources.base import Detected, Item, Part, Skip, Source, plural_of, spread
 from shardkit.sources.files import SkipsPart
 from shardkit.sources.keys import key_of
 from shardkit.text import byte_size, columns, counted, printable
@@ -62,6 +63,7 @@ class SplitPreview:
     estimated_bytes: int | None
     masks_from: str = ""
     boxes_from: str = ""
+    paired_from: dict[str, str] = field(default_factory=dict)  # by name, with their form
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def summary(detected: Detected) -> str:
             facts.append(counted(len(source.classes), "class", "classes"))
         facts.append(f"labels from {source.labels_from}" if source.labels_from else "no labels")
         facts += [f"captions from {source.captions_from}"] * bool(source.captions_from)
-        facts += [f"masks from {source.masks_from}"] * bool(source.masks_from)
+        facts += [f"{plural_of(key)} from {where}" for key, where in source.overlays_from.items()]
         facts += [f"boxes from {source.boxes_from}"] * bool(source.boxes_from)
         if skips := len(_known_skips(source)):
             facts.append(f"{skips:,} left out")
@@ -205,8 +207,13 @@ def _preview(
         examples[:_SHOWN],
         _by_reason(_known_skips(source) + notes.skips),
         likely * sum(sizes) // len(sizes) if sizes and likely else None,
-        source.masks_from,
+        source.overlays_from.get(MASK, ""),
         source.boxes_from,
+        {
+            form.name: f"{where}: {form}"
+            for form in settings.paired
+            if (where := source.overlays_from.get(annotation_of(form.name)))
+        },
     )
 
 
@@ -280,6 +287,7 @@ def _describe(split: SplitPreview) -> list[str]:
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
     rows += [(what, origin) for what, origin in annotations if origin]
+    rows += [("Paired", f"{name} from {origin}") for name, origin in split.paired_from.items()]
     counts = [f"{name} ({count:,})" for name, count in split.class_counts.items()]
     if counts and not split.exact:
         rows.append(("Classes", f"among the few samples read: {', '.join(counts[:_SHOWN])}"))

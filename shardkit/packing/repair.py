@@ -34,7 +34,8 @@ _LIBRARIES = "the same versions of shardkit, Pillow and turbojpeg"
 class Repair:
     def __init__(self, context: BuildContext, source: Source, manifest: Manifest) -> None:
         boxes = source.box_classes or ClassTable(manifest.box_classes, of_boxes=True)
-        self._source = dataclasses.replace(with_classes_of(manifest, source), box_classes=boxes)
+        source = with_classes_of(manifest, source)
+        self._source = dataclasses.replace(source, box_classes=boxes, paired=manifest.paired)
         self._context, self._manifest, self._dest = context, manifest, context.dest
         self._store = self._dest.folder.child(manifest.origin["split"])
         self._rebuilt: list[str] = []

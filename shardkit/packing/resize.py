@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
+from shardkit.format.paired import Paired
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage, PixelRules
@@ -80,6 +81,7 @@ class ResizeSettings:
     restart_mcus: int | None
     typed_fields: bool = True
     as_acf97a0: bool = False
+    paired: Sequence[Paired] = ()  # the form of each name's twins
 
     def with_earlier(self) -> list["ResizeSettings"]:
         """Itself, and what else may have made a stored sample: a release, or a pack before an
@@ -294,15 +296,15 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 
 
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
-    """Raises BadImage for a bad mask or box."""
+    """Raises BadImage for a bad mask, twin or box."""
     moved: dict[str, bytes] = {}
     own: dict[str, bytes] = {}
     if item.fields or item.annotations:
         rules = _pixel_rules(item, settings, notes)
-        moved = annotate(item, image, settings.options.drawn_on, rules)
+        moved = annotate(item, image, settings.options, settings.paired, rules)
         own = {name: fit_to_store(data, rules) for name, data in item.fields.items()}
-    for member in moved:
-        notes.count_annotation(member)
+    for annotation in item.annotations:
+        notes.count_annotation(annotation)
     for label in item.boxes.labels if item.boxes else ():
         if isinstance(label, str):
             notes.box_names.add(label)

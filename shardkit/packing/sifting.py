@@ -18,12 +18,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardkit.format.index import Index
+from shardkit.format.paired import twin_name
 from shardkit.format.shard import ShardWriter
 from shardkit.imaging.native import crc32
 from shardkit.packing.gather import Schema, schemas_of
 from shardkit.packing.runs import PackedSample
 from shardkit.sources import keys
-from shardkit.sources.base import Item, Part, Skip, entry_size
+from shardkit.sources.base import Item, Overlay, Part, Skip, entry_size
 from shardkit.storage import Folder, Store
 
 FINGERPRINTS_NAME = "fingerprints.bin"
@@ -184,8 +185,9 @@ def fingerprint(item: Item, key: int | None = None) -> int:
     rest = key_checksum(item.name) if key is None else key
     for name, data in sorted(item.fields.items()):
         rest = zlib.crc32(data, zlib.crc32(ascii([name, len(data)]).encode(), rest))
-    if item.mask:
-        rest = zlib.crc32(item.mask.data, rest)
+    for name, each in sorted(item.annotations.items()):
+        if isinstance(each, Overlay):
+            rest = zlib.crc32(each.data, zlib.crc32((twin_name(name) or "").encode(), rest))
     if boxes := item.boxes:
         rest = zlib.crc32(np.asarray(boxes.corners, "<f8").tobytes(), rest)
         rest = zlib.crc32(ascii([list(boxes.labels), boxes.size]).encode(), rest)

@@ -126,6 +126,10 @@ def target_size(width: int, height: int, size: int) -> tuple[int, int]:
     return int(size * width / height), size
 
 
+def is_plain_jpeg(data: bytes) -> bool:
+    return bool((header := jpeg_header(data)) and header.baseline and _is_plain(header))
+
+
 def _is_plain(header: JpegHeader) -> bool:
     return header.precision == 8 and header.components in (1, 3) and header.orientation == UPRIGHT
 

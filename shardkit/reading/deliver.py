@@ -43,6 +43,7 @@ class Batch:
     fields: dict[str, Any]  # a list of bytes for each, or what its function made of that
     _: KW_ONLY
     masks: Any = None  # N,H,W int64, or a list of H,W where sizes differ
+    paired: dict[str, Any] = dataclasses.field(default_factory=dict)  # each laid out as `images`
     boxes: Any = None  # for each sample, K,4 float32: x1, y1, x2, y2
     box_labels: Any = None  # for each sample, K int64
     _provenance: Any = dataclasses.field(default=None, repr=False)
@@ -67,8 +68,19 @@ class Batch:
         """N booleans: whether each crop was mirrored."""
         return self._provenance and self._provenance.flipped
 
+    @property
+    def matrices(self) -> Any:
+        """N,3,3 float32: from a point (x, y, 1) in those pixels to its place in the picture."""
+        return self._provenance and self._provenance.matrices
+
+    @property
+    def source_indices(self) -> Any:
+        """N int64: each sample's number in its stored dataset, before any `select` or `+`."""
+        return self._provenance and self._provenance.source_indices
+
     def __repr__(self) -> str:
-        values = {name: getattr(self, name) for name in _MOVED} | {"fields": self.fields or None}
+        values = {name: getattr(self, name) for name in _MOVED}
+        values |= {"paired": self.paired or None, "fields": self.fields or None}
         named = (f"{name}={_outline(v)}" for name, v in values.items() if v is not None)
         return f"Batch({', '.join(named)})"
 
@@ -180,6 +192,7 @@ class PendingBatch:
         batch = Batch(**outputs, _provenance=self._provenance)
         if self._spec.layout == "NHWC":  # which is how they lie in memory
             batch.images = map_leaves(_channels_last, batch.images)
+            batch.paired = map_leaves(_channels_last, batch.paired)
         if (given := self._source.given_labels) is not None:
             own = hand_over(given[numbers], device)
             batch.labels = own if device is None else own.to(batch.labels.device, non_blocking=True)

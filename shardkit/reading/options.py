@@ -20,6 +20,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
@@ -61,6 +62,7 @@ class BatchSpec:
     device: Any  # None for NumPy; else it becomes a torch.device
     has_transform: bool
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
+    paired: Any = ()
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
@@ -81,6 +83,11 @@ class BatchSpec:
         )
         self._check_form()
         self._check_annotations(source)
+        self.paired = snapshot(self.paired or ())
+        levels = [
+            self.transform_levels if self.has_transform else v.levels for v in self.augmentations
+        ]
+        self.twins = twin_specs(self.paired, source, levels)
         self.size = self._fitting_size(source, opening)
         self.largest_batch = self.size
         if self.sampler:
@@ -95,6 +102,10 @@ class BatchSpec:
     @property
     def on_cuda(self) -> bool:
         return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def has_annotations(self) -> bool:
+        return self.masks or self.boxes or bool(self.paired)
 
     @property
     def is_ragged(self) -> bool:

@@ -1,12 +1,13 @@
 """Where a batch's pictures come from. Few loops ask, so nothing is worked out until one does."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shardkit.format.index import Index
-from shardkit.imaging.annotations import are_flipped, crop_boxes
+from shardkit.imaging.annotations import are_flipped, crop_boxes, matrices
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.interface import Encoded, hand_over
 from shardkit.reading.keys import keys_of
@@ -15,7 +16,7 @@ from shardkit.reading.options import BatchSpec
 _SIZES_PER_READ = 4096
 _READS_KEPT = 256  # enough for the chunks of a reader's window
 _NO_NUMBERS = np.empty(0, np.int64)
-_NAMES = ("keys", "original_sizes", "crop_boxes", "flipped")
+_NAMES = ("keys", "original_sizes", "crop_boxes", "flipped", "matrices", "source_indices")
 
 
 class Provenance:
@@ -44,17 +45,19 @@ class Provenance:
         return hand_over(self._originals.copy(), self._device)
 
     @functools.cached_property
-    def crop_boxes(self) -> Any:
-        def of_view(view: int) -> np.ndarray:
-            boxes, first = [np.empty((0, 4), np.float32)], 0
-            for tasks, programs in self._parts:
-                stored = np.column_stack([tasks["height"], tasks["width"]])
-                originals = self._originals[first : first + len(tasks)]
-                boxes.append(crop_boxes(programs[view], stored, originals))
-                first += len(tasks)
-            return np.concatenate(boxes)
+    def source_indices(self) -> Any:
+        numbers = self.numbers()
+        for _, rows, samples in self._source.by_component(self.numbers()):
+            numbers[rows] = samples
+        return hand_over(numbers, self._device)
 
-        return self._by_view(of_view)
+    @functools.cached_property
+    def crop_boxes(self) -> Any:
+        return self._in_originals(crop_boxes, (4,))
+
+    @functools.cached_property
+    def matrices(self) -> Any:
+        return self._in_originals(matrices, (3, 3))
 
     @functools.cached_property
     def flipped(self) -> Any:
@@ -70,6 +73,20 @@ class Provenance:
     @functools.cached_property
     def _originals(self) -> np.ndarray:
         return _original_sizes(self._source, self.numbers())
+
+    def _in_originals(self, function: Callable[..., np.ndarray], shape: tuple[int, ...]) -> Any:
+        """`function` takes programs, and their pictures' stored and original sizes."""
+
+        def of_view(view: int) -> np.ndarray:
+            found, first = [np.empty((0, *shape), np.float32)], 0
+            for tasks, programs in self._parts:
+                stored = np.column_stack([tasks["height"], tasks["width"]])
+                originals = self._originals[first : first + len(tasks)]
+                found.append(function(programs[view], stored, originals))
+                first += len(tasks)
+            return np.concatenate(found)
+
+        return self._by_view(of_view)
 
     def _by_view(self, of_view: Any) -> Any:
         found = [hand_over(of_view(view), self._device) for view in range(self._views or 1)]

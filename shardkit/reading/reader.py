@@ -71,6 +71,8 @@ class Reader:
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
+        paired: Names of paired pictures, such as ("hr",), to deliver likewise, each at its own
+            scale. {"depth": "bilinear"} also chooses a filter.
         device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
         threads: Decode threads. By default, this rank's share of the usable cores.
@@ -111,6 +113,7 @@ class Reader:
         masks: bool = False,
         mask_fill: int = MASK_FILL,
         boxes: bool = False,
+        paired: Iterable[str] | Mapping[str, Any] = (),
         device: Any = None,
         decoder: str = "auto",
         threads: int | None = None,
@@ -155,6 +158,7 @@ class Reader:
             masks=bool(masks),
             mask_fill=mask_fill,
             boxes=bool(boxes),
+            paired=paired,
             device=device,
             has_transform=transform is not None,
             sampler=own.name if own else None,

@@ -23,7 +23,15 @@ from typing import TypeVar, cast
 
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
-from shardkit.option import ChoiceOption, EncodingOption, FileOption, NamesOption, TextOption
+from shardkit.format.paired import NAME, Paired, annotation_of, twin_name
+from shardkit.option import (
+    ChoiceOption,
+    EncodingOption,
+    FileOption,
+    NamesOption,
+    PlacesOption,
+    TextOption,
+)
 from shardkit.sources.paths import RemotePath, open_file, times_of
 from shardkit.text import hide_url_secrets
 
@@ -33,7 +41,7 @@ PART_ENTRIES = 1024
 EXAMPLES = 16  # the samples that are looked at to choose how a split is stored
 
 MAX_FILE_BYTES = 1 << 30
-UNUSED_MASK = "it is no packed image's mask"
+UNUSED_OVERLAY = "it is no packed image's "  # and the noun
 MAX_FIELD_BYTES = 64 << 20
 
 Value = TypeVar("Value")
@@ -69,13 +77,19 @@ class InputOptions:
 
 @dataclass(kw_only=True)
 class AnnotationOptions:
-    GROUP = "Masks and boxes"
+    GROUP = "Masks, pairs and boxes"
 
     masks: FileOption = FileOption(
         None,
         "PATH|NAME",
         "A folder, an archive or a pattern of masks that are named as their images are. Or the "
         "column, member or key that holds them.",
+    )
+    paired: PlacesOption = PlacesOption(
+        NAME,
+        "NAME=WHERE, such as hr=HR, with another name in lower case each time",
+        "A second picture for each image, such as a clean or larger one or a depth map, found as "
+        "for --masks. May be repeated. In Python it is a dict.",
     )
     boxes: FileOption = FileOption(
         None, "PATH", "COCO's JSON, or the folder of Pascal VOC's or YOLO's files."
@@ -93,6 +107,20 @@ class AnnotationOptions:
         "no size tells.",
     )
 
+    @property
+    def overlays(self) -> dict[str, str]:
+        """Where the masks and each name's twins are, by their annotation."""
+        twins = {annotation_of(name): where for name, where in (self.paired or {}).items()}
+        return ({MASK: self.masks} if self.masks else {}) | twins
+
+
+def flag_of(annotation: str) -> str:
+    return f"--paired {name}" if (name := twin_name(annotation)) else "--masks"
+
+
+def plural_of(annotation: str) -> str:
+    return f"paired pictures {name!r}" if (name := twin_name(annotation)) else "masks"
+
 
 @dataclass(kw_only=True)
 class SourceOptions(AnnotationOptions, InputOptions):
@@ -106,8 +134,10 @@ class SourceOptions(AnnotationOptions, InputOptions):
 
 
 @dataclass(frozen=True, slots=True)
-class Mask:
-    data: bytes  # an image file
+class Overlay:
+    """A picture that lies on the image: a mask or a twin."""
+
+    data: bytes  # an image file, or for a twin also an .npy
     name: str = ""  # for messages
     upright: bool = False  # whether it is known to fit the upright picture
 
@@ -121,7 +151,7 @@ class Boxes:
     upright: bool = field(default=False, repr=False)  # whether known to fit the upright picture
 
 
-Annotation = Mask | Boxes  # a value that lies on the image, and moves with it
+Annotation = Overlay | Boxes  # a value that lies on the image, and moves with it
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +171,7 @@ class Item:
     fields: Mapping[str, bytes] = field(default_factory=dict)  # by lower-case member extension
     title: str = ""  # stands for it among the bad files, if its name would not help to find it
     stored_as: str = ""  # an extension, if the image is to be stored byte for byte
-    annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the member to store
+    annotations: Mapping[str, Annotation] = field(default_factory=dict)  # by the manifest's name
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
     findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
@@ -149,8 +179,8 @@ class Item:
     key_given: bool = False  # whether a program chose `name`, and so says which samples differ
 
     @property
-    def mask(self) -> Mask | None:
-        return cast(Mask | None, self.annotations.get(MASK))
+    def mask(self) -> Overlay | None:
+        return cast(Overlay | None, self.annotations.get(MASK))
 
     @property
     def boxes(self) -> Boxes | None:
@@ -181,7 +211,7 @@ class Skip:
 def entry_size(entry: Item | Skip) -> int:
     if isinstance(entry, Skip):
         return 0
-    pictures = (each.data for each in entry.annotations.values() if isinstance(each, Mask))
+    pictures = (each.data for each in entry.annotations.values() if isinstance(each, Overlay))
     return sum(map(len, [entry.image, *entry.fields.values(), *pictures]))
 
 
@@ -246,7 +276,7 @@ class Source:
     # For the user. Empty if there are none.
     labels_from: str = ""
     captions_from: str = ""
-    masks_from: str = ""
+    overlays_from: dict[str, str] = field(default_factory=dict)  # by annotation
     boxes_from: str = ""
 
     box_classes: ClassTable | None = None  # as `classes`
@@ -259,6 +289,8 @@ class Source:
 
     # Samples to look at before the pack, if not the parts' first: those may lie in a disk's order.
     examples: Sequence[Part] = ()
+
+    paired: Sequence[Paired] = ()  # what its twins must be like, if the examples are not to tell
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.sources import names
-from shardkit.sources.annotations.members import take_masks
+from shardkit.sources.annotations.members import take_overlays
 from shardkit.sources.base import Detected, SourceOptions, Unreadable
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
@@ -120,8 +120,9 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
     by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")
-    if options.masks and not by_name and kind not in ("parquet", "arrow"):
-        detected = take_masks(detected, options.masks, location)
+    if not by_name and kind not in ("parquet", "arrow"):
+        for key, asked in options.overlays.items():
+            detected = take_overlays(detected, key, asked, location)
     return dataclasses.replace(detected, files={**detected.files, **files})
 
 

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
+from shardkit.format.paired import noun_of
 from shardkit.sources.base import (
     EXAMPLES,
     MAX_FIELD_BYTES,
@@ -19,7 +20,7 @@ from shardkit.sources.base import (
     PART_ENTRIES,
     Annotation,
     Item,
-    Mask,
+    Overlay,
     Part,
     Skip,
     Source,
@@ -29,14 +30,14 @@ from shardkit.sources.base import (
     spread,
 )
 from shardkit.sources.names import SIDECAR_EXTENSIONS, UNREAD_PICTURES, extension, is_archive
-from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledMask
+from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledOverlay
 from shardkit.sources.volumes import Member, Members, Volume
 
 _LOOK_AHEAD = 32 << 20  # the most that is held of a stream while waiting for a sample's caption
 _MOST_SENT = 2 * PART_BYTES  # of spooled values, which travel inside a pickled part
 _NOTHING: dict = {}  # shared, to save a million empty dicts
 
-ListedAnnotation = Annotation | SpooledMask | Member  # a Member is a mask's file, in any volume
+ListedAnnotation = Annotation | SpooledOverlay | Member  # a Member is an overlay's, in any volume
 
 
 class FileSample(NamedTuple):
@@ -59,7 +60,7 @@ class FileSample(NamedTuple):
         size = sum(member.size for member in self.members) if self.sidecars else self.image.size
         if self.annotations:
             files = self.annotations.values()
-            size += sum(each.size for each in files if isinstance(each, Member | SpooledMask))
+            size += sum(each.size for each in files if isinstance(each, Member | SpooledOverlay))
         return size + self.fields.size if type(self.fields) is SpooledFields else size
 
 
@@ -163,7 +164,7 @@ class FilesPart(Part):
         return {key: (m.name, m.size, m.place, m.detail) for key, m in sidecars.items()}
 
     def _refer(self, value: object) -> object:
-        if not isinstance(value, SpooledFields | SpooledMask | Member):
+        if not isinstance(value, SpooledFields | SpooledOverlay | Member):
             return value
         self._elsewhere.append(value)
         return len(self._elsewhere) - 1
@@ -312,9 +313,10 @@ def _item(
         if isinstance(value, Member):
             data = _attempt(readers[value.volume], value)
             if isinstance(data, Unreadable):
-                return Skip(sample.name, f"its mask {value.name}: {data}", label=sample.label)
-            value = Mask(data, value.name)
-        annotations[name] = value.load() if isinstance(value, SpooledMask) else value
+                reason = f"its {noun_of(name)} {value.name}: {data}"
+                return Skip(sample.name, reason, label=sample.label)
+            value = Overlay(data, value.name)
+        annotations[name] = value.load() if isinstance(value, SpooledOverlay) else value
     return Item(sample.number, sample.name, whole[0], sample.label, fields, annotations=annotations)
 
 

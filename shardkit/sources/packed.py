@@ -15,7 +15,8 @@ from shardkit.format.changing import is_filling
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, read_settled_manifest, still_moving
-from shardkit.sources.base import Boxes, Item, Mask, Skip
+from shardkit.format.paired import members_of, twin_name
+from shardkit.sources.base import Boxes, Item, Overlay, Skip
 from shardkit.sources.paths import beside, read_if_there, store_around
 from shardkit.storage import Folder
 
@@ -34,11 +35,17 @@ class Geometry:
     def of(cls, manifest: Manifest) -> "Geometry":
         return cls(manifest.annotations, manifest.box_classes)
 
+    @property
+    def overlays(self) -> list[str]:
+        return [key for key in self.annotations if key == MASK or twin_name(key)]
+
     def restore(self, item: Item, box_classes: ClassTable) -> Item | Skip:
-        """The item with those fields as its mask and boxes, whose labels suit `box_classes`."""
+        """The item with those fields as its annotations. Box labels suit `box_classes`."""
         fields = dict(item.fields)
-        if MASK in self.annotations:
-            item = item.annotated(MASK, Mask(fields.pop(MASK, b""), upright=True))
+        for key in self.overlays:
+            members = members_of(name) if (name := twin_name(key)) else [key]
+            data = b"".join([fields.pop(member, b"") for member in members])  # one is not empty
+            item = item.annotated(key, Overlay(data, upright=True))
         if BOXES in self.annotations:
             try:
                 corners, numbers = decode_boxes(fields.pop(BOXES, b""))

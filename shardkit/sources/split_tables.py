@@ -59,7 +59,7 @@ class SplitTables:
     def labelling(self, split: str, others: Members) -> LabelFile | None:
         """train.csv for the split train, if it has a column with a label's usual name."""
         options = self.options
-        if not split or options.masks or options.boxes or options.label_column == "none":
+        if not split or options.overlays or options.boxes or options.label_column == "none":
             return None
         files = [file for file in others.named(_is_table) if _listed_split(file.name) == split]
         wanted = [name for rank in LABEL_NAMES for name in rank]

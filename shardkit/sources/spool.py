@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.base import Mask
+from shardkit.sources.base import Overlay
 
 _IN_MEMORY = 8 << 20  # a smaller spool needs no disk
 _SHORT_FIELDS = 256  # bytes in a row's fields: a reference to fewer would save little
@@ -36,7 +36,7 @@ class Spool:
             with contextlib.suppress(OSError):  # closing tries the write again
                 self._file.close()
             raise ShardkitError(
-                f"Cannot keep the source's captions or masks in a temporary file: "
+                f"Cannot keep the source's captions, masks or twins in a temporary file: "
                 f"{error.strerror}. Set TMPDIR to a folder with room for them."
             ) from None
 
@@ -82,20 +82,20 @@ class SpooledFields(Mapping[str, bytes]):
         return dict, (self._load(),)
 
 
-class SpooledMask:
-    """Stands for a Mask, which is what a worker is sent."""
+class SpooledOverlay:
+    """Stands for an Overlay, which is what a worker is sent."""
 
     __slots__ = ("_name", "_offset", "_spool", "size")
 
-    def __init__(self, spool: Spool, mask: Mask) -> None:
-        self._spool, self._name = spool, mask.name
-        self._offset, self.size = spool.put(mask.data)
+    def __init__(self, spool: Spool, overlay: Overlay) -> None:
+        self._spool, self._name = spool, overlay.name
+        self._offset, self.size = spool.put(overlay.data)
 
-    def load(self) -> Mask:
-        return Mask(self._spool.get((self._offset, self.size)), self._name)
+    def load(self) -> Overlay:
+        return Overlay(self._spool.get((self._offset, self.size)), self._name)
 
     def __reduce__(self) -> tuple:
-        return Mask, (self.load().data, self._name)
+        return Overlay, (self.load().data, self._name)
 
 
 class FieldsList:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.tar import MAX_NAME_BYTES
-from shardkit.sources.base import SourceOptions
+from shardkit.sources.base import SourceOptions, flag_of
 from shardkit.sources.cells import Cells
 from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image
 from shardkit.sources.rules import columns
@@ -43,7 +43,7 @@ class Row(NamedTuple):
     label: str | None  # None without a label column, empty for an empty cell
     split: str
     fields: dict[str, bytes]
-    mask: str = ""  # a path
+    overlays: Mapping[str, str] = {}  # a path for each annotation
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class Table:
     title: str
     roles: Roles
     rows: Iterator[Row]
-    mask: str | None = None  # the column
+    overlays: Mapping[str, str]  # the column of each annotation
 
     @property
     def labels_from(self) -> str:
         return self._place(self.roles.label)
 
     @property
-    def masks_from(self) -> str:
-        return self._place(self.mask)
+    def overlays_from(self) -> dict[str, str]:
+        return {key: self._place(column) for key, column in self.overlays.items()}
 
     @property
     def captions_from(self) -> str:
@@ -70,8 +70,10 @@ class Table:
         return f"column {column!r} of {base_name(self.title)}" if column else ""
 
 
-def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool = False) -> Table:
-    """`exists` says whether a path names an image. With `masks`, `--masks` names a column."""
+def read_table(
+    text: Text, options: SourceOptions, exists: Exists, overlays: Mapping[str, str] = {}
+) -> Table:
+    """`exists` says whether a path names an image. `overlays` are those that may name columns."""
     lines = (trim(line) for line in text.lines() if not is_remark(line))
     start = "".join(itertools.islice(filter(None, lines), 2))
     reader: _JsonLines | _Delimited
@@ -82,8 +84,11 @@ def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool =
     table = reader.columns(lambda cell: _abridged(cell, exists))
     if not table:
         raise ShardkitError(f"{text.title} lists no files.")
-    mask = _mask_column(list(table), options.masks, text.title) if masks else None
-    table.pop(mask or "", None)
+    taken = {}
+    for key, where in overlays.items():
+        if column := _overlay_column(list(table), where, flag_of(key), text.title):
+            taken[key] = column
+            del table[column]
     roles = columns.assign(
         table, reader.headed, text.title, options, lambda cell: exists(_path(cell))
     )
@@ -97,16 +102,16 @@ def read_table(text: Text, options: SourceOptions, exists: Exists, masks: bool =
         )
         records = _with_numbers(records, numeric)
     return Table(
-        reader.form, text.title, roles, _rows(records, text.title, roles, splits, mask), mask
+        reader.form, text.title, roles, _rows(records, text.title, roles, splits, taken), taken
     )
 
 
-def _mask_column(names: list[str], asked: str | None, title: str) -> str | None:
+def _overlay_column(names: list[str], asked: str, flag: str, title: str) -> str | None:
     """None if there is no such column, but a folder of that name."""
     try:
-        return columns.choose(names, asked, (), "--masks", title)
+        return columns.choose(names, asked, (), flag, title)
     except UsageError:
-        if asked and os.path.isdir(asked):
+        if os.path.isdir(asked):
             return None
         raise
 
@@ -121,7 +126,7 @@ def _rows(
     title: str,
     roles: Roles,
     splits: CellSplits | None,
-    mask: str | None,
+    overlays: Mapping[str, str],
 ) -> Iterator[Row]:
     image, label, caption, split = roles
     first_word = columns.simplify(label or "") == "predictionstring"  # Kaggle's boxes follow
@@ -134,8 +139,8 @@ def _rows(
             else ""
         )
         cell = cell.partition(" ")[0] if cell and first_word else cell
-        mask_path = _path(_cell(values.pop(mask, None))) if mask else ""
-        yield Row(line, path, cell, part, as_fields(values, caption), mask_path)
+        paths = {key: _path(_cell(values.pop(name, None))) for key, name in overlays.items()}
+        yield Row(line, path, cell, part, as_fields(values, caption), paths)
 
 
 def _cell(value: Any) -> str:

@@ -39,7 +39,7 @@ def test_a_caption_is_drawn_beside_a_label(tmp_path):
 @pytest.mark.parametrize(
     ("member", "data", "cause"),
     [
-        (MASK, encode_mask(SPOT[:9]), "its mask's size differs"),
+        (MASK, encode_mask(SPOT[:9]), "its mask has the shape"),
         (MASK, encode_mask(SPOT)[:60], "its mask is cut short"),
         (BOXES, encode_boxes([[0, 0, 9, 300]], [0]), "outside its image"),
         (BOXES, encode_boxes([[0, 0, 9, 9]], [1]), "no class's"),

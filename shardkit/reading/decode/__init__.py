@@ -20,7 +20,7 @@ def open_decoders(
     threads = options.threads or share_of_cores(world_size)
     decoders = [_open_image_decoder(spec, options, threads)]
     with _closed_on_failure(decoders[0]):
-        if spec.masks or spec.boxes:
+        if spec.has_annotations:
             decoders.append(_open_annotation_decoder(spec, options, threads))
     if fields.names:
         decoders.append(FieldDecoder(fields))

@@ -71,7 +71,7 @@ class _Stacked:
 
     def images(self, device: Any) -> Any:
         stack = self._values[: math.prod(self._shape)].reshape(self._shape)
-        return _channels_first(stack, self._levels, device)
+        return channels_first(stack, self._levels, device)
 
 
 class _Listed:
@@ -85,7 +85,7 @@ class _Listed:
         return output
 
     def images(self, device: Any) -> Any:
-        return [_channels_first(each, self._levels, device) for each in self._pictures]
+        return [channels_first(each, self._levels, device) for each in self._pictures]
 
 
 class _CpuBuilder(BatchBuilder):
@@ -117,6 +117,6 @@ class _CpuBuilder(BatchBuilder):
             job.cancel()
 
 
-def _channels_first(values: np.ndarray, levels: Levels, device: Any) -> Any:
+def channels_first(values: np.ndarray, levels: Levels, device: Any) -> Any:
     moved = values.swapaxes(-1, -2).swapaxes(-2, -3)
     return hand_over(moved, device, bfloat16=levels.dtype == "bfloat16")

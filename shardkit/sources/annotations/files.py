@@ -1,4 +1,4 @@
-"""Masks and boxes for a source that has a file for each image: a folder, an archive or a list.
+"""Annotations for a source that has a file for each image: a folder, an archive or a list.
 
 The source is listed without them. Before it is cut into parts, each sample gets its own or is
 skipped.
@@ -6,6 +6,7 @@ skipped.
 
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,27 +15,30 @@ from typing import Any
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.annotations import BOXES, MASK
 from shardkit.format.classes import ClassTable
+from shardkit.format.paired import noun_of, twin_name
 from shardkit.format.record import NO_LABEL
 from shardkit.sources import names
 from shardkit.sources.annotations import boxes, yolo_config
 from shardkit.sources.annotations.places import Place, find_place, path_of_any, without
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
-    UNUSED_MASK,
+    UNUSED_OVERLAY,
     Boxes,
-    Mask,
+    Overlay,
     Skip,
     SourceOptions,
     Unreadable,
     digest,
     digest_many,
+    flag_of,
+    plural_of,
 )
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.files import FileSample, FileSplit, SkipsPart, skip_parts
 from shardkit.sources.paths import size_and_time
-from shardkit.sources.rules.pairs import mentions_a_mask, pair
+from shardkit.sources.rules.pairs import MASK_PREFIX, TWIN_PREFIX, mentions_a_mask, pair
 from shardkit.sources.rules.sanity import warn_of_overlap
-from shardkit.sources.spool import Spool, SpooledMask
+from shardkit.sources.spool import Spool, SpooledOverlay
 from shardkit.sources.volumes import Member, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member
 from shardkit.sources.volumes.listing import row_numbers
@@ -44,21 +48,27 @@ _NO_BOXES = Boxes((), ())
 
 
 class FileAnnotations:
-    """`options` and `tree` are what is left for the source itself."""
+    """`options` and `tree` are what is left for the source itself. A table names those `listed`."""
 
-    def __init__(self, options: SourceOptions, tree: Tree, box_classes: ClassTable) -> None:
+    def __init__(
+        self,
+        options: SourceOptions,
+        tree: Tree,
+        box_classes: ClassTable,
+        listed: Collection[str] = (),
+    ) -> None:
         if not options.boxes and options.labels and _holds_boxes(options.labels, options, tree):
             options = replace(options, labels=None, boxes=options.labels)
         self.options, self.tree, self._box_classes = options, tree, box_classes
-        self._masks: Place | None = None
+        self._overlays: dict[str, Place] = {}
         self._boxes: Place | None = None
         self._config: yolo_config.YoloConfig | None = None
         self._whole = tree
-        if options.masks:
-            self._masks = _mask_place(
-                find_place(options.masks, "--masks", tree, options.exclude, options.encoding), tree
-            )
-            self.tree = without(self.tree, self._masks.files)
+        for key, where in options.overlays.items():
+            if key not in listed:
+                place = find_place(where, flag_of(key), tree, options.exclude, options.encoding)
+                self._overlays[key] = _overlay_place(place, key, tree)
+                self.tree = without(self.tree, self._overlays[key].files)
         if path := options.boxes:
             configs = []
             if os.path.isfile(path) and boxes.is_yolo_config(path, options.encoding):
@@ -78,7 +88,7 @@ class FileAnnotations:
     @property
     def archives(self) -> dict[str, tuple[int, int]]:
         """For `Detected.files`."""
-        places = filter(None, (self._masks, self._boxes))
+        places = filter(None, (*self._overlays.values(), self._boxes))
         volumes = {file.volume for place in places for file in place.files}
         paths = {volume.path for volume in volumes if not isinstance(volume, FolderVolume)}
         return {path: found for path in paths if (found := size_and_time(path))}
@@ -122,43 +132,46 @@ class FileAnnotations:
         return trees
 
     def attach(
-        self, splits: Mapping[str, FileSplit], masks: Mapping[str, Sequence[Member | Skip]] = {}
+        self,
+        splits: Mapping[str, FileSplit],
+        listed: Mapping[str, Mapping[str, Sequence[Member | Skip]]] = {},
     ) -> None:
-        """`masks` are those that a table names, for each image of some of the splits."""
-        if not (self._masks or self._boxes or masks):
+        """`listed` has the files that a table names, by split and annotation."""
+        if not (self._overlays or self._boxes or listed):
             return
         pairings = [_Pairing(name, split) for name, split in splits.items()]
         for each in pairings:
-            if each.name in masks:
-                each.columns[MASK] = masks[each.name]
-        if self._masks:
-            self._pair_masks(self._masks, pairings)
+            each.columns.update(listed.get(each.name, {}))
+        for key, place in self._overlays.items():
+            self._pair_overlays(key, place, pairings)
         if self._boxes:
             self._pair_boxes(self._boxes, pairings)
         for each in pairings:
             each.apply()
 
-    def _pair_masks(self, place: Place, splits: list["_Pairing"]) -> None:
+    def _pair_overlays(self, key: str, place: Place, splits: list["_Pairing"]) -> None:
+        noun, flag, prefix = noun_of(key), flag_of(key), MASK_PREFIX if key == MASK else TWIN_PREFIX
         images = [path for split in splits for path in split.paths]
         photos = set(images)  # a list's may lie among the masks
         place = replace(place, files=[f for f in place.files if path_of_any(f) not in photos])
-        pairs = pair(images, [*map(path_of_any, place.files)], "--masks", words=True)
+        pairs = pair(images, [*map(path_of_any, place.files)], flag, prefix)
         if not (used := set(pairs.partners) - {None}):
             raise ShardkitError(
-                f"No mask in {place.title} is named as an image is, in the same split. Compare "
-                f"{' and '.join([*map(path_of_any, place.files[:1]), images[0]])}. Check --masks, "
+                f"No {noun} in {place.title} is named as an image is, in the same split. Compare "
+                f"{' and '.join([*map(path_of_any, place.files[:1]), images[0]])}. Check {flag}, "
                 "or pack a table with a column for each."
             )
         partners = iter(pairs.partners)
         unused = [file.name for n, file in enumerate(place.files) if n not in used]
         for split in splits:
             own = [next(partners) for _ in split.paths]
-            if split.lacks(own, "masks", place.title, unused):
+            if split.lacks(own, plural_of(key), place.title, unused):
                 continue
-            missing = Skip("", f"it has no mask in {names.base_name(place.title.rstrip('/'))}")
-            split.columns[MASK] = [missing if each is None else place.files[each] for each in own]
-            split.source.masks_from = place.title + f", named {pairs.pattern}" * bool(pairs.pattern)
-        splits[0].skips += (Skip(name, UNUSED_MASK, False) for name in unused)
+            missing = Skip("", f"it has no {noun} in {names.base_name(place.title.rstrip('/'))}")
+            split.columns[key] = [missing if each is None else place.files[each] for each in own]
+            named = f", named {pairs.pattern}" * bool(pairs.pattern)
+            split.source.overlays_from[key] = place.title + named
+        splits[0].skips += (Skip(name, UNUSED_OVERLAY + noun, False) for name in unused)
 
     def _pair_boxes(self, place: Place, splits: list["_Pairing"]) -> None:
         images = [path for split in splits for path in split.paths]
@@ -196,7 +209,9 @@ class _Pairing:
 
     def __init__(self, name: str, split: FileSplit) -> None:
         if not all(isinstance(part, SkipsPart) for part in split.source.parts):
-            raise UsageError("Masks and boxes cannot be paired with a tar of tars. Unpack it.")
+            raise UsageError(
+                "Masks, twins and boxes cannot be paired with a tar of tars. Unpack it."
+            )
         self.name, self.source, self._split = name, split.source, split
         self.paths = [path_of_any(image) for image in split.images]
         self.columns: dict[str, Sequence[Member | Boxes | Skip]] = {}
@@ -218,8 +233,11 @@ class _Pairing:
 
     def apply(self) -> None:
         """Give the split's samples their annotations, and its source what follows from them."""
-        files = [v for column in self.columns.values() for v in column if isinstance(v, Member)]
-        self._settled = _settle(files)
+        files: list[Member] = []
+        self._settled: dict[Member, SpooledOverlay | Skip] = {}
+        for key, column in self.columns.items():
+            files += (own := [each for each in column if isinstance(each, Member)])
+            self._settled |= _settle(own, noun_of(key))
         counts: Counter[int] = Counter()
         contents: list[str] = []
         plain, kept = self._split.sample, bytearray(len(self.paths))
@@ -266,17 +284,17 @@ def _stems(images: set[str]) -> set[str]:
     return images | {name.rpartition(".")[0] for name in images}
 
 
-def _settle(files: Sequence[Member]) -> dict[Member, SpooledMask | Skip]:
+def _settle(files: Sequence[Member], noun: str) -> dict[Member, SpooledOverlay | Skip]:
     """Those that a worker cannot read: too large, or in a stream, which is read now."""
     files = [file for file in files if file.volume.sequential or file.size > MAX_FILE_BYTES]
     spool = Spool()
-    settled: dict[Member, SpooledMask | Skip] = {}
+    settled: dict[Member, SpooledOverlay | Skip] = {}
     for number, data in boxes.read_all(files, MAX_FILE_BYTES):
         file = files[number]
         if isinstance(data, Unreadable):
-            settled[file] = Skip("", f"its mask {file.name}: {data}")
+            settled[file] = Skip("", f"its {noun} {file.name}: {data}")
         else:
-            settled[file] = SpooledMask(spool, Mask(data, file.name))
+            settled[file] = SpooledOverlay(spool, Overlay(data, file.name))
     return settled
 
 
@@ -301,17 +319,23 @@ def _holds_boxes(path: str, options: SourceOptions, tree: Tree) -> bool:
     return not is_kit and any(names.extension(name) in boxes.EXTENSIONS for name in files)
 
 
-def _mask_place(place: Place, source: Tree) -> Place:
-    """Only its pictures, and where those lie among the images, only the ones named as masks."""
-    files = [file for file in place.files if names.is_image(file.name)]
+def _overlay_place(place: Place, key: str, source: Tree) -> Place:
+    """Only its pictures, and where those lie among the images, only the ones that are named so."""
+    twin, what, flag = twin_name(key), plural_of(key), flag_of(key)
+    files = [
+        file
+        for file in place.files
+        if names.is_image(file.name) or (twin and names.extension(file.name) == "npy")
+    ]
     if not files:
-        raise ShardkitError(f"{place.title} holds no masks, which are image files. Check --masks.")
+        raise ShardkitError(f"{place.title} holds no {what}, which are image files. Check {flag}.")
     had_images = any(names.is_sample(member.name) for member in source.members)
     if had_images and not any(names.is_sample(m.name) for m in without(source, files).members):
-        files = [file for file in files if mentions_a_mask(names.base_name(file.name))]
+        is_named = re.compile(rf"(?i)(?<![a-z]){twin}(?![a-z])").search if twin else mentions_a_mask
+        files = [file for file in files if is_named(names.base_name(file.name))]
         if not files:
             raise UsageError(
-                f"{place.title} holds the images themselves. Give --masks the masks' own folder, "
-                "or a quoted pattern such as '*.png'."
+                f"{place.title} holds the images themselves. Give {flag} the "
+                f"{'twins' if twin else 'masks'}' own folder, or a quoted pattern such as '*.png'."
             )
     return replace(place, files=files)

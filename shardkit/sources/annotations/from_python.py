@@ -1,6 +1,7 @@
-"""The masks and boxes of samples from Python."""
+"""The masks, twins and boxes of samples from Python."""
 
 import functools
+import io
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +12,22 @@ from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK, encode_mask
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
+from shardkit.format.paired import noun_of
 from shardkit.imaging.convert import BadImage, failures_as_bad_image
 from shardkit.imaging.masks import as_numbers
 from shardkit.sources import objects, packed
-from shardkit.sources.base import Boxes, Item, Mask, Skip, Source, SourceOptions, Unreadable
+from shardkit.sources.base import Boxes, Item, Overlay, Skip, Source, SourceOptions, Unreadable
 from shardkit.sources.class_lists import read_classes
 
 _SIZES_PER_READ = 4096
 
 
 class Annotator:
-    """The first sample says whether all have a mask, and whether all have boxes."""
+    """The first sample says which annotations all have."""
 
     def __init__(self, options: SourceOptions) -> None:
-        self._mask, self._asked = options.masks or "mask", bool(options.masks)
+        self._asked = options.overlays
+        self._names = {MASK: "mask"} | self._asked | {BOXES: "boxes"}  # the key of each annotation
         self._given = read_classes(options.box_classes, options.encoding, of_boxes=True)
         self._box_classes = ClassTable(self._given, of_boxes=True)  # grows with each packed dataset
         self._datasets: dict[str, packed.Geometry] = {}
@@ -33,20 +36,26 @@ class Annotator:
 
     def describe(self, source: Source) -> None:
         expected = self._expected or ()
-        source.masks_from = f"each sample's {self._mask!r}" * (MASK in expected)
+        for key in sorted({*expected} - {BOXES}):
+            name = self._names.get(key) if not self._datasets else None
+            source.overlays_from[key] = f"each sample's {repr(name) if name else 'own'}"
         if BOXES in expected:
             source.boxes_from, source.box_classes = "each sample's 'boxes'", self._box_classes
 
     def take(self, values: dict[str, Any]) -> dict[str, Any]:
         """Remove from a sample's values those that `add` wants."""
-        names = self._mask, "boxes", "box_labels"
-        if self._asked and self._expected is None and self._mask not in values:
-            raise UsageError(f"masks= names a key, and the first sample has: {', '.join(values)}.")
+        for key, name in self._asked.items():
+            if self._expected is None and name not in values:
+                raise UsageError(
+                    f"{'masks' if key == MASK else 'paired'}= names a key, and the first sample "
+                    f"has: {', '.join(values)}."
+                )
+        names = [*self._names.values(), "box_labels"]
         return {name: values.pop(name) for name in names if name in values}
 
     def add(self, item: Item, values: dict[str, Any], where: str) -> Item:
-        """Raises Unreadable for a bad mask, and UsageError for a value of the wrong form."""
-        names = {MASK: self._mask, BOXES: "boxes"}
+        """Raises Unreadable for a bad picture, and UsageError for a value of the wrong form."""
+        names = self._names
         if "box_labels" in values and "boxes" not in values:
             raise UsageError(f"{where} has 'box_labels' without 'boxes'.")
         present = {member for member, name in names.items() if name in values}
@@ -57,10 +66,11 @@ class Annotator:
                 "sample: an image without objects has an empty list of boxes."
             )
         for member in sorted(self._expected):
-            if values.get(names[member]) is None:
-                raise Unreadable(f"it has no {'mask' if member == MASK else 'list of boxes'}")
-        if MASK in present:
-            item = item.annotated(MASK, _mask(values[self._mask], where))
+            noun = "list of boxes" if member == BOXES else noun_of(member)
+            if (value := values.get(names.get(member, ""))) is None:
+                raise Unreadable(f"it has no {noun}")
+            if member != BOXES:
+                item = item.annotated(member, _overlay(member, value, where))
         if BOXES in present:
             item = item.annotated(
                 BOXES, self._boxes(values["boxes"], values.get("box_labels"), where)
@@ -114,22 +124,35 @@ def _original_sizes(index: Index, block: int) -> np.ndarray:
     return index.original_sizes(start, min(start + _SIZES_PER_READ, index.samples))
 
 
-def _mask(value: Any, where: str) -> Mask:
-    name, upright = objects.file_name(value), bool(objects.orientation(value))
+def _overlay(key: str, value: Any, where: str) -> Overlay:
+    noun, name, upright = noun_of(key), objects.file_name(value), bool(objects.orientation(value))
     try:
-        if isinstance(value, Image.Image):
+        if isinstance(value, Image.Image) and key == MASK:
             with failures_as_bad_image():
                 value = np.asarray(ImageOps.exif_transpose(value))
         if objects.is_array(value):
-            return Mask(encode_mask(as_numbers(_plane(value, where)), level=1), upright=upright)
+            data = _mask_file(value, where) if key == MASK else _array_file(value, noun, where)
+            return Overlay(data, upright=upright)
         if objects.is_file_record(value) and not any(value.values()):
             raise Unreadable("it is missing")
-        return Mask(objects.image_bytes(value, where, "a mask"), name)
+        return Overlay(objects.image_bytes(value, where, f"a {noun}"), name, upright)
     except (BadImage, Unreadable) as problem:
-        raise Unreadable(f"its mask {name}".rstrip() + f": {problem}") from None
+        raise Unreadable(f"its {noun} {name}".rstrip() + f": {problem}") from None
 
 
-def _plane(array: Any, where: str) -> np.ndarray:
+def _array_file(array: Any, noun: str, where: str) -> bytes:
+    is_tensor = hasattr(array, "detach")
+    values = np.asarray(array.detach().cpu() if is_tensor else array)
+    if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
+        raise UsageError(
+            f"{where} has a {noun} of {values.dtype} in the shape {values.shape}. Give H,W or "
+            "H,W,C or C,H,W numbers."
+        )
+    np.save(file := io.BytesIO(), values, allow_pickle=False)
+    return file.getvalue()
+
+
+def _mask_file(array: Any, where: str) -> bytes:
     is_tensor = hasattr(array, "detach")
     values = np.asarray(array.detach().cpu() if is_tensor else array)
     if values.ndim == 3 and len(values) == 1 and (is_tensor or values.shape[2] > 4):
@@ -144,4 +167,4 @@ def _plane(array: Any, where: str) -> np.ndarray:
             f"{where} has a mask of {values.dtype} in the shape {tuple(array.shape)}. Give H,W "
             "whole numbers: one for each pixel's class or instance."
         )
-    return values
+    return encode_mask(as_numbers(values), level=1)

@@ -1,4 +1,4 @@
-"""`--masks` for a source whose samples bring their masks as fields: shards and records."""
+"""`--masks` and `--paired` for samples that bring those as fields: shards and records."""
 
 import itertools
 import re
@@ -6,8 +6,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from shardkit.errors import ShardkitError, UsageError, warn
-from shardkit.format.annotations import MASK
-from shardkit.sources.base import Detected, Item, Mask, Part, Skip, Source, digest, spread
+from shardkit.format.paired import noun_of
+from shardkit.sources.base import (
+    Detected,
+    Item,
+    Overlay,
+    Part,
+    Skip,
+    Source,
+    digest,
+    flag_of,
+    plural_of,
+    spread,
+)
 
 _PARTS, _ENTRIES = 4, 16  # that are looked at before packing
 
@@ -20,7 +31,7 @@ def field_named(asked: str, fields: Collection[str]) -> str | None:
     return min((name for name in fields if name.rpartition(".")[0] == stem), default=None)
 
 
-def take_masks(detected: Detected, asked: str, location: str) -> Detected:
+def take_overlays(detected: Detected, key: str, asked: str, location: str) -> Detected:
     splits, offered = dict(detected.splits), set[str]()
     for split, source in detected.splits.items():
         firsts = (itertools.islice(part.read(), _ENTRIES) for part in spread(source.parts, _PARTS))
@@ -30,29 +41,31 @@ def take_masks(detected: Detected, asked: str, location: str) -> Detected:
         if field := field_named(asked, fields):
             splits[split] = replace(
                 source,
-                parts=[MaskedPart(part, asked) for part in source.parts],
+                parts=[OverlaidPart(part, key, asked) for part in source.parts],
                 fingerprint=digest([source.fingerprint, field]),
-                masks_from=f"{field!r} of each sample",
+                overlays_from=source.overlays_from | {key: f"{field!r} of each sample"},
             )
     if not field_named(asked, offered):
         raise UsageError(
-            f"{location} has no {asked!r} for --masks, which here names a member, a column or a "
-            f"feature. Besides the image, it has: {', '.join(sorted(offered)) or 'nothing'}."
+            f"{location} has no {asked!r} for {flag_of(key)}, which here names a member, a column "
+            f"or a feature. Besides the image, it has: {', '.join(sorted(offered)) or 'nothing'}."
         )
     for split in [split for split in splits if splits[split] is detected.splits[split]]:
-        warn(f"The first samples of {split} have no {asked!r}, so it is packed without masks.")
-        splits[split] = without_masks(splits[split], asked)
+        lack = f"The first samples of {split} have no {asked!r}"
+        warn(f"{lack}, so it is packed without {plural_of(key)}.")
+        splits[split] = without_overlay(splits[split], key, asked)
     return replace(detected, splits=splits)
 
 
-def without_masks(source: Source, asked: str) -> Source:
-    """For a split whose first samples have no mask. If a later one has, the pack stops."""
-    return replace(source, parts=[UnmaskedPart(part, asked) for part in source.parts])
+def without_overlay(source: Source, key: str, asked: str) -> Source:
+    """For a split whose first samples have none. If a later one has, the pack stops."""
+    return replace(source, parts=[BarePart(part, key, asked) for part in source.parts])
 
 
 @dataclass
-class MaskedPart(Part):
+class OverlaidPart(Part):
     part: Part
+    key: str  # the annotation
     asked: str
 
     def __post_init__(self) -> None:
@@ -68,18 +81,19 @@ class MaskedPart(Part):
             if isinstance(entry, Item):
                 fields = dict(entry.fields)
                 data = fields.pop(field_named(self.asked, fields) or "", b"")
-                masked = replace(entry, fields=fields).annotated(MASK, Mask(data))
-                entry = masked if data else Skip(entry.name, "it has no mask")
+                whole = replace(entry, fields=fields).annotated(self.key, Overlay(data))
+                entry = whole if data else Skip(entry.name, f"it has no {noun_of(self.key)}")
             yield entry
 
 
-class UnmaskedPart(MaskedPart):
+class BarePart(OverlaidPart):
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         for entry in self.part.read(start):
             fields = entry.fields if isinstance(entry, Item) else {}
             if fields.get(field_named(self.asked, fields) or ""):
                 raise ShardkitError(
-                    f"{entry.name} has a mask, and the first samples of its split have none. Pack "
-                    "that split by a command of its own, which skips the samples without one."
+                    f"{entry.name} has a {noun_of(self.key)}, and the first samples of its split "
+                    "have none. Pack that split by a command of its own, which skips the samples "
+                    "without one."
                 )
             yield entry

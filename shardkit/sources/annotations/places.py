@@ -1,4 +1,4 @@
-"""The files that `--masks` or `--boxes` means: on a disk, or inside the source."""
+"""The files that `--masks`, `--paired` or `--boxes` means: on a disk, or inside the source."""
 
 import fnmatch
 import glob
@@ -50,7 +50,7 @@ def find_place(
             f"There is no {path} for {flag}, on the disk or in the source. Give a folder, an "
             "archive or a quoted pattern."
             + " For a table's column, pack the table itself."
-            * (flag == "--masks")
+            * flag.startswith(("--masks", "--paired"))
         )
     above = [m for m in source.members if files[0].name.startswith(m.name.rpartition("/")[0])]
     return Place(path, files, [m for m in above if not names.is_image(m.name)])

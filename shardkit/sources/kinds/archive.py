@@ -18,7 +18,8 @@ from shardkit.sources.volumes.tar import is_tar
 
 def open_files(found: Found, options: SourceOptions) -> Detected:
     files = found.files
-    by_name = options.labels or options.boxes or re.search("[/*]", options.masks or "")
+    has_paths = re.search("[/*]", "".join(options.overlays.values()))
+    by_name = options.labels or options.boxes or has_paths
     may_be_shards = not options.kind and not by_name and all(map(_is_tar, spread(files, 8)))
     if may_be_shards and _are_shards(files, options):
         return webdataset.open_files(found, options)

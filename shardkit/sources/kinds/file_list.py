@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.classes import ClassTable
+from shardkit.format.paired import noun_of
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
 from shardkit.sources.annotations.boxes import is_coco
 from shardkit.sources.annotations.files import FileAnnotations
-from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many
+from shardkit.sources.base import Detected, Skip, Source, SourceOptions, digest_many, plural_of
 from shardkit.sources.files import FileSample, FileSplit, skip_parts
 from shardkit.sources.finder import Finder
 from shardkit.sources.kinds import Found
@@ -32,7 +33,7 @@ class _SplitRows:
     """A split's rows, by column: a million rows as objects would take too much memory."""
 
     def __init__(self) -> None:
-        self.paths, self.masks = NameList(), NameList()
+        self.paths, self.overlays = NameList(), defaultdict[str, NameList](NameList)
         self.cells: list[str | None] = []
         self.fields = FieldsList()
         self.skips: list[Skip] = []
@@ -44,8 +45,8 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     if names.extension(path) == "json" and is_coco(path, options.encoding):
         raise UsageError(f"{path} is COCO's JSON. Pack the images' folder, with it as --labels.")
     # A bare word is a column, though a folder of masks may well have the same name.
-    in_column = bool(options.masks) and not re.search(r"[/*]|\.(zip|tar)", options.masks or "")
-    table = read_table(Text.of_file(path, options.encoding), options, finder.exists, in_column)
+    words = {k: v for k, v in options.overlays.items() if not re.search(r"[/*]|\.(zip|tar)", v)}
+    table = read_table(Text.of_file(path, options.encoding), options, finder.exists, words)
     splits: dict[str, _SplitRows] = defaultdict(_SplitRows)
     cells: dict[str | None, str | None] = {}
     for row in table.rows:
@@ -55,9 +56,8 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             continue
         split.paths.append(row.path)
         split.cells.append(cells.setdefault(row.label, row.label))
-        if table.mask:
-            usable = "\0" not in row.mask and len(row.mask) <= MAX_NAME_BYTES
-            split.masks.append(row.mask * usable)
+        for key, file in row.overlays.items():
+            split.overlays[key].append(file * ("\0" not in file and len(file) <= MAX_NAME_BYTES))
         split.fields.append(row.fields)
     filled = [cell for cell in cells if cell is not None]
     classes, numbers = found.classes.number_column(filled, path)
@@ -65,35 +65,36 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         known = HashIndex(splits[second].paths)
         if shared := min(filter(known.rows, splits[first].paths), default=None):
             warn_of_overlap(shared, first, second, path)
-    listed, masks = {}, {}
+    listed, named = {}, defaultdict[str, dict[str, list[Member | Skip]]](dict)
     for split_name in names.split_order(splits):
         name, split = split_name if len(splits) > 1 else "", splits[split_name]
         listed[name], rows = _samples(split, path, finder, numbers, classes)
         source = listed[name].source
         source.labels_from, source.captions_from = table.labels_from, table.captions_from
-        if table.mask and name and not any(split.masks.at(rows)):  # as in a test split
-            warn(f"The table has no masks for the split {name}, which is packed without them.")
-        elif table.mask:
-            masks[name] = _find_masks(list(split.masks.at(rows)), finder)
-            source.masks_from = table.masks_from
-    options = replace(options, masks=None) if table.mask else options
-    annotations = FileAnnotations(options, Tree(), found.box_classes)
-    annotations.attach(listed, masks)
+        for key, column in split.overlays.items():
+            paths, what = list(column.at(rows)), plural_of(key)
+            if name and not any(paths):  # as in a test split
+                warn(f"The table has no {what} for the split {name}, which is packed without them.")
+            else:
+                named[name][key] = _find_overlays(paths, noun_of(key), finder)
+                source.overlays_from[key] = table.overlays_from[key]
+    annotations = FileAnnotations(options, Tree(), found.box_classes, table.overlays)
+    annotations.attach(listed, named)
     sources = {name: each.cut() for name, each in listed.items()}
     labelled = f"labels from column {table.roles.label!r}" if table.roles.label else "no labels"
     return Detected("list", f"a {table.form} list with {labelled}", sources, annotations.archives)
 
 
-def _find_masks(paths: Sequence[str], finder: Finder) -> list[Member | Skip]:
+def _find_overlays(paths: Sequence[str], noun: str, finder: Finder) -> list[Member | Skip]:
     found = iter(finder.find_all([path for path in paths if path]))
 
-    def mask(path: str) -> Member | Skip:
+    def overlay(path: str) -> Member | Skip:
         if not path:
-            return Skip("", "the row names no mask")
+            return Skip("", f"the row names no {noun}")
         file = next(found)
-        return file if isinstance(file, Member) else Skip("", f"its mask {path}: {file.reason}")
+        return file if isinstance(file, Member) else Skip("", f"its {noun} {path}: {file.reason}")
 
-    return list(map(mask, paths))
+    return list(map(overlay, paths))
 
 
 def _samples(

@@ -47,6 +47,7 @@ from shardkit.sources.rules.folders import (
 )
 from shardkit.sources.rules.rows import RowKey
 from shardkit.sources.rules.sanity import warn_of_overlap
+from shardkit.sources.rules.twins import refuse_twins
 from shardkit.sources.split_tables import SplitTables
 from shardkit.sources.text import decoded
 from shardkit.sources.volumes import Member, Members, Tree
@@ -72,7 +73,7 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
             return cifar.open_files(replace(found, files=batches), options)
         raise _no_images(tree, location, holder)
     annotations, archives = None, {}
-    if options.masks or options.boxes or options.labels:  # the last may hold boxes
+    if options.overlays or options.boxes or options.labels:  # the last may hold boxes
         annotations = FileAnnotations(options, tree, found.box_classes)
         found, options = replace(found, tree=annotations.tree), annotations.options
     folders = _Folders(found, options, in_archive=holder is not None)
@@ -187,11 +188,14 @@ class _Folders:
         return listed
 
     def _are_only_groups(self, splits: Sequence[_SplitFolder]) -> bool:
-        """Beside masks or boxes, folders that no two splits share are cities or videos."""
+        """Beside annotations, folders that no two splits share are cities or videos. The one that
+        is left beside twins is no class either, as in `LR`."""
         options = self.options
-        if not (options.masks or options.boxes) or options.labels or options.classes:
+        if not (options.overlays or options.boxes) or options.labels or options.classes:
             return False
         folders = [{n[len(s.prefix) :].partition("/")[0] for n in s.images.names()} for s in splits]
+        if options.paired and options.kind != "classes" and max(map(len, folders)) == 1:
+            return True
         flat = any(self.layout.is_flat(split.prefix) for split in splits)
         return len(splits) > 1 and not flat and folders[0].isdisjoint(folders[1])
 
@@ -307,6 +311,9 @@ class _Folders:
 
     def _label_by_folder(self, split: _SplitFolder, folders: dict[str, str]) -> None:
         self.found.append("class folders")
+        if self.options.kind != "classes" and not self.options.classes:
+            where = f"{self.location}/{split.prefix}".rstrip("/")
+            refuse_twins(folders, split.images, where, self.layout.confirming_flag(split.prefix))
         if self.options.typed_cells:  # else the dataset's names have the source's bytes
             encoding, what = self.options.encoding, f"The name of {self.location}/"
             folders = {
@@ -387,7 +394,7 @@ class _Folders:
 
     def _mention_unused(self, unused: set[str], splits: Sequence[_SplitFolder]) -> None:
         options = self.options
-        if options.masks or options.boxes:  # those are the labels
+        if options.overlays or options.boxes:  # those are the labels
             return
         if options.labels or options.kind in ("flat", "classes") or self._has_own_table:
             return

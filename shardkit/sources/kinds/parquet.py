@@ -6,22 +6,22 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError, warn
-from shardkit.format.annotations import MASK
 from shardkit.format.classes import ClassTable
+from shardkit.format.paired import noun_of
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources import names
-from shardkit.sources.annotations.members import without_masks
+from shardkit.sources.annotations.members import without_overlay
 from shardkit.sources.arrow_files import TableFile, open_table
 from shardkit.sources.base import (
     PART_BYTES,
     Detected,
     Item,
-    Mask,
+    Overlay,
     Part,
     Skip,
     Source,
@@ -29,6 +29,8 @@ from shardkit.sources.base import (
     Unreadable,
     check_file_size,
     digest,
+    flag_of,
+    plural_of,
 )
 from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, open_splits
@@ -56,7 +58,7 @@ class Columns:
     label: str | None
     caption: str | None
     numbering: Numbering
-    mask: str | None = None
+    overlays: Mapping[str, str] = field(default_factory=dict)  # by annotation
     scalars: tuple[str, ...] = ()  # the others with one value a row
 
 
@@ -66,13 +68,14 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
     def open_split(tables: list[Member]) -> Source:
         nonlocal classes, label
         parts: list[Part] = []
-        unmasked = False  # as a test split is
+        lacking: list[str] = []  # as a test split does its masks
         for number, table in enumerate(tables):
             with open_table(path_of(table), kind) as file:
                 columns = _columns(file.schema, path_of(table), options, found.classes or classes)
-                if columns.mask and not number:
-                    unmasked = len(tables) < len(found.files) and _starts_empty(file, columns.mask)
-                columns = replace(columns, mask=None) if unmasked else columns
+                overlays = columns.overlays.items()
+                if not number and len(tables) < len(found.files):
+                    lacking = [key for key, column in overlays if _starts_empty(file, column)]
+                columns = replace(columns, overlays={k: v for k, v in overlays if k not in lacking})
                 if not number and not label:
                     _mention_columns(file.schema.names, columns, path_of(table), options)
                 classes, label, first = columns.numbering.classes, columns.label or label, 0
@@ -82,11 +85,11 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
                     first += rows
         source = Source(parts, "", classes or None)
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
-        if unmasked:
-            warn(f"{path_of(tables[0])} starts without masks, so its split is packed without them.")
-        if columns.mask:
-            source.masks_from = f"column {columns.mask!r}"
-            source.fingerprint = columns.mask
+        for what in map(plural_of, lacking):
+            where = path_of(tables[0])
+            warn(f"{where} starts without {what}, so its split is packed without them.")
+        source.overlays_from = {key: f"column {name!r}" for key, name in columns.overlays.items()}
+        source.fingerprint = " ".join(columns.overlays.values())
         source.captions_from = f"column {columns.caption!r}" if columns.caption else ""
         return source
 
@@ -95,8 +98,8 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
     for name, source in by_file.items():
         for split, each in (_by_column(source, options) or {name: source}).items():
             taken = split != name and (split in by_file or split in splits)
-            if options.masks and not each.masks_from:
-                each = without_masks(each, options.masks)
+            for key, asked in options.overlays.items():
+                each = each if key in each.overlays_from else without_overlay(each, key, asked)
             splits[f"{name}-{split}" if taken else split] = each
     labelled = f"labels from column {label!r}" if label else "no labels"
     ordered = {split: splits[split] for split in names.split_order(splits)}
@@ -191,8 +194,8 @@ class RowGroupPart(Part):
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
         try:
             data = self._file(data, path and name, "image")
-            mask = self.columns.mask
-            annotations = {MASK: self._mask(values.pop(mask))} if mask else {}
+            cells = {key: values.pop(column) for key, column in self.columns.overlays.items()}
+            annotations = {key: self._overlay(noun_of(key), cell) for key, cell in cells.items()}
         except Unreadable as problem:
             return Skip(name, str(problem))
         label = self._label(values.pop(self.columns.label), row) if self.columns.label else None
@@ -216,12 +219,12 @@ class RowGroupPart(Part):
         check_file_size(len(data))
         return data
 
-    def _mask(self, value: Any) -> Mask:
+    def _overlay(self, noun: str, value: Any) -> Overlay:
         data, path = _bytes_and_path(value)
         try:
-            return Mask(self._file(data, path, "mask"), path[:200])
+            return Overlay(self._file(data, path, noun), path[:200])
         except Unreadable as problem:
-            raise Unreadable(f"its mask {path[:200]}: {problem}" if path else problem) from None
+            raise Unreadable(f"its {noun} {path[:200]}: {problem}" if path else problem) from None
 
     def _label(self, value: Any, row: int) -> int | str:
         if value is None or value != value:
@@ -238,14 +241,17 @@ def _folder_around(path: str) -> FolderVolume:
 
 
 def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:
-    kinds = {field.name: _plain_type(field.type) for field in schema}
+    kinds = {each.name: _plain_type(each.type) for each in schema}
     binary = [
         name for name, kind in kinds.items() if re.match(r"binary|struct<.*\bbytes: binary", kind)
     ]
     textual = [name for name, kind in kinds.items() if kind == "string"]
-    mask = choose(binary + textual, options.masks, (), "--masks", path)
-    binary, textual = ([name for name in each if name != mask] for each in (binary, textual))
-    kinds.pop(mask or "", None)
+    overlays = {}
+    for key, asked in options.overlays.items():
+        if column := choose(binary + textual, asked, (), flag_of(key), path):
+            binary, textual = ([n for n in each if n != column] for each in (binary, textual))
+            overlays[key] = column
+            del kinds[column]
     candidates = binary + textual if options.image_column else binary or textual
     image = choose(candidates, options.image_column, IMAGE_NAMES[:2], "--image-column", path)
     if not image and not binary and any("url" in name.lower() for name in textual):
@@ -265,7 +271,7 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
     caption = caption_column([name for name in textual if name not in (image, label)])
     numbering = Numbering.of(named.get(label or ""), classes, path)
     others = tuple(name for name in scalars if name not in (label, caption))
-    return Columns(image, label, caption, numbering, mask, others)
+    return Columns(image, label, caption, numbering, overlays, others)
 
 
 def _plain_type(kind: Any) -> str:
@@ -276,7 +282,7 @@ def _plain_type(kind: Any) -> str:
 
 def _mention_columns(every: list[str], used: Columns, path: str, options: SourceOptions) -> None:
     unused = [name for name in every if name not in (used.image, used.caption)]
-    if used.label or used.mask or options.label_column:
+    if used.label or used.overlays or options.label_column:
         return
     if tags := [name for name in unused if any(simplify(name) in rank for rank in LABEL_NAMES)]:
         warn(

@@ -182,7 +182,7 @@ def _features(
     key = next((name for name in _KEY_NAMES if name in texts), None)
     caption = caption_column(texts)
     unused = [name for name in every if name not in (*images, key)]
-    if not (label or options.label_column or caption or options.masks) and unused:
+    if not (label or options.label_column or caption or options.overlays) and unused:
         warn(
             f"{path} has no feature with one value and a label's usual name, so the images get no "
             f"labels. It has: {', '.join(unused)}. --label-column can name one, or none."

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardkit.errors import UsageError, warn
-from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.annotations import BOXES
 from shardkit.format.classes import ClassTable
 from shardkit.sources import packed
 from shardkit.sources.annotations.members import field_named
@@ -66,7 +66,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         annotations = packed.common_annotations(
             own, named=bool(box_classes and not found.box_classes)
         )
-        source.masks_from = "each sample's own" * (MASK in annotations)
+        source.overlays_from = dict.fromkeys(parts[0].geometry.overlays, "each sample's own")
         if BOXES in annotations:
             source.boxes_from, source.box_classes = "each sample's own", box_classes
         if own_labels and all(part.has_keys for part in parts):
@@ -114,7 +114,7 @@ def _describe_members(source: Source, shards: Sequence[Member], options: SourceO
     label = asked or next((field for field in members.LABEL_FIELDS if field in known), None)
     if label and label != "none":
         source.labels_from = f"{label!r} of each sample"
-    elif not label and not options.masks and (unused := members.like_labels(known | keys)):
+    elif not label and not options.overlays and (unused := members.like_labels(known | keys)):
         warn(
             f"The samples of {title} have no cls member, so they get no labels. Pass "
             f"--label-column {unused[0]} if that holds them, or else --label-column none."
@@ -159,9 +159,9 @@ class ShardPart(TarPart):
         keys = packed.samples_by_offset(self.tar.path) if self.has_keys else {}
         for row, (key, fields) in enumerate(members.group(tree.members)):
             stored = next((field for field in fields if fields[field].place in keys), None)
-            mask = field_named(self.options.masks, fields) if self.options.masks else None
+            overlays = {field_named(asked, fields) for asked in self.options.overlays.values()}
             chosen = members.image_field(
-                fields.keys() - {mask}, self.options.image_column or stored
+                fields.keys() - overlays, self.options.image_column or stored
             )
             if chosen in fields:
                 name, size = keys[fields[stored].place] if stored else (fields[chosen].name, None)

@@ -59,7 +59,7 @@ def assign(
                 f"Column {masks[0]!r} of {title} may name masks, and only its text is kept. To "
                 f"pack them, give the table as SOURCE with --masks {masks[0]}."
             )
-        annotated = options.masks or options.boxes
+        annotated = options.overlays or options.boxes
         if not (label or options.label_column or caption or annotated) and unused:
             warn(
                 f"{title} has no column with a label's usual name, so the images get no labels. "

@@ -1,6 +1,6 @@
-"""Which mask, or which file of boxes, belongs to an image.
+"""Which mask, twin or file of boxes belongs to an image.
 
-The two have the same name but for the extension. A mask's may differ by words, the same for all:
+The two have the same name but for the extension. A picture's may differ by words, the same for all:
 `a_leftImg8bit.png` and `a_gtFine_labelIds.png`. A pair never crosses splits or class folders.
 """
 
@@ -14,14 +14,17 @@ from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
 from shardkit.sources import names
+from shardkit.sources.rules.twins import INPUT_WORDS, TARGET_WORDS
 from shardkit.text import fold
 
 _MASK_WORD = re.compile(
     r"(?<![a-z])(\w*mask|seg(mentation|map)?|annotation|label(id|map)?|gt|trimap|matte)s?(?![a-z])"
 )
-_IMAGE_PREFIX = re.compile(r"(img|image|rgb|photo|input)s?[-_. ]?")
-_MASK_PREFIX = re.compile(r"(mask|seg|segmentation|annotation|label|gt)s?[-_. ]?")
-_LAST_WORD = re.compile(r"(?<=.)[-_. ]+[^\W\d_][^-_. ]*$")  # a number tells samples apart
+_IMAGE_PREFIX = re.compile(rf"(img|image|photo|{INPUT_WORDS})s?[-_. ]?")
+MASK_PREFIX = re.compile(r"(mask|seg|segmentation|annotation|label|gt)s?[-_. ]?")
+TWIN_PREFIX = re.compile(rf"({TARGET_WORDS})[-_. ]?")
+# A number tells samples apart, but not a scale, as in `0001x4`.
+_LAST_WORD = re.compile(r"(?<=.)[-_. ]+[^\W\d_][^-_. ]*$|(?<=\d)x\d[a-z]?$")
 _MOST_WORDS = 3
 _DEEPEST = 6  # folders that are compared
 
@@ -39,15 +42,18 @@ def mentions_a_mask(name: str) -> bool:
     return bool(_MASK_WORD.search(name.lower()))
 
 
-def pair(images: Sequence[str], files: Sequence[str], flag: str, words: bool = False) -> Pairs:
-    """Both are whole paths. With `words`, the names may differ by some."""
+def pair(
+    images: Sequence[str], files: Sequence[str], flag: str, prefix: re.Pattern[str] | None = None
+) -> Pairs:
+    """Both are whole paths. With a `prefix` that files may have, the names may differ by words."""
+    words = prefix is not None
     image_folders, file_folders = _folder_sets(images, files)
     stems = [_stem(path) for path in images]
     spellings = [stems, *_without_shared_words(stems, images)] if words else [stems]
     known = {stem for spelling in spellings for stem in spelling}
     by_affixes: dict[Affixes, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, path in enumerate(files):
-        for affixes, core in _readings(_stem(path), words):
+        for affixes, core in _readings(_stem(path), prefix):
             if core in known:
                 by_affixes[affixes][core].append(place)
     best = {
@@ -77,18 +83,17 @@ def pair(images: Sequence[str], files: Sequence[str], flag: str, words: bool = F
 def _stem(path: str) -> str:
     """`a.jpg.txt` counts as `a.txt` does."""
     base = fold(names.base_name(path))
-    stem = (
-        base.rpartition(".")[0] if names.is_image(base) or base[-4:] in (".txt", ".xml") else base
-    )
+    is_known = names.is_image(base) or base.endswith((".txt", ".xml", ".npy"))
+    stem = base.rpartition(".")[0] if is_known else base
     return stem.rpartition(".")[0] if names.is_image(stem) else stem
 
 
-def _readings(stem: str, words: bool) -> Iterator[tuple[Affixes, str]]:
-    prefix = _MASK_PREFIX.match(stem) if words else None
-    for before in {"", prefix[0] if prefix else ""}:
+def _readings(stem: str, prefix: re.Pattern[str] | None) -> Iterator[tuple[Affixes, str]]:
+    first = prefix.match(stem) if prefix else None
+    for before in {"", first[0] if first else ""}:
         core = rest = stem[len(before) :]
         yield (before, ""), core
-        for _ in range(_MOST_WORDS * words):
+        for _ in range(_MOST_WORDS if prefix else 0):
             if not (last := _LAST_WORD.search(core)):
                 break
             core = core[: last.start()]

@@ -39,7 +39,7 @@ class TransformDecoder(Decoder):
             spec.transform_levels,
             spec.device is not None,
             spec.has_views,
-            spec.masks or spec.boxes,
+            spec.has_annotations,
             shapes,
         )
         self._pool = ProcessPool(options, threads, timeout)
