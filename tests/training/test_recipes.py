@@ -15,7 +15,7 @@ def write(folder, name, classes):
     for i, label in enumerate(classes):
         path = folder / name / label / f"{i}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encode(picture(32, 32, i)))
+        path.write_bytes(encode(picture(32, 32, [i, len(name)])))
         path.with_suffix(".json").write_text(json.dumps({"similarity": i % 10 / 10}))
 
 
