@@ -21,6 +21,8 @@ _NUMBERS = {3: "<u2", 4: "<u4"}  # by type
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BANDS = 256, 257, 258, 259, 262, 277
 _PREDICTOR, _TILE_WIDTH, _TILE_HEIGHT, _OFFSETS, _SIZES = 317, 322, 323, 324, 325
 _EXTRA_BANDS, _KIND = 338, 339
+_TAGS = {_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BANDS, _PREDICTOR, _KIND}
+_TAGS |= {_TILE_WIDTH, _TILE_HEIGHT, _OFFSETS, _SIZES}
 _KINDS = {"u": 1, "i": 2, "f": 3}
 _DTYPES = {(_KINDS[each.kind], 8 * each.itemsize): each for each in map(np.dtype, TYPES)}
 _DEFLATE, _ALPHA = 8, 2
@@ -99,6 +101,8 @@ class Tiles:
         self._across = -(-width // _SIDE)
         if not (
             is_tiled(data)
+            and tags.keys() - {_EXTRA_BANDS} == _TAGS
+            and first[_PHOTOMETRIC] in (1, 2)
             and form == [_DEFLATE, 1 + (self.dtype.kind != "f"), _SIDE, _SIDE]
             and 0 < width * height <= MAX_PIXELS
             and 0 < bands <= MOST_BANDS

@@ -8,9 +8,10 @@ import numpy as np
 from PIL import ExifTags
 
 from shardkit.format.paired import Paired, stored_twin
+from shardkit.format.record import Codec
 from shardkit.format.tiles import MOST_BANDS, TYPES, Tiles, is_tiled
-from shardkit.imaging import depth, planes
-from shardkit.imaging.augment.programs import plain_programs
+from shardkit.imaging import depth, native, planes
+from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.convert import (
     BadImage,
     PixelRules,
@@ -22,8 +23,10 @@ from shardkit.imaging.convert import (
 )
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.headers import UPRIGHT, jpeg_header
+from shardkit.imaging.levels import Levels
 from shardkit.imaging.masks import ReadOverlay, turn
-from shardkit.imaging.resize import crop_jpeg, resize
+from shardkit.imaging.resize import resize
+from shardkit.imaging.tasks import TASK
 
 _USUAL_BANDS = (1, 3, 4)
 
@@ -34,7 +37,7 @@ def read_twin(data: bytes, rules: PixelRules) -> ReadOverlay:
     with failures_as_bad_image():
         if data.startswith(b"\x93NUMPY"):
             values = _channels_last(np.load(io.BytesIO(data), allow_pickle=False))
-        elif tiles := _as_tiles(data):
+        elif tiles := as_tiles(data):
             values = tiles.read()
         else:
             image = open_image(data)
@@ -66,7 +69,7 @@ def read_twin(data: bytes, rules: PixelRules) -> ReadOverlay:
     return ReadOverlay(_storable(values, rules), orientation != UPRIGHT, lossy)
 
 
-def _as_tiles(data: bytes) -> Tiles | None:
+def as_tiles(data: bytes) -> Tiles | None:
     try:
         return Tiles(data) if is_tiled(data) else None
     except ValueError:  # another program's TIFF
@@ -155,7 +158,21 @@ def _decode_jpeg(
         raise ValueError("it is neither a TIFF nor a JPEG")
     check_size(header.width, header.height)
     rows, columns = rows or range(header.height), columns or range(header.width)
-    return crop_jpeg(data, (header.width, header.height), rows, columns)[..., : header.components]
+    if native.kernel is None:
+        pixels = decode_rgb(data)[rows.start : rows.stop, columns.start : columns.stop]
+        return pixels[..., : header.components]
+    x, y = ((each.start, len(each), len(each), 0, len(each)) for each in (columns, rows))
+    output = Output.in_new_memory(plain_programs(make_views(1, x, y), "nearest"), Levels())
+    task = np.zeros(1, TASK)
+    task["size"] = task["image_size"] = len(data)
+    task[["checksum", "codec"]] = native.crc32(data), Codec.JPEG.value
+    task[["width", "height"]] = header.width, header.height
+    queue = native.kernel.Queue()  # of its own, which decodes only that part, without the GIL
+    job = queue.submit(data, task.tobytes(), (output.for_kernel(),))
+    queue.work(False)
+    if failure := job.failure():
+        raise ValueError(failure[1])
+    return output.pictures()[0][..., : header.components]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import numpy as np
 from PIL import Image
 
 from shardkit.imaging import native
-from shardkit.imaging.convert import decode_rgb
 from shardkit.imaging.geometry import INTERPOLATIONS
 from shardkit.imaging.levels import Levels
 
@@ -32,17 +31,6 @@ def resize_jpeg(
     out, view = np.empty((height, width, 3), np.uint8), _whole_view(*old_size, width, height)
     kind = INTERPOLATIONS.index(interpolation)
     return out if native.kernel.resize_jpeg(data, *old_size, view, out, kind) else None
-
-
-def crop_jpeg(
-    data: bytes | memoryview, size: tuple[int, int], rows: range, columns: range
-) -> np.ndarray:
-    """H,W,3 uint8. The kernel decodes only that part. Raises BadImage."""
-    out = np.empty((len(rows), len(columns), 3), np.uint8)
-    x, y = ((each.start, len(each), len(each), 0, len(each)) for each in (columns, rows))
-    if native.kernel and native.kernel.resize_jpeg(data, *size, _VIEW.pack(*x, *y, 0), out, 0):
-        return out
-    return decode_rgb(data)[rows.start : rows.stop, columns.start : columns.stop]
 
 
 def _whole_view(old_width: int, old_height: int, width: int, height: int) -> bytes:

@@ -27,7 +27,7 @@ from shardkit.imaging.masks import (
     resize_nearest,
     turn,
 )
-from shardkit.imaging.paired import read_twin, resize_any
+from shardkit.imaging.paired import as_tiles, read_twin, resize_any
 from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.transcode import (
     as_stored,
@@ -175,6 +175,8 @@ def _twin(
             values = resize_any(values, width, height, options.interpolation)
     elif own == form and not turned and is_plain_jpeg(twin.data):
         return {jpeg: bytes(as_stored(fit_to_store(twin.data, frames.rules), "jpg").data)}
+    elif own == form and not turned and as_tiles(twin.data):  # a packed dataset's
+        return {exact: twin.data}
     values = np.broadcast_to(values, (height, width, form.channels))
     if lossy and form.is_rgb and options.format != "png":
         return {jpeg: encode(values, "jpeg", options.quality, RESTART_MCUS)}

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
-from shardkit.format.paired import noun_of
+from shardkit.format.paired import noun_of, twin_name
 from shardkit.sources.base import (
     EXAMPLES,
     MAX_FIELD_BYTES,
@@ -204,9 +204,14 @@ class FileSplit:
         source = replace(self.source, parts=[*parts, *self.source.parts])
         chosen = [self.sample(i, self.images[i]) for i in spread(range(len(self.images)), EXAMPLES)]
         if not any(sample.image.volume.sequential for sample in chosen):
-            bare = (each._replace(sidecars={}, fields={}, annotations={}) for each in chosen)
-            source.examples = [FilesPart([([each], each.size)]) for each in bare]
+            source.examples = [FilesPart([([each], each.size)]) for each in map(_pictures, chosen)]
         return source
+
+
+def _pictures(sample: FileSample) -> FileSample:
+    """Only its image and its twins."""
+    twins = {key: value for key, value in sample.annotations.items() if twin_name(key)}
+    return sample._replace(sidecars={}, fields={}, annotations=twins)
 
 
 def _batches(samples: Iterable[FileSample]) -> Iterator[tuple[list[FileSample], int]]:

@@ -35,6 +35,11 @@ SMALL_RUNS = {
     "first_batch": ("--dataset {packed} --repeats 1", r"this tree .* times the second"),
     "gpu_work": ("{packed} --batch 4", r"all( +[1-9][\d,]*){3}"),
     "manifest": ("--shards 2 --runs 1", r"16,001 samples: .* MB afterwards"),
+    "pairs": (
+        "{images} --pictures 1 --samples 4 --cases tiles --cores 1 --rounds 1 --seconds 0.1 "
+        "--loaders",
+        r"tiles +shardkit +[1-9].*",
+    ),
     "reader": (
         "{images} --samples 512 --size 64 --cores 1 --rounds 1 --seconds 0.1 --loaders",
         r"shardkit +[1-9].* 1\.00",

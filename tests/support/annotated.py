@@ -35,3 +35,14 @@ def write_scenes(folder, count=24, **options):
     scenes = (scene(number, *shape_of(number)) for number in range(count))
     shardkit.pack(scenes, folder, **{"workers": 0, "shuffle": False, **options})
     return folder
+
+
+def pair(number):
+    """Noise, with other noise at four times the size, and depths at twice the size."""
+    random, (height, width) = np.random.default_rng(number), (24 + number % 3, 33 + number % 5)
+    return {
+        "image": random.integers(256, size=(height, width, 3), dtype=np.uint8),
+        "hr": random.integers(256, size=(4 * height, 4 * width, 3), dtype=np.uint8),
+        "depth": random.uniform(1, 80, (2 * height, 2 * width)).astype(np.float32),
+        "key": f"pair-{number}",
+    }

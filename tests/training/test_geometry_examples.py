@@ -1,4 +1,4 @@
-"""The examples for segmentation, detection and text-to-image training, at a tiny size."""
+"""The examples for segmentation, detection, super-resolution and text-to-image, at a tiny size."""
 
 import json
 import runpy
@@ -19,7 +19,9 @@ def scenes(tmp_path_factory):
     samples = [scene(number, *shape_of(number)) for number in range(1, 17)]
     for sample in samples:
         sample["box_labels"] = [NAMES[label] for label in sample["box_labels"]]
-    shardkit.pack(samples, folder := tmp_path_factory.mktemp("scenes") / "data", workers=0)
+        sample["hr"] = sample["image"].repeat(2, axis=0).repeat(2, axis=1)
+    folder = tmp_path_factory.mktemp("scenes") / "data"
+    shardkit.pack(samples, folder, paired={"hr": "hr"}, workers=0)
     return folder
 
 
@@ -41,6 +43,10 @@ def run(scenes, monkeypatch, capsys):
 
 def test_segmentation(run):
     run("train_segmentation.py", "--classes=4 --size=48 --epochs=5 --batch-size=8")
+
+
+def test_super_resolution(run):
+    run("train_super_resolution.py", "--size=16 --epochs=4 --batch-size=4")
 
 
 def test_detection(run):

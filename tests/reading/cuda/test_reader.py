@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import recipes
-from support.annotated import write_scenes
+from support.annotated import pair, write_scenes
 from support.pictures import write_dataset
 from support.simulated_gpu import SimulatedGpu, simulate
 from torchvision import transforms
@@ -26,6 +26,7 @@ from shardkit import (
     ShardkitWarning,
     UsageError,
     augment,
+    pack,
 )
 from shardkit.imaging import native
 from shardkit.imaging.cuda import runtime
@@ -403,6 +404,19 @@ def test_without_a_device_the_error_is_clear(data, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as with too old a driver
     with pytest.raises(ShardkitError, match="Cannot set up batches on cuda:0"):
         iter(Reader(data, 8, device="cuda"))
+
+
+def test_twins_arrive_on_the_device(cuda, tmp_path):
+    paired = {"hr": "hr", "depth": "depth"}
+    pack(map(pair, range(7)), tmp_path / "data", paired=paired, format="jpeg", workers=0)
+    options = {"crop": Buckets([(16, 24)]), "paired": tuple(paired), "dtype": "bfloat16", "seed": 0}
+    with Reader(tmp_path / "data", 3, device="cpu", **options) as reader:
+        expected = list(reader)
+    with Reader(tmp_path / "data", 3, device="cuda", **options) as reader:
+        found = list(reader)
+    cuda.synchronize()
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.paired, theirs.paired, atol=0, rtol=0)
 
 
 def test_masks_and_boxes_arrive_in_fixed_memory(cuda, tmp_path):
