@@ -18,7 +18,7 @@ from shardkit.cli.shared import (
 )
 from shardkit.errors import UsageError
 from shardkit.format.index import index_in
-from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.format.manifest import SKIPPED_NAME, Pixels
 from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
@@ -81,6 +81,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if summary["counted"] < summary["samples"]:
         yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
     yield "Images", f"{_sizes(summary)}; {byte_size(summary['mean_image_bytes'])} on average"
+    if pixels := summary["pixels"]:
+        yield "Pixels", f"native: {Pixels(**pixels)}"
     yield "Fields", ", ".join(summary["fields"])
     sizes = [shard["bytes"] for shard in summary["shards"]]
     each = f", {_span(byte_size(min(sizes)), byte_size(max(sizes)))} each" * (len(sizes) > 1)

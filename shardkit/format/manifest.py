@@ -136,6 +136,9 @@ class Pixels:
     type: str  # one of PIXEL_TYPES
     bands: int
 
+    def __str__(self) -> str:
+        return f"{self.bands} {'band' if self.bands == 1 else 'bands'} of {self.type}"
+
 
 NO_IMAGES = Pixels("none", 0)
 
@@ -159,6 +162,10 @@ class Manifest:
     @property
     def version(self) -> int:
         return 3 if self.pixels else 2 if self.earlier else 1
+
+    @property
+    def native_pixels(self) -> Pixels | None:
+        return self.pixels if self.has_images else None
 
     @property
     def has_images(self) -> bool:

@@ -39,6 +39,7 @@ class Codec(enum.IntEnum):
     OTHER = 0  # anything that Pillow reads; may need rotating or converting
     JPEG = 1  # upright, 8-bit, Huffman-coded; grey or three components
     PNG = 2  # upright, 8-bit RGB or grey; not interlaced, no transparency
+    NPY = 4  # native pixels: H,W,C in C order, of the manifest's type and bands
 
 
 def seals(records: np.ndarray, first: int | np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkit.format.index import Index
+from shardkit.format.manifest import Pixels
 
 
 @dataclass(frozen=True)
@@ -26,4 +27,8 @@ class StoredDataset:
 
     @property
     def is_weighted(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def pixels(self) -> Pixels | None:
         raise NotImplementedError

@@ -1,8 +1,10 @@
 import numpy as np
 
 # One view of each sample: the array, the places in it (int64, in items), the programs, the
-# operations in each program, the levels and the format. Device memory is given by its size.
-_Output = tuple[np.ndarray | int, bytes, bytes, int, bytes, int]
+# operations in each program, the levels, the format, the channels, and the format of native pixels
+# or -1. Device memory is given by its size. The levels of native pixels are float32: each band's
+# scale, each band's bias, and perhaps each band's fill.
+_Output = tuple[np.ndarray | int, bytes, bytes, int, bytes, int, int, int]
 
 class Job:
     def wait(self, seconds: float, /) -> bool:

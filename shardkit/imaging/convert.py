@@ -181,7 +181,7 @@ def _refuse_tiff_pixels(data: bytes | memoryview) -> None:
     if bands > 1 or bits > 8:
         raise BadImage(
             f"a {bands}-band TIFF of {kind or 'complex'}{bits} is not supported: "
-            "save it as RGB of 8 or 16 bits, or as one band of up to 32"
+            "save it as RGB of 8 or 16 bits, or as one band of up to 32. --pixels native reads it"
         )
 
 
@@ -190,6 +190,8 @@ def _what_else(prefix: bytes) -> str:
         return "a HEIC image or a video, or AVIF that this Pillow cannot read"
     if prefix[8:12] == b"WEBP":
         return "WebP that this Pillow cannot read: it may have been built without libwebp"
+    if prefix.startswith(b"\x93NUMPY"):
+        return "a NumPy array, which --pixels native reads"
     if prefix.startswith(b"version https://"):
         return "a Git LFS pointer, not the image: run `git lfs pull`"
     if prefix.lstrip().startswith(b"<"):
@@ -201,7 +203,7 @@ def _what_else(prefix: bytes) -> str:
 def failures_as_bad_image() -> Iterator[None]:
     try:
         yield
-    except BadImage:
+    except (BadImage, ShardkitError):
         raise
     except MemoryError:  # it says nothing about the file, so the file must not be dropped
         raise

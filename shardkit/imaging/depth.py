@@ -74,7 +74,7 @@ def grey_to_eight_bits(
     image: Image.Image, data: bytes | memoryview, range: Range | None, note: Note
 ) -> Image.Image:
     """Deep grey, which Pillow's own conversion would clip to white."""
-    top, bits = unscaled_top(image), _jpeg2000_bits(image, data)
+    top, bits = unscaled_top(image), jpeg2000_bits(image, data)
     values = np.asarray(image)
     if range:  # which is of the file's own values, and Pillow stretches some to 16 bits
         stretch = 65_535 / top if top else 2 ** (16 - bits) if bits else 1
@@ -106,11 +106,11 @@ def has_deep_colour(image: Image.Image, data: bytes | memoryview) -> bool:
     """Whether Pillow is about to keep only the high byte of each value of the file `data`."""
     if image.format == "PPM":
         return image.mode == "RGB" and unscaled_top(image) == 65_535
-    is_deep = _has_deep_planes(image) or _jpeg2000_bits(image, data) > 8
+    is_deep = _has_deep_planes(image) or jpeg2000_bits(image, data) > 8
     return is_deep or bool(_SIXTEEN_BITS.fullmatch(_raw_mode(image)))
 
 
-def _jpeg2000_bits(image: Image.Image, data: bytes | memoryview) -> int:
+def jpeg2000_bits(image: Image.Image, data: bytes | memoryview) -> int:
     size = _JPEG2000_SIZE.search(data) if image.format == "JPEG2000" else None
     return (size[1][0] & 0x7F) + 1 if size else 0
 
@@ -140,7 +140,12 @@ def colour_to_eight_bits(
 
 
 def _deep_colours(reopen: Callable[[], ImageFile]) -> np.ndarray:
-    """H,W,3 uint16. Pillow gives the other byte of each value if told the other byte order."""
+    values = deep_bands(reopen)
+    return values[..., [0, 0, 0]] if values.shape[2] == 2 else values[..., :3]
+
+
+def deep_bands(reopen: Callable[[], ImageFile]) -> np.ndarray:
+    """H,W,C uint16. Pillow gives the other byte of each value if told the other byte order."""
 
     def decoded(order: str) -> np.ndarray:
         image = reopen()
@@ -154,7 +159,7 @@ def _deep_colours(reopen: Callable[[], ImageFile]) -> np.ndarray:
             for tile in image.tile
         ]
         pixels = np.asarray(image)
-        return pixels[..., [int(order == "low")] * 3] if bands == "LA" else pixels[..., :3]
+        return pixels[..., int(order == "low") :: 2] if bands == "LA" else pixels
 
     return decoded("high").astype(np.uint16) << 8 | decoded("low")
 

@@ -7,6 +7,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 UPRIGHT = 1
+# What makes a picture of each EXIF orientation upright: swap the axes, then mirror x, mirror y.
+TURNS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
 
 _BASELINE, _START_OF_SCAN, _APP1 = 0xC0, 0xDA, 0xE1
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.format.manifest import Pixels
 from shardkit.format.record import Codec
 from shardkit.imaging.augment import operations
 from shardkit.imaging.augment.programs import Code, Draft, Output, plain_programs
@@ -17,7 +18,7 @@ from shardkit.imaging.geometry import INTERPOLATIONS, make_views
 from shardkit.imaging.levels import IMAGENET, Levels
 from shardkit.imaging.tasks import TASK
 
-ANSWER = 0x82B28B04  # the CRC-32 of all results
+ANSWER = 0x148CCD0B  # the CRC-32 of all results
 
 _WIDTH, _HEIGHT = 20, 18
 _JPEG = base64.b64decode(  # of that size, in 4:2:0 with restart markers
@@ -57,6 +58,7 @@ def _results(kernel: Any) -> Iterator[bytes]:
     # An odd number, so that the second file has the operations in the other two styles.
     crops = [plain_programs(_VIEWS, name) for name in INTERPOLATIONS]
     work = [_with_operations(), crops[0], _with_operations(), *crops[1:]]
+    yield from _other_channels(kernel, crops[3])
     queue = kernel.Queue()
     padded = _JPEG + bytes(4096)  # only a long file is decoded two symbols at a time
     for codec, file in ((Codec.JPEG, padded), (Codec.PNG, _png())):
@@ -71,6 +73,23 @@ def _results(kernel: Any) -> Iterator[bytes]:
             job = queue.submit(file, tasks.tobytes(), (output.for_kernel(),))
             queue.work(False)
             yield repr(job.failure()).encode() + out.astype(out.dtype.newbyteorder("<")).tobytes()
+
+
+def _other_channels(kernel: Any, bicubic: np.ndarray) -> Iterator[bytes]:
+    """Grey, and native pixels of one band and of many."""
+    noise = np.frombuffer(_JPEG[-211:], np.uint8)
+    wide = plain_programs(make_views(1, (0, 20, 37, 0, 37), (0, 18, 2, 0, 2)), "bilinear")
+    for pixels, dtype, programs in (
+        (None, "float32", wide),
+        (Pixels("uint16", 1), "uint16", _with_operations()[:1]),
+        (Pixels("int16", 11), "float16", bicubic[1:2]),
+    ):
+        levels = Levels.of(pixels, None if pixels else 1).converted(None, dtype)
+        source = np.resize(noise, (_HEIGHT, _WIDTH, pixels.bands if pixels else 3))
+        output = Output.in_new_memory(programs, levels)
+        source = source.astype(levels.plain.storage)
+        kernel.run_programs(source, _WIDTH, _HEIGHT, (output.for_kernel(),))
+        yield output.values.astype(output.values.dtype.newbyteorder("<")).tobytes()
 
 
 @functools.cache

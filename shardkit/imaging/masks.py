@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardkit.imaging.bands import TIFF_MAGIC, is_npy, tiff_orientation, turn
 from shardkit.imaging.convert import (
     USUAL,
     BadImage,
@@ -19,17 +20,6 @@ from shardkit.imaging.headers import UPRIGHT, jpeg_header
 
 _JPEG_BLOCK = 8
 _PNG_BITS = 24  # where its header has them
-# What makes a picture of each EXIF orientation upright: swap the axes, then mirror x, mirror y.
-TURNS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (False, True, True),
-    4: (False, False, True),
-    5: (True, False, False),
-    6: (True, True, False),
-    7: (True, True, True),
-    8: (True, False, True),
-}
 
 
 class ReadMask(NamedTuple):
@@ -106,13 +96,13 @@ def orientation_of(data: bytes, rules: PixelRules = USUAL) -> int:
     """The EXIF orientation that decoding this image applies. Raises BadImage."""
     if header := jpeg_header(data):
         return header.orientation
+    if is_npy(data):
+        return UPRIGHT
+    if data.startswith(TIFF_MAGIC):
+        with failures_as_bad_image():
+            return tiff_orientation(data)
     with failures_as_bad_image():
         return orientation_in(open_image(data), data, rules)
-
-
-def turn(values: np.ndarray, orientation: int) -> np.ndarray:
-    swap, mirror_x, mirror_y = TURNS[orientation]
-    return (values.T if swap else values)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
 
 def resize_mask(values: np.ndarray, width: int, height: int) -> np.ndarray:

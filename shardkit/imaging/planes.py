@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardkit.format.record import MAX_SIDE
+from shardkit.imaging import native
 from shardkit.imaging.augment.programs import LAYOUTS, Code, operations_of, shape_of
 from shardkit.imaging.crops import PADDING_MODES
 from shardkit.imaging.geometry import INTERPOLATIONS
-from shardkit.imaging.levels import Levels
+from shardkit.imaging.levels import FORMATS, Levels
 
-TYPES = ("uint8", "uint16", "int16", "float32")
-MAX_BANDS = 64
+_EXACT = 2**24  # float32 holds every whole number up to this
+_FORMATS = {np.dtype(name): number for number, name in enumerate(FORMATS) if name != "bfloat16"}
 
 Fill = float | Sequence[float] | None
 
@@ -33,9 +35,9 @@ def move(
     Its colour steps and erasing are skipped.
 
     Args:
-        pixels: H,W,C or H,W, of one of `TYPES`.
-        out: C-contiguous, with the view's shape times `zoom`, and as many bands. Of one of `TYPES`,
-            float16, int32 or int64; or of `levels.storage`.
+        pixels: H,W,C or H,W, of uint8, uint16, int16 or float32, with up to 64 bands.
+        out: With the view's shape times `zoom`, and as many bands. Of one of those
+            types, float16, int32 or int64; or of `levels.storage`.
         zoom: How many times larger `pixels` is than the picture that the program was drawn for.
         interpolation: In place of the program's filter. "nearest" holds for its warps too.
         fill: For what lies outside the picture, in place of the program's own fills: one value,
@@ -48,7 +50,21 @@ def move(
     pixels, out = np.atleast_3d(pixels), np.atleast_3d(out)
     if out.shape != (*shape_of(programs[0]), pixels.shape[2]):
         raise ValueError("the pixels do not fit the output")
-    _store(_moved(pixels, programs[0], fill), levels, out)
+    if out.dtype.kind == "i" and isinstance(fill, int) and abs(fill) > _EXACT:  # as for a mask
+        move(pixels, programs[0], out, fill=_EXACT)
+        out[out == _EXACT] = fill
+    elif native.kernel is None or not out.flags.c_contiguous or max(pixels.shape) > MAX_SIDE:
+        _store(_moved(pixels, programs[0], fill), levels, out)
+    else:
+        height, width, bands = pixels.shape
+        rows = np.empty((2 if fill is None else 3, bands), np.float32)
+        rows[0], rows[1] = (levels.scale, levels.bias) if levels else (1, 0)
+        rows[2:] = fill
+        format = levels.format if levels else _FORMATS[out.dtype]
+        place, length = bytes(8), programs["operations"].shape[1]
+        stored = rows.tobytes(), format, bands, _FORMATS[pixels.dtype]
+        output = out, place, programs.tobytes(), length, *stored
+        native.kernel.run_programs(np.ascontiguousarray(pixels), width, height, (output,))
 
 
 def zoomed(programs: np.ndarray, zoom: int | np.ndarray) -> np.ndarray:
@@ -89,7 +105,8 @@ def _moved(pixels: np.ndarray, program: np.void, fill: Fill) -> np.ndarray:
     (top, height), (left, width) = (view[axis].tolist()[:2] for axis in "yx")
     if top + height > pixels.shape[0] or left + width > pixels.shape[1]:
         raise ValueError("the view does not fit the image")
-    values, margins = pixels[top : top + height, left : left + width].astype(np.float32), []
+    values = pixels[top : top + height, left : left + width].astype(np.float32)
+    margins: list[tuple[int, int]] = []
     for axis in "yx":
         values, margin = _resized(values, view[axis], INTERPOLATIONS[program["filter"]])
         values, margins = values.swapaxes(0, 1), [*margins, margin]
@@ -132,6 +149,7 @@ def _resized(
     high = np.minimum((centres + reach + 0.5).astype(np.intp), length)
     taps = low + np.arange((high - low).max())[:, None]
     weights = _response(interpolation, (taps - centres + 0.5) * (1 / spread)) * (taps < high)
+    weights[0] += weights.sum(axis=0) == 0  # a box's edge can fall between two pixels
     weights = (weights / weights.sum(axis=0)).astype(np.float32)
     total = np.zeros((end - first, *values.shape[1:]), np.float32)
     for rows, weight in zip(np.minimum(taps, length - 1), weights[..., None, None], strict=True):

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.record import NO_LABEL
+from shardkit.imaging.depth import scaled
 from shardkit.imaging.masks import resize_mask
 from shardkit.reading.dataset import Dataset, Sample, index_of
 from shardkit.text import printable
@@ -65,7 +66,7 @@ def _picture(
     sample: Sample, side: int, annotations: Sequence[str], box_classes: Sequence[str]
 ) -> tuple[Image.Image, list[str]]:
     """The whole picture with its annotations, and a line on each. Raises ValueError."""
-    stored = Image.fromarray(sample.image())
+    stored = Image.fromarray(_visible(sample.image()))
     scale = side / max(stored.size)
     size = max(round(stored.width * scale), 1), max(round(stored.height * scale), 1)
     # A small one is enlarged without smoothing, to show its true pixels.
@@ -80,6 +81,16 @@ def _picture(
         _draw_boxes(image, boxes * np.tile(np.divide(size, stored.size), 2), labels, box_classes)
         notes.append(f"boxes: {len(labels):,}")
     return image, notes
+
+
+def _visible(pixels: np.ndarray) -> np.ndarray:
+    """Of native pixels the first three bands or else the first, with most of their values shown."""
+    bands = pixels[..., [0, 1, 2] if pixels.shape[2] >= 3 else [0, 0, 0]]
+    if bands.dtype == np.uint8:
+        return bands
+    known = bands[np.isfinite(bands)].astype(np.float64)
+    low, high = np.percentile(known, (1, 99)) if known.size else (0, 1)
+    return scaled(bands, (low, high))
 
 
 def _with_mask(image: Image.Image, mask: np.ndarray) -> Image.Image:

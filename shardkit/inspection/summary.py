@@ -48,6 +48,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "unlabelled": unlabelled,
         "width": _spread(images.min_width, sides["width"], images.max_width),
         "height": _spread(images.min_height, sides["height"], images.max_height),
+        "pixels": vars(pixels) if (pixels := manifest.native_pixels) else None,
         "mean_image_bytes": image_bytes / counted,
         "shards": [
             {"name": shard.name, "samples": shard.samples, "bytes": shard.size}

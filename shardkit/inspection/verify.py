@@ -71,6 +71,7 @@ class DecodeCheck:
 
     def __init__(self, manifest: Manifest) -> None:
         self._annotations, self._box_classes = manifest.annotations, len(manifest.box_classes)
+        self._levels = Levels.of(manifest.native_pixels)
         self._most = 8 * usable_cores()
         self._failed: list[DamagedSample] = []
         self._pool = DecodePool(usable_cores())
@@ -93,7 +94,8 @@ class DecodeCheck:
         programs = plain_programs(views, "box")  # a box leaves no pixel out
         zero = np.zeros(1, np.int64)
         part = Encoded(0, np.frombuffer(span, np.uint8), task, zero + number, zero)
-        self._under_way.append(self._pool.decode(part, [Output.in_new_memory(programs, Levels())]))
+        output = Output.in_new_memory(programs, self._levels)
+        self._under_way.append(self._pool.decode(part, [output]))
         if len(self._under_way) > self._most:
             self._settle()
 

@@ -15,8 +15,8 @@ import numpy as np
 from shardkit.format.annotations import encode_boxes, encode_mask
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage, PixelRules
-from shardkit.imaging.headers import UPRIGHT
-from shardkit.imaging.masks import TURNS, OtherSize, orientation_of, read_mask, resize_mask, turn
+from shardkit.imaging.headers import TURNS, UPRIGHT
+from shardkit.imaging.masks import OtherSize, orientation_of, read_mask, resize_mask, turn
 from shardkit.packing.transcode import strict_and_quiet_pillow
 from shardkit.sources.base import Boxes, Item, Mask
 from shardkit.sources.containers import image_extension

@@ -33,6 +33,7 @@ from shardkit.format.manifest import (
     TYPED_FIELDS,
     Earlier,
     Manifest,
+    Pixels,
     Shard,
     name_after,
 )
@@ -46,6 +47,7 @@ from shardkit.packing.findings import (
     ENOUGH_TO_TELL,
     deep_pictures,
     describe_warnings,
+    native_pixels,
     stop_if_wrong,
 )
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
@@ -249,6 +251,7 @@ class Build:
             annotations=sorted(notes.annotations),
             box_classes=list(box_classes) if BOXES in notes.annotations else [],
             earlier=earlier,
+            pixels=self._native_pixels(),
         )
         return manifest, new
 
@@ -323,10 +326,16 @@ class Build:
         if resized.samples and room.is_due(share):
             room.check(peak_bytes(resized), share)
 
+    def _native_pixels(self) -> Pixels | None:
+        """Raises WouldBeWrong if the pictures differ."""
+        stored = self._base.native_pixels if self._base else None
+        return native_pixels(self.resized.notes.warnings, stored)
+
     def _check_findings(self, unanimous: int | None) -> None:
         found, samples = self.resized.notes.warnings, self.resized.samples
         samples += self._base.samples if self._base else 0
         stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
+        self._native_pixels()
         check_field_names(self.resized.notes.fields)
         # Where the source has splits of its own, the key tells where a sample once came from.
         if not self._origin["split"] and self._options.split_column != "none":

@@ -6,12 +6,14 @@ A finding's key may be followed by a space and a {field}. Its text speaks of so 
 from collections.abc import Mapping
 
 from shardkit.errors import ShardkitError
+from shardkit.format.manifest import Pixels
 from shardkit.sources.text import NAME_THE_ENCODING
 
 Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and the name of one
 
 ENOUGH_TO_TELL = 64  # samples, before the rest is seen
-_NATIVE = "--pixels native, which is to keep every band and level, is not available yet."
+NATIVE = "native"  # followed by a type and a count of bands
+_NATIVE = "Or pass --pixels native, which keeps every band and value."
 _RANGE = (
     "Give `shardkit pack` the values that become black and white in all pictures, as in --range "
     f"0,4095 or, from Python, range=(0, 4095). {_NATIVE}"
@@ -27,7 +29,9 @@ _NEVER = {
     f"65,535. {_RANGE}",
     "unreadable": "{samples} deep colour in JPEG 2000 or in a TIFF's separate planes, whose values "
     "cannot be read in full. Save the pictures as 16-bit PNG, to which --range applies. "
-    f"{_NATIVE}",
+    "Or, for a TIFF, pass --pixels native, which keeps every band and value.",
+    "inexact": "{samples} values that would change, as native pixels are uint8, uint16, int16 or "
+    "float32. If that is acceptable, convert the pictures to one of those first.",
     "band": "{samples} a band besides grey or RGB, such as infrared or depth, which would be lost "
     f"or be taken for opacity. {_BAND}",
     "turned": "{samples} an EXIF orientation, and nothing tells whether the masks or boxes were "
@@ -87,6 +91,24 @@ def stop_if_wrong(
             raise WouldBeWrong(_describe(key, findings, _NEVER | _NOT_AS_A_RULE))
 
 
+def native_pixels(findings: Findings, stored: Pixels | None = None) -> Pixels | None:
+    """What all pictures have, and those of the dataset that they join. Raises WouldBeWrong."""
+    found = {}
+    for key in sorted(findings, key=lambda key: (-findings[key][0], key)):
+        if key.startswith(f"{NATIVE} "):
+            _, type, bands = key.split()
+            found[Pixels(type, int(bands))] = key
+    usual = stored or next(iter(found), None)
+    for pixels, key in found.items():
+        if usual and pixels != usual:
+            others = "the dataset has" if stored else _samples(findings, found[usual])
+            raise WouldBeWrong(
+                f"{_samples(findings, key)} {pixels}, and {others} {usual}. With --pixels native, "
+                "all pictures need the same type and bands. Convert them, or pack them apart."
+            )
+    return usual
+
+
 def deep_pictures(findings: Findings) -> int:
     """Those that fill their type's range."""
     return findings.get("deep", (0, ""))[0]
@@ -98,6 +120,10 @@ def describe_warnings(findings: Findings) -> list[str]:
 
 
 def _describe(key: str, findings: Findings, texts: Mapping[str, str]) -> str:
-    (kind, _, field), (count, name) = key.partition(" "), findings[key]
-    samples = f"{name} and {count - 1:,} more have" if count > 1 else f"{name} has"
-    return texts[kind].format(samples=samples, field=repr(field))
+    kind, _, field = key.partition(" ")
+    return texts[kind].format(samples=_samples(findings, key), field=repr(field))
+
+
+def _samples(findings: Findings, key: str) -> str:
+    count, name = findings[key]
+    return f"{name} and {count - 1:,} more have" if count > 1 else f"{name} has"

@@ -72,7 +72,9 @@ class OpenSource:
         # Whether the listing saw a time for every file that is read. A table may name others.
         remote = is_url(self.title) or is_url(options.masks or "")
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
-        for each in () if options.format else self.detected.splits.values():
+        for each in (
+            () if options.format or options.pixels == "native" else self.detected.splits.values()
+        ):
             if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
                 each.default_format = "png"
         warn_if_slow()

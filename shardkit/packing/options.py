@@ -48,6 +48,12 @@ class ImageOptions:
     interpolation: ChoiceOption[str] = ChoiceOption(
         "bicubic", INTERPOLATIONS, "The filter, which is antialiased unless it is nearest."
     )
+    pixels: ChoiceOption[str] = ChoiceOption(
+        "rgb",
+        ("rgb", "native"),
+        "With native, each picture keeps its bands and type without loss, and its size unless "
+        "--size is given.",
+    )
     range: RangeOption = RangeOption(
         None,
         "LOW,HIGH",
@@ -129,6 +135,15 @@ class RunOptions:
 class PackOptions(RunOptions, AnnotationOptions, InputOptions, ShardOptions, ImageOptions):
     """All of them. A dataclass lists the fields of its last base first."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("format", "range"):
+            if self.pixels == "native" and getattr(self, name):
+                raise UsageError(
+                    f"{flag(name)} is for 8-bit pictures, and --pixels native keeps each value as "
+                    "it is. Choose one."
+                )
+
 
 OPTIONS: dict[str, Option[Any, Any]] = {
     each.name: inspect.getattr_static(PackOptions, each.name)
@@ -139,7 +154,7 @@ OPTIONS: dict[str, Option[Any, Any]] = {
 _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
-_NOTED_IF_GIVEN = ("drawn_on", "range", "split_column")
+_NOTED_IF_GIVEN = ("drawn_on", "pixels", "range", "split_column")
 LABELS_GIVEN = "labels_given"  # so an append must have them too
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it
@@ -161,8 +176,9 @@ def origin_of(split: str, source: Source, kind: str, options: PackOptions) -> di
     """What a dataset is made from. Without times or paths, so that two packs are the same bytes."""
     chosen = {name: getattr(options, name) for name in _NOTED + _NOTED_OF_SOURCE}
     chosen |= _given(options)
+    format = None if options.pixels == "native" else options.format or source.default_format
     return {
-        "options": {"format": options.format or source.default_format, **chosen, "kind": kind},
+        "options": {"format": format, **chosen, "kind": kind},
         _RESTART: RESTART_MCUS,
         "split": split,
         "source": source.fingerprint,
@@ -197,7 +213,8 @@ def with_late_options(origin: Mapping[str, Any], options: PackOptions) -> dict[s
 
 def _given(options: PackOptions) -> dict[str, Any]:
     """As JSON gives them back."""
-    values = {name: value for name in _NOTED_IF_GIVEN if (value := getattr(options, name))}
+    values = {name: getattr(options, name) for name in _NOTED_IF_GIVEN}
+    values = {name: v for name, v in values.items() if v and v != OPTIONS[name].default}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
@@ -254,7 +271,7 @@ def with_own_options(
 
 def _noted_options(origin: Mapping[str, Any]) -> dict[str, Any]:
     names = ("format", *_NOTED, *_NOTED_OF_SOURCE, *_NOTED_IF_GIVEN)
-    return check_values({name: origin["options"].get(name) for name in names})
+    return {"pixels": "rgb"} | check_values({name: origin["options"].get(name) for name in names})
 
 
 def _suggest(name: str) -> str:

@@ -91,11 +91,15 @@ def pack(
         storage_options: fsspec's options, for a URL.
     """
     given = (read_config(config) if config else {}) | check_values(options)
+    if isinstance(source, StoredDataset) and source.pixels:
+        given = {"pixels": "native"} | given
     checked, destination = PackOptions(**given), Destination(dest, storage_options)
     try:
         if target := Target.find(destination, checked, storage_options):
             checked = target.own_options(given)
-        elif "size" not in given and isinstance(source, StoredDataset):
+        elif "size" not in given and (
+            isinstance(source, StoredDataset) or checked.pixels == "native"
+        ):
             checked = dataclasses.replace(checked, size=0)
         return run_job(source, destination, checked, Progress(progress), storage_options, target)
     except MemoryError:

@@ -17,7 +17,12 @@ from shardkit.format.annotations import BOXES, MASK, decode_mask
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
 from shardkit.packing.comparing import refusal
-from shardkit.packing.findings import ENOUGH_TO_TELL, describe_warnings, stop_if_wrong
+from shardkit.packing.findings import (
+    ENOUGH_TO_TELL,
+    describe_warnings,
+    native_pixels,
+    stop_if_wrong,
+)
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
@@ -62,6 +67,7 @@ class SplitPreview:
     estimated_bytes: int | None
     masks_from: str = ""
     boxes_from: str = ""
+    pixels: str = ""  # the bands and type of native ones
 
 
 @dataclass(frozen=True)
@@ -207,6 +213,7 @@ def _preview(
         likely * sum(sizes) // len(sizes) if sizes and likely else None,
         source.masks_from,
         source.boxes_from,
+        str(native_pixels(notes.warnings) or ""),
     )
 
 
@@ -280,6 +287,7 @@ def _describe(split: SplitPreview) -> list[str]:
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
     rows += [(what, origin) for what, origin in annotations if origin]
+    rows += [("Pixels", f"native: {split.pixels}")] * bool(split.pixels)
     counts = [f"{name} ({count:,})" for name, count in split.class_counts.items()]
     if counts and not split.exact:
         rows.append(("Classes", f"among the few samples read: {', '.join(counts[:_SHOWN])}"))

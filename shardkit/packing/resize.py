@@ -21,7 +21,7 @@ from shardkit.packing.fields import splits_named, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
-from shardkit.packing.transcode import as_stored, fit_to_store, transcode
+from shardkit.packing.transcode import as_stored, fit_to_store, keep_native, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
@@ -267,11 +267,15 @@ def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRul
 
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
     options = settings.options
-    assert options.format
     rules = _pixel_rules(item, settings, notes)
     for finding in item.findings:
         rules.note(*finding)
     try:
+        if options.pixels == "native":
+            return keep_native(
+                item.image, item.arranged, options.size, options.interpolation, rules
+            )
+        assert options.format
         if item.stored_as:
             return as_stored(fit_to_store(item.image, rules), item.stored_as, rules)
         return transcode(

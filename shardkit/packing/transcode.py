@@ -9,6 +9,9 @@ from PIL import ImageFile
 
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
+from shardkit.imaging import planes
+from shardkit.imaging.augment.programs import plain_programs
+from shardkit.imaging.bands import decode_native, encode_npy
 from shardkit.imaging.convert import (
     LONGEST_SIDE,
     RESTART_MCUS,
@@ -25,9 +28,11 @@ from shardkit.imaging.convert import (
     open_image,
     turbo_library,
 )
+from shardkit.imaging.geometry import make_views
 from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header, png_orientation
 from shardkit.imaging.metadata import without_metadata
 from shardkit.imaging.resize import resize, resize_jpeg
+from shardkit.packing.findings import NATIVE
 
 EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _CODECS = {"jpeg": Codec.JPEG, "png": Codec.PNG, "webp": Codec.OTHER}
@@ -78,6 +83,24 @@ def transcode(
         pixels = resize(pixels, width, height, interpolation)
     encoded = encode(pixels, format, quality, restart_mcus)
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
+
+
+def keep_native(
+    data: bytes, arranged: bool, size: int, interpolation: str, rules: PixelRules
+) -> StoredImage:
+    """With its own bands and type, and its short side down to `size`. Raises BadImage."""
+    with strict_and_quiet_pillow():
+        pixels = decode_native(data, rules, arranged)
+    old_height, old_width, bands = pixels.shape
+    width, height = target_size(old_width, old_height, size)
+    if max(width, height) > MAX_SIDE:
+        raise BadImage(f"{width} x {height} pixels is too long: the limit is {MAX_SIDE:,} a side")
+    if (width, height) != (old_width, old_height):
+        view = make_views(1, (0, old_width, width, 0, width), (0, old_height, height, 0, height))
+        whole, pixels = pixels, np.empty((height, width, bands), pixels.dtype)
+        planes.move(whole, plain_programs(view, interpolation)[0], pixels)
+    rules.note(f"{NATIVE} {pixels.dtype} {bands}", "")
+    return StoredImage(encode_npy(pixels), "npy", width, height, Codec.NPY, (old_height, old_width))
 
 
 def fit_to_store(data: bytes, rules: PixelRules) -> bytes:

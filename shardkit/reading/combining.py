@@ -107,6 +107,7 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
                 f"The labels of {source.location} have no class names, and those of the other "
                 "dataset have. Name them: dataset.with_labels(dataset.targets, classes=[...])."
             )
+    _check_pixels([index for source in sources for index in source.indexes])
     _check_box_classes([index for source in sources for index in source.indexes])
     sources = [_renumbered(each, classes) for each in sources]
     components = without_empty([each for source in sources for each in source.components])
@@ -118,6 +119,17 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
         firsts = np.cumsum([0, *map(len, own)])
         places = np.concatenate([first + each for first, each in zip(firsts, own, strict=False)])
     return _within_limit(Composition(components, classes, labels, places))
+
+
+def _check_pixels(indexes: Sequence[Index]) -> None:
+    first = indexes[0]
+    for index in indexes:
+        if index.manifest.native_pixels != first.manifest.native_pixels:
+            ours, theirs = (each.manifest.native_pixels or "none" for each in (first, index))
+            raise UsageError(
+                f"{first.store.location} and {index.store.location} have different native pixels "
+                f"({ours}, and {theirs}), so no batch can hold both. Give each a Reader of its own."
+            )
 
 
 def _check_box_classes(indexes: Sequence[Index]) -> None:

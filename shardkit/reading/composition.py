@@ -12,7 +12,7 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.format.index import Index
-from shardkit.format.manifest import IndexSummary, Shard
+from shardkit.format.manifest import IndexSummary, Pixels, Shard
 from shardkit.plan.extents import Extents, lie_by_class
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Choice, Selection, rows_by_part
@@ -102,6 +102,11 @@ class Composition:
     def box_classes(self) -> list[str]:
         """`+` has seen to it that each dataset's list is the start of the longest."""
         return max((each.manifest.box_classes for each in self.indexes), key=len)
+
+    @property
+    def native_pixels(self) -> Pixels | None:
+        """`+` has seen to it that all datasets have the same."""
+        return self.indexes[0].manifest.native_pixels
 
     @property
     def with_largest_picture(self) -> Index:

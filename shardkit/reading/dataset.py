@@ -15,6 +15,7 @@ from PIL import Image
 
 from shardkit.errors import UsageError
 from shardkit.format.index import CACHE_BYTES, Index, open_index
+from shardkit.format.manifest import Pixels
 from shardkit.format.stored import StoredDataset
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
@@ -49,10 +50,11 @@ class Dataset(StoredDataset):
     `weighted` and `+` each return a new Dataset, and copy no image: see docs/recipes.md.
 
     Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
-    `transform` is called with a PIL image and `target_transform` with the label.
+    `transform` is called with a PIL image, or with an H,W,C array of native pixels, and
+    `target_transform` with the label.
 
-    With `crop`, `augment`, `views`, `normalize` or `dtype`, which mean what they do in a `Reader`,
-    they are (tensor, label), made natively and with draws from torch's global generator:
+    With `crop`, `augment`, `views`, `normalize`, `dtype` or `channels`, as in a `Reader`, they are
+    (tensor, label), made natively and with draws from torch's global generator:
 
         DataLoader(Dataset("packed/train", augment=pipeline), 256, shuffle=True, num_workers=8)
 
@@ -70,6 +72,7 @@ class Dataset(StoredDataset):
         views: Sequence[Any] | None = None,
         normalize: Normalize | None = None,
         dtype: Any = None,
+        channels: int | None = None,
         storage_options: StorageOptions = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
@@ -77,7 +80,7 @@ class Dataset(StoredDataset):
     ) -> None:
         self.transform, self.target_transform = transform, target_transform
         self.crop, self.augment, self.views = crop, augment, views
-        self.normalize, self.dtype = normalize, dtype
+        self.normalize, self.dtype, self.channels = normalize, dtype, channels
         index = open_index(path, with_timeout(storage_options, timeout), cache_dir, cache_bytes)
         self._source, self._memory = Composition.of(index, cache_dir), ItemMemory()
         if native_arguments(self):
@@ -95,6 +98,11 @@ class Dataset(StoredDataset):
     @property
     def is_weighted(self) -> bool:
         return "weights" in self._source.selection.digests
+
+    @property
+    def pixels(self) -> Pixels | None:
+        """The `type` and `bands` of native pixels. None for 8-bit RGB."""
+        return self._source.native_pixels
 
     @property
     def box_classes(self) -> list[str]:
@@ -254,7 +262,8 @@ class Dataset(StoredDataset):
     def _item(self, sample: Sample) -> Any:
         if self.transform is None and self.target_transform is None:
             return sample
-        image, label = Image.fromarray(sample.image()), sample.label
+        pixels, label = sample.image(), sample.label
+        image = pixels if self.pixels else Image.fromarray(pixels)
         return (
             image if self.transform is None else self.transform(image),
             label if self.target_transform is None else self.target_transform(label),

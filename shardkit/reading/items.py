@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from shardkit.errors import UsageError
 from shardkit.imaging.augment.programs import Output, value_counts
@@ -23,7 +22,7 @@ from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
 from shardkit.reading.decode.interface import BadSample, Encoded, hand_over
 from shardkit.reading.decode.pool import DecodePool
-from shardkit.reading.decode.transform.results import Leaf, take_apart
+from shardkit.reading.decode.transform.results import Leaf, as_given, take_apart
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.memory import Recycler
 from shardkit.reading.options import MASK_FILL, BatchSpec
@@ -31,7 +30,7 @@ from shardkit.reading.stats import Meter
 from shardkit.reading.views import with_views
 from shardkit.storage.waiting import Opening
 
-NATIVE_ARGUMENTS = ("crop", "augment", "views", "normalize", "dtype")
+NATIVE_ARGUMENTS = ("crop", "augment", "views", "normalize", "dtype", "channels")
 _SMALLEST_RECYCLED = 1 << 20
 
 
@@ -66,8 +65,8 @@ class ItemMaker:
     def __post_init__(self) -> None:
         if importlib.util.find_spec("torch") is None:
             raise UsageError(
-                "With `crop`, `augment`, `views`, `normalize` or `dtype`, a Dataset gives tensors, "
-                "so it needs PyTorch. Install it, or use a Reader for NumPy arrays."
+                "With `crop`, `augment`, `views`, `normalize`, `dtype` or `channels`, a Dataset "
+                "gives tensors, so it needs PyTorch. Install it, or use a Reader for NumPy arrays."
             )
         self._spec = BatchSpec(
             self.source,
@@ -113,7 +112,7 @@ class ItemMaker:
         return list(with_views(fetched, source, self._spec.augmentations))
 
     def _decode(self, part: Encoded) -> list[list[Any]]:
-        """For each view, each sample's tensor; or for a transform its PIL image."""
+        """For each view, each sample's tensor; or what a transform is given."""
         outputs = [self._output(view, programs) for view, programs in enumerate(part.programs)]
         try:
             DecodePool(0).decode_now(part, outputs)
@@ -121,11 +120,12 @@ class ItemMaker:
             raise self.source.sample_error(error.index, error.cause) from error.__cause__
         if self.transform is None:
             return [_channels_first(output) for output in outputs]
-        return [list(map(Image.fromarray, output.pictures())) for output in outputs]
+        return [[as_given(each, out.levels) for each in out.pictures()] for out in outputs]
 
     def _output(self, view: int, programs: np.ndarray) -> Output:
         """With room for one more picture before the first."""
-        levels, sizes = self._spec.augmentations[view].levels, value_counts(programs)
+        levels = self._spec.augmentations[view].levels
+        sizes = value_counts(programs, levels.channels)
         ends = sizes.max() + np.cumsum(sizes)
         values = self.memory.take(view, int(ends[-1]) * levels.storage.itemsize)
         return Output(programs, values.view(levels.storage), ends - sizes, levels)
@@ -146,7 +146,7 @@ def _channels_first(output: Output) -> list[Any]:
     if len(pictures) == 1:  # it would keep twice its size alive
         values = np.empty(pictures[0].size, values.dtype)
     for pixels in pictures:
-        planes = values[start : start + pixels.size].reshape(3, *pixels.shape[:2])
+        planes = values[start : start + pixels.size].reshape(-1, *pixels.shape[:2])
         planes[...] = pixels.transpose(2, 0, 1)
         tensors.append(hand_over(planes, "cpu", bfloat16=output.levels.dtype == "bfloat16"))
         start += pixels.size

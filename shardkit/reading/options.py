@@ -61,12 +61,14 @@ class BatchSpec:
     device: Any  # None for NumPy; else it becomes a torch.device
     has_transform: bool
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
+    channels: int | None = None
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
         self.normalize, self.device = snapshot(self.normalize), _torch_device(self.device)
         self.mask_fill = whole_number("mask_fill", self.mask_fill, -math.inf)
         self.stored = source.images  # the sizes of the stored pictures
+        self.native_pixels = source.native_pixels
         self.has_views = self.views is not None  # whether an output is a list of views
         self.augmentations = self._gather(source)  # one for each view, and always at least one
         self.buckets = _buckets_of(self.augmentations)
@@ -76,9 +78,7 @@ class BatchSpec:
             each.crop.shape if each.crop else _stored_shape(self.stored)
             for each in self.augmentations
         ]
-        self.transform_levels = (  # of the PIL images that it returns
-            Levels.choose(self.normalize, self.dtype) if self.has_transform else Levels()
-        )
+        self.transform_levels = self._transform_levels()  # of the PIL images that it returns
         self._check_form()
         self._check_annotations(source)
         self.size = self._fitting_size(source, opening)
@@ -133,7 +133,8 @@ class BatchSpec:
             raise UsageError(f"`views` must be a list of 1 to {_MOST_VIEWS} pipelines.")
         normalize, dtype = (None, None) if self.has_transform else (self.normalize, self.dtype)
         stored = _stored_shape(self.stored)
-        found = tuple(Augmentation.gather(each, crop, normalize, dtype, stored) for each in views)
+        form = stored, self.native_pixels, self.channels
+        found = tuple(Augmentation.gather(each, crop, normalize, dtype, *form) for each in views)
         for each in found:
             if self.has_transform and each.converts:
                 raise UsageError(
@@ -142,6 +143,19 @@ class BatchSpec:
                 )
             _check_crop_fits(each.crop, source)
         return found
+
+    def _transform_levels(self) -> Levels:
+        if not self.has_transform:
+            return Levels()
+        if not self.native_pixels:
+            channels = max(each.levels.channels for each in self.augmentations)
+            return Levels.of(None, channels).converted(self.normalize, self.dtype)
+        if self.normalize is not None or self.dtype is not None:
+            raise UsageError(
+                "A `transform` takes native pixels as an array, and what it returns is delivered "
+                "as it is. Leave `normalize` and `dtype` out, and let it do their work."
+            )
+        return Levels()
 
     def _check_sampling(self, source: Composition) -> None:
         for name, is_given in {
@@ -218,6 +232,11 @@ class DecodeOptions:
                 f'decoder="gpu" needs device="cuda". To try it without a GPU, set {EMULATE}=1 and '
                 'pass device="cpu".'
             )
+        if self.decoder == "gpu" and spec.native_pixels:
+            raise UsageError(
+                'decoder="gpu" takes no native pixels. Leave `decoder` out: the CPU then moves '
+                "them, and uploads the batch."
+            )
         if self.decoder == "gpu" and self.transform is not None:
             raise UsageError(
                 'A `transform` takes PIL images, so it cannot follow decoder="gpu". Leave '
@@ -261,13 +280,13 @@ class FieldOptions:
 
 def _could_run_natively(transform: Any, spec: BatchSpec) -> bool:
     first = spec.augmentations[0]
-    if spec.has_views or first.steps:
+    if spec.has_views or first.steps or first.levels != Levels():
         return False
     try:
         native = Augmentation.gather(transform, first.crop, stored_shape=_stored_shape(spec.stored))
     except Exception:  # it is the caller's code, and a hint must not stop it
         return False
-    return spec.transform_levels == Levels() or not native.converts
+    return not (spec.transform_levels.converts and native.converts)
 
 
 def _buckets_of(views: Iterable[Augmentation]) -> Buckets | None:

@@ -63,10 +63,13 @@ class Reader:
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
         views: A list of such pipelines. `images` is then a list, with a batch for each.
-        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8.
+        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8. For
+            native pixels it is in their own units, and None keeps their type.
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
+        channels: 1 gives grey, as torchvision's Grayscale(1) does.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
+            Native pixels come as an H,W,C array.
         fields: Other members to deliver, such as ("txt",). In {"txt": tokenize}, the function gets
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
@@ -105,6 +108,7 @@ class Reader:
         views: Sequence[Any] | None = None,
         normalize: Normalize | None = None,
         dtype: Any = None,
+        channels: int | None = None,
         layout: str = "NCHW",
         transform: Callable[[Any], Any] | None = None,
         fields: Iterable[str] | Mapping[str, Callable[[list[bytes]], Any] | None] = (),
@@ -151,6 +155,7 @@ class Reader:
             views=views,
             normalize=normalize,
             dtype=dtype,
+            channels=channels,
             layout=layout,
             masks=bool(masks),
             mask_fill=mask_fill,

@@ -10,6 +10,7 @@ from shardkit.format import tar
 from shardkit.format.index import Index
 from shardkit.format.record import Codec
 from shardkit.format.stored import StoredSample
+from shardkit.imaging.bands import decode_npy, is_npy
 from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.plan.extents import SEEK_BYTES
@@ -23,8 +24,10 @@ class Sample(StoredSample):
     """One sample of a `Dataset`, as in `dataset[7].image()`."""
 
     def image(self) -> np.ndarray:
-        """The picture as H,W,3 uint8."""
+        """The picture as H,W,3 uint8, or native pixels as H,W,C in their own type."""
         try:
+            if is_npy(self.encoded):
+                return decode_npy(self.encoded).copy()
             return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
         except BadImage as error:
             raise DataError(
@@ -42,7 +45,12 @@ def check_largest_picture(index: Index) -> None:
     # The kernel takes JPEGs whose metadata Pillow refuses.
     header = jpeg_header(sample.encoded) if codec == Codec.JPEG else None
     try:
-        found = (header.width, header.height) if header else decode_reduced(sample.encoded, 1)[1]
+        if codec == Codec.NPY:
+            found = decode_npy(sample.encoded).shape[1::-1]
+        elif header:
+            found = header.width, header.height
+        else:
+            found = decode_reduced(sample.encoded, 1)[1]
     except BadImage as error:
         raise index.sample_error(number, str(error)) from error
     if found != (width, height) or width * height != images.max_pixels:

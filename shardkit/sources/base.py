@@ -100,6 +100,7 @@ class SourceOptions(AnnotationOptions, InputOptions):
 
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
     range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
+    pixels: str = "rgb"  # with "native" it passes them on as they are, as .npy
     typed_cells: bool = True  # whether a CSV's columns of numbers are stored as numbers
     # For an append or a repair: whether each column that the dataset has is numbers.
     stored_columns: Mapping[str, bool] = field(default_factory=dict)
@@ -145,6 +146,7 @@ class Item:
     turned_by: int = 0  # the EXIF orientation, if the source has applied it to `image` already
     original_size: tuple[int, int] | None = None  # height and width, before an earlier pack
     findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
+    arranged: bool = False  # whether an `image` that is an .npy is known to be H,W,C
     keyless: bool = False  # whether `name` is only its position, so that its content identifies it
     key_given: bool = False  # whether a program chose `name`, and so says which samples differ
 

@@ -172,12 +172,13 @@ class _Converter:
         self.captions_from = f"each sample's {caption!r}" if caption else self.captions_from
         name = str(position if key is None else key)
         try:
-            data, findings = objects.picture(image, where, self._options.range)
+            data, findings = objects.picture(image, where, self._options)
             fields = objects.fields_of(values, caption, where) | (stored.fields if stored else {})
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
             keyless = key is None or bool(stored and keys.looks_like_a_position(name))
             item = replace(item, findings=findings, keyless=keyless, key_given=key_given)
+            item = replace(item, arranged=bool(stored) or objects.is_array(image))
             if stored and stored.place:
                 return self.annotator.restore(item, *stored.place)
             return self.annotator.add(

@@ -10,9 +10,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.manifest import MAX_BANDS
+from shardkit.imaging.bands import bands_last, encode_npy
 from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names
-from shardkit.sources.base import MAX_FIELD_BYTES, Unreadable, check_file_size
+from shardkit.sources.base import MAX_FIELD_BYTES, SourceOptions, Unreadable, check_file_size
 from shardkit.sources.containers import field_name, image_extension, wrap_pixels
 from shardkit.sources.tables import as_fields
 from shardkit.sources.volumes.folder import NO_SUCH_FILE
@@ -22,9 +24,13 @@ _ABSENT = FileNotFoundError | IsADirectoryError | NotADirectoryError
 _CHANNELS = (1, 3, 4)
 
 
-def picture(image: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
+def picture(image: Any, where: str, options: SourceOptions) -> tuple[bytes, Findings]:
     """As `image_bytes`, for a sample's own image, which may be an array of deep pixels."""
-    return _from_array(image, where, range) if is_array(image) else (image_bytes(image, where), [])
+    if not is_array(image):
+        return image_bytes(image, where), []
+    if options.pixels == "native":
+        return _as_it_is(image, where), []
+    return _from_array(image, where, options.range)
 
 
 def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
@@ -146,6 +152,19 @@ def _saved(image: Image.Image, format: str) -> bytes:
     return file.getvalue()
 
 
+def _as_it_is(array: Any, where: str) -> bytes:
+    if is_tensor := hasattr(array, "detach"):
+        array = array.detach().cpu()
+        array = array.float() if str(array.dtype) == "torch.bfloat16" else array
+    pixels = np.asarray(array)
+    if (arranged := bands_last(pixels, planar=is_tensor)) is None:
+        raise UsageError(
+            f"{where} has an image of {pixels.dtype} in the shape {pixels.shape}. Give numbers as "
+            f"H,W or H,W,C or C,H,W, with up to {MAX_BANDS} bands."
+        )
+    return encode_npy(arranged)
+
+
 def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
     is_tensor = hasattr(array, "detach")
     pixels = np.asarray(array.detach().cpu() if is_tensor else array)
@@ -158,7 +177,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
         raise UsageError(
             f"{where} has an image of the shape {tuple(array.shape)}. Give H,W or H,W,C or C,H,W, "
-            "with 1, 3 or 4 channels. --pixels native, for other bands, is not available yet."
+            "with 1, 3 or 4 channels. For other bands pass --pixels native."
         )
     # By type alone: a range guessed from one picture would brighten the dark ones.
     top = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
@@ -167,7 +186,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
         raise UsageError(
             f"{where} has an image of {pixels.dtype} whose values do not run from 0 to {top}. Give "
             "the values that become black and white in all images as range=(LOW, HIGH), which is "
-            "--range. --pixels native, which is to keep them as they are, is not available yet."
+            "--range. Or pass --pixels native, which keeps them as they are."
         )
     levels, findings = array_to_eight_bits(pixels, top, range)
     return wrap_pixels(levels), findings

@@ -22,4 +22,4 @@ export LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=lib
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc
 python -c "from shardkit.imaging import _kernel as k; assert k.__file__.endswith('/_kernel.so')"
 timeout 600 python -m pytest --quiet --capture=sys tests/imaging/test_kernel.py tests/imaging/cuda/test_kernels.py \
-    tests/imaging/augment/test_run.py
+    tests/imaging/augment/test_run.py tests/imaging/test_planes.py

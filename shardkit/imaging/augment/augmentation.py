@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
+from shardkit.format.manifest import Pixels
 from shardkit.imaging.augment.programs import Code, Draft, RandomStream
 from shardkit.imaging.augment.steps import (
     Erasing,
+    RandomAffine,
+    RandomErasing,
+    RandomGrayscale,
     RandomHorizontalFlip,
+    RandomRotation,
     RandomVerticalFlip,
     Step,
 )
 from shardkit.imaging.augment.translate import (
+    Channels,
     Conversion,
     LeastBox,
     Padding,
@@ -40,8 +46,10 @@ from shardkit.imaging.geometry import INTERPOLATIONS, whole_views
 from shardkit.imaging.levels import Levels, Normalize
 
 _ARGUMENT = "`crop`"
+_CASTS = ("ToDtype", "ConvertImageDtype")
 _ANY_BOX = LeastBox(0, 0)
 _FLIPS = RandomHorizontalFlip | RandomVerticalFlip
+_GEOMETRIC = _FLIPS | RandomRotation | RandomAffine
 
 
 @dataclass(frozen=True)
@@ -62,25 +70,32 @@ class Augmentation:
         normalize: Normalize | None = None,
         dtype: Any = None,
         stored_shape: tuple[int, int] | None = None,
+        pixels: Pixels | None = None,
+        channels: int | None = None,
     ) -> "Augmentation":
         """From a pipeline and the reader's arguments. `stored_shape` is that of all pictures."""
         parts = [*translate([crop] if crop else []), *translate(pipeline)]
         if crop:
             parts[0] = dataclasses.replace(parts[0], name=_ARGUMENT)
+        plain, parts = _channels(parts, pixels, channels)
         least_box, parts = _least_box(parts)
         _check_order(parts)
         crop = _one_crop(parts, stored_shape)
+        if plain.native:
+            _check_for_native_pixels(parts, plain)
         conversions = [part for part in parts if isinstance(part.native, Conversion)]
-        levels = _levels(conversions, normalize, dtype)
+        levels = _levels(conversions, plain, normalize, dtype)
         # A pipeline that converts nothing itself is taken to erase last of all.
-        values, steps = Levels() if conversions else levels, []
+        values, steps = plain if conversions else levels, []
         for part in parts:
-            if isinstance(part.native, Conversion):
+            if plain.native:
+                steps += [(part.native, levels)] if isinstance(part.native, Step) else []
+            elif isinstance(part.native, Conversion):
                 values = _after(part, values)
             elif isinstance(part.native, Step):
                 _check_values(part.name, part.native, values, converted=bool(conversions))
                 steps.append((part.native, values))
-        converts = bool(conversions) and values != Levels()
+        converts = bool(conversions) and (levels if plain.native else values).converts
         mask_fills = frozenset(fill for part in parts for fill in part.mask_fills)
         return cls(crop, tuple(steps), levels, converts, mask_fills, least_box)
 
@@ -142,6 +157,71 @@ def _pad_first(draft: Draft, mode: str, fill: tuple[int, ...]) -> None:
 
 def _twice(what: str, names: Iterable[str]) -> UsageError:
     return UsageError(f"{what} is given twice, by {' and by '.join(names)}. Leave one out.")
+
+
+def _channels(
+    parts: list[Translated], pixels: Pixels | None, channels: int | None
+) -> tuple[Levels, list[Translated]]:
+    """What is delivered if nothing is converted, and the other parts.
+
+    Grey is made as the values are stored. It commutes with geometry, so only a colour step after
+    Grayscale(1) needs it sooner.
+    """
+    others: list[Translated] = []
+    named = greyed = None
+    for part in parts:
+        if not isinstance(part.native, Channels):
+            if greyed and any(not isinstance(leaf, _GEOMETRIC | Erasing) for leaf in _leaves(part)):
+                others.append(Translated(greyed, RandomGrayscale(p=1)))
+                greyed = None
+            others.append(part)
+            continue
+        count = part.native.count
+        if pixels and count != pixels.bands:
+            raise _not_for_native_pixels(part.name)
+        if count == 3 and named:
+            raise no_native_form(f"{part.name} after {named}", "use Grayscale(3) alone.")
+        if count == 1 and channels not in (None, 1):
+            raise UsageError(f"{part.name} gives one channel, and `channels` is {channels!r}.")
+        for each in others if count == 1 and not pixels else ():
+            erases = any(isinstance(leaf, Erasing) for leaf in _leaves(each))
+            if erases or getattr(each.native, "normalize", None):
+                raise no_native_form(f"{part.name} after {each.name}", "make it grey first.")
+        if count == 1 and not pixels:
+            named = greyed = part.name
+    return Levels.of(pixels, 1 if named else channels), others
+
+
+def _leaves(part: Translated) -> Iterable[Step]:
+    return part.native.leaves() if isinstance(part.native, Step) else ()
+
+
+def _check_for_native_pixels(parts: list[Translated], plain: Levels) -> None:
+    """They are moved as floats anyway, so a step may follow a conversion. Its fill may not."""
+    converted = normalized = ""
+    for part in parts:
+        name, native = part.name, part.native
+        if isinstance(native, Conversion):
+            to_bytes = native == Conversion() and name in _CASTS
+            if to_bytes and (converted or plain.dtype != "uint8"):
+                raise _not_for_native_pixels(f"{name} to uint8")
+            converted = name if native.floats or native.normalize else converted
+            normalized = name if native.normalize else normalized
+        for each in _leaves(part) if isinstance(native, Step) else [native]:
+            fill = colour(getattr(each, "fill", 0))
+            if isinstance(each, Step) and not isinstance(each, _GEOMETRIC):
+                raise _not_for_native_pixels(name)
+            if plain.channels != 3 and len(set(fill)) > 1:
+                raise UsageError(f"{name} needs one `fill` for all {plain.channels} bands.")
+            if hasattr(each, "fill") and (normalized or (converted and any(fill))):
+                raise no_native_form(f"{name} with its `fill` after {converted}", "move it first.")
+
+
+def _not_for_native_pixels(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is defined on 8-bit colours, and the dataset has native pixels. These take crops, "
+        "flips, rotations and affine warps. Change their values in `transform=`, or on the batch."
+    )
 
 
 def _least_box(parts: list[Translated]) -> tuple[LeastBox, list[Translated]]:
@@ -247,7 +327,9 @@ def _scaled_shape(size: Any, stored_shape: tuple[int, int] | None) -> tuple[int,
     return height, width
 
 
-def _levels(conversions: list[Translated], normalize: Normalize | None, dtype: Any) -> Levels:
+def _levels(
+    conversions: list[Translated], plain: Levels, normalize: Normalize | None, dtype: Any
+) -> Levels:
     def only(what: str, attribute: str, argument: Any) -> Any:
         given = [(part.name, getattr(part.native, attribute)) for part in conversions]
         given = [each for each in [*given, (f"`{attribute}`", argument)] if each[1] is not None]
@@ -262,36 +344,37 @@ def _levels(conversions: list[Translated], normalize: Normalize | None, dtype: A
     floats = [part.name for part in conversions if getattr(part.native, "floats", False)]
     if len(floats) > len(set(floats)):
         raise _twice("The conversion to floats", floats[:2])
-    levels = Levels.choose(normalize, "float32" if floats and dtype is None else dtype)
-    if floats and levels == Levels():
-        raise UsageError(f"{floats[0]} gives floats, so `dtype` cannot be uint8.")
+    # ToTensor scales nothing but uint8.
+    scaled = any("ToTensor" not in name or plain.dtype == "uint8" for name in floats)
+    levels = plain.converted(normalize, "float32" if floats and dtype is None else dtype, scaled)
+    if floats and "float" not in levels.dtype:
+        raise UsageError(f"{floats[0]} gives floats, so `dtype` cannot be {levels.dtype}.")
     return levels
 
 
 def _after(part: Translated, values: Levels) -> Levels:
     """What the values are once a conversion has acted on them."""
     conversion: Any = part.native
-    are_levels = values == Levels()
+    are_levels = not values.converts
     if conversion.normalize:
-        return Levels.choose(conversion.normalize, None)
+        return values.converted(conversion.normalize, None)
     if conversion.dtype and are_levels and not conversion.floats:
         raise no_native_form(f"{part.name} with scale=False", "floats run from 0 to 1.")
-    if (
-        conversion == Conversion()
-        and not are_levels
-        and part.name in ("ToDtype", "ConvertImageDtype")
-    ):
+    if conversion == Conversion() and not are_levels and part.name in _CASTS:
         raise no_native_form(f"{part.name} from floats back to uint8")
-    return Levels.choose(None, "float32") if conversion.floats and are_levels else values
+    return values.converted(None, "float32") if conversion.floats and are_levels else values
 
 
 def _check_values(name: str, step: Step, values: Levels, converted: bool) -> None:
     for leaf in step.leaves():
         if isinstance(leaf, Erasing):
-            if values == Levels() and not leaf.writes_levels():
+            if not values.converts and not leaf.writes_levels():
                 raise UsageError(
                     f"{name} acts on uint8 here, which holds neither noise nor fractions. Erase "
                     "with levels from 0 to 255, or after normalising."
                 )
-        elif converted and values != Levels() and not isinstance(leaf, _FLIPS):
+            by_channel = isinstance(leaf, RandomErasing) and np.size(leaf.value) > 1
+            if by_channel and values.channels == 1:
+                raise UsageError(f"{name} needs one `value`, as there is one channel.")
+        elif converted and values.converts and not isinstance(leaf, _FLIPS):
             raise no_native_form(f"{name} on floats", "move it before ToTensor or ToDtype.")

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from shardkit.imaging.geometry import INTERPOLATIONS, VIEW
-from shardkit.imaging.levels import Levels
+from shardkit.imaging.levels import FORMATS, Levels
 
 T = TypeVar("T")
 
@@ -79,9 +79,10 @@ def plain_programs(views: np.ndarray, interpolation: str) -> np.ndarray:
     return programs
 
 
-def value_counts(programs: np.ndarray) -> np.ndarray:
+def value_counts(programs: np.ndarray, channels: int = 3) -> np.ndarray:
     """How many values each program's view has."""
-    return 3 * programs["view"]["y"]["size"].astype(np.int64) * programs["view"]["x"]["size"]
+    views = programs["view"]
+    return channels * views["y"]["size"].astype(np.int64) * views["x"]["size"]
 
 
 def shape_of(program: np.void) -> tuple[int, int]:
@@ -97,7 +98,7 @@ def operations_of(program: np.void) -> list[np.void]:
 
 @dataclass(frozen=True)
 class Output:
-    """One view of some samples: each program writes H,W,3 into flat `values`, from its place on."""
+    """One view of some samples: each program writes H,W,C into flat `values`, from its place on."""
 
     programs: np.ndarray
     values: Any  # a NumPy array; for the GPU, the size in bytes of its memory
@@ -106,25 +107,27 @@ class Output:
 
     @classmethod
     def in_new_memory(cls, programs: np.ndarray, levels: Levels) -> "Output":
-        sizes = value_counts(programs)
+        sizes = value_counts(programs, levels.channels)
         return cls(
             programs, np.empty(sizes.sum(), levels.storage), np.cumsum(sizes) - sizes, levels
         )
 
     def pictures(self) -> list[np.ndarray]:
-        """Where each program writes, as H,W,3."""
+        """Where each program writes, as H,W,C."""
         heights, widths = (self.programs["view"][axis]["size"].tolist() for axis in "yx")
+        channels = self.levels.channels
         return [
-            self.values[place : place + 3 * height * width].reshape(height, width, 3)
+            self.values[place : place + channels * height * width].reshape(height, width, channels)
             for place, height, width in zip(self.places.tolist(), heights, widths, strict=True)
         ]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Output":
         return Output(self.programs[rows], self.values, self.places[rows], self.levels)
 
-    def for_kernel(self) -> tuple[Any, bytes, bytes, int, bytes, int]:
+    def for_kernel(self) -> tuple[Any, bytes, bytes, int, bytes, int, int, int]:
         places, length = self.places.astype(np.int64), self.programs["operations"].shape[1]
-        levels = self.levels.for_kernel, self.levels.format
+        source = FORMATS.index(self.levels.native) if self.levels.native else -1
+        levels = self.levels.for_kernel, self.levels.format, self.levels.channels, source
         return self.values, places.tobytes(), self.programs.tobytes(), length, *levels
 
 

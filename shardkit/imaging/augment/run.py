@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from shardkit.imaging import native
+from shardkit.imaging import native, planes
 from shardkit.imaging.augment.operations import FIXED_ONE, TAPS
 from shardkit.imaging.augment.programs import Code, Output, operations_of
 from shardkit.imaging.crops import PADDING_MODES
@@ -30,11 +30,15 @@ _QUANTILE = np.array(
 
 
 def run_programs(pixels: np.ndarray, outputs: Sequence[Output]) -> None:
-    """Write each view of one H,W,3 uint8 picture. Each output has one program."""
+    """Write each view of one picture, RGB or native. Each output has one program."""
     if native.kernel:
         height, width, _ = pixels.shape
         parts = tuple(output.for_kernel() for output in outputs)
         native.kernel.run_programs(np.ascontiguousarray(pixels), width, height, parts)
+        return
+    if outputs[0].levels.native:
+        for output in outputs:
+            planes.move(pixels, output.programs[0], output.pictures()[0], levels=output.levels)
         return
     source = Image.fromarray(pixels)
     for output in outputs:
@@ -43,7 +47,8 @@ def run_programs(pixels: np.ndarray, outputs: Sequence[Output]) -> None:
         operations = operations_of(program)
         for operation in operations:
             image = _operate(image, operation)
-        output.levels.store(np.asarray(image), out)
+        image = image.convert("L") if output.levels.channels == 1 else image
+        output.levels.store(np.atleast_3d(np.asarray(image)), out)
         for operation in operations:
             if operation["code"] == Code.ERASE:
                 _erase(out, operation, output.levels)
@@ -117,7 +122,8 @@ def _pad(pixels: np.ndarray, pad: np.void) -> np.ndarray:
 def _erase(out: np.ndarray, erase: np.void, levels: Levels) -> None:
     box = _box(erase)
     numbers = np.arange(out.size, dtype=np.uint32).reshape(out.shape)[box]
-    out[box] = levels.stored(erase["value"] + erase["spread"] * _noise(erase["seed"], numbers))
+    value, spread = erase["value"][: levels.channels], erase["spread"][: levels.channels]
+    out[box] = levels.stored(value + spread * _noise(erase["seed"], numbers))
 
 
 def _noise(seed: np.uint32, numbers: np.ndarray) -> np.ndarray:

@@ -66,6 +66,13 @@ class Conversion:
     normalize: Any = None
 
 
+@dataclass(frozen=True)
+class Channels:
+    """From here on there are so many: grey, or RGB."""
+
+    count: int
+
+
 class LeastBox(NamedTuple):
     """Smaller boxes are dropped, as is any without an area."""
 
@@ -81,7 +88,7 @@ class LeastBox(NamedTuple):
 @dataclass(frozen=True)
 class Translated:
     name: str  # as the user knows it
-    native: Step | crops.Crop | Scaling | Padding | Conversion | LeastBox
+    native: Step | crops.Crop | Scaling | Padding | Conversion | Channels | LeastBox
     only_on_pil: str = ""  # the setting that means something else on a tensor
     mask_fills: tuple[int, ...] = ()  # what it says masks are filled with
 
@@ -164,6 +171,7 @@ def _parts(value: Any) -> Any:
 
 
 def _step_within(group: str, found: list[Translated]) -> Step:
+    found = [each for each in found if each.native != Channels(3)]
     for each in found:
         if not isinstance(each.native, Step):
             raise no_native_form(f"{each.name} inside {group}")
@@ -207,10 +215,13 @@ def _natives(step: Any) -> list[Any] | None:
             crop = crops.CenterCrop(size, resize, interpolation=step.interpolation)
             return [crop, Conversion(floats=True, normalize=(step.mean, step.std))]
         case "torchvision.Grayscale":
-            if step.num_output_channels != 3:
-                raise UsageError("batches have three channels, so `num_output_channels` must be 3.")
-            return [steps.RandomGrayscale(p=1)]
-        case "torchvision.RGB" | "torchvision.ToPureTensor" | "torchvision.ClampBoundingBoxes":
+            if step.num_output_channels not in (1, 3):
+                raise UsageError("`num_output_channels` must be 1 or 3.")
+            grey = [steps.RandomGrayscale(p=1)] if step.num_output_channels == 3 else []
+            return [*grey, Channels(step.num_output_channels)]
+        case "torchvision.RGB":
+            return [Channels(3)]
+        case "torchvision.ToPureTensor" | "torchvision.ClampBoundingBoxes":
             return []
         case "torchvision.PILToTensor" | "torchvision.ToImage" | "timm.MaybePILToTensor":
             return [Conversion()]

@@ -271,11 +271,11 @@ INLINE void operate_inline(const Operation *operation, Canvas *canvas) {
     }
 }
 
-INLINE void erase_as(int format, Erase erase, uint8_t *restrict out, int width) {
+INLINE void erase_as(int format, int channels, Erase erase, uint8_t *restrict out, int width) {
     for (size_t y = erase.box.top; y < (size_t)erase.box.bottom; y++) {
         for (size_t i = y * width + erase.box.left; i < y * width + erase.box.right; i++) {
-            for (int channel = 0; channel < 3; channel++) {
-                size_t at = 3 * i + channel;
+            for (int channel = 0; channel < channels; channel++) {
+                size_t at = channels * i + channel;
                 unsigned bits = erased(&erase, format, at, channel);
                 if (format == FORMAT_UINT8)
                     out[at] = bits;
@@ -288,19 +288,19 @@ INLINE void erase_as(int format, Erase erase, uint8_t *restrict out, int width) 
     }
 }
 
-INLINE void erase_inline(const Erase *erase, int format, uint8_t *out, int width) {
+INLINE void erase_inline(const Erase *erase, int format, int channels, uint8_t *out, int width) {
     switch (format) { /* a constant lets the compiler vectorise */
     case FORMAT_UINT8:
-        erase_as(FORMAT_UINT8, *erase, out, width);
+        erase_as(FORMAT_UINT8, channels, *erase, out, width);
         break;
     case FORMAT_FLOAT32:
-        erase_as(FORMAT_FLOAT32, *erase, out, width);
+        erase_as(FORMAT_FLOAT32, channels, *erase, out, width);
         break;
     case FORMAT_FLOAT16:
-        erase_as(FORMAT_FLOAT16, *erase, out, width);
+        erase_as(FORMAT_FLOAT16, channels, *erase, out, width);
         break;
     default:
-        erase_as(FORMAT_BFLOAT16, *erase, out, width);
+        erase_as(FORMAT_BFLOAT16, channels, *erase, out, width);
     }
 }
 
@@ -313,8 +313,11 @@ WIDE static void operate_avx512(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
 
-SIMD static void erase_avx2(const Erase *erase, int format, uint8_t *out, int width) {
-    erase_inline(erase, format, out, width);
+SIMD static void erase_avx2(const Erase *erase, int format, int channels, uint8_t *out, int width) {
+    if (channels == 1)
+        erase_inline(erase, format, 1, out, width);
+    else
+        erase_inline(erase, format, 3, out, width);
 }
 #endif
 
@@ -326,10 +329,10 @@ void operate(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
 
-void erase_values(const Erase *erase, int format, uint8_t *out, int width) {
+void erase_values(const Erase *erase, int format, int channels, uint8_t *out, int width) {
 #ifdef SIMD
     if (use_simd)
-        return erase_avx2(erase, format, out, width);
+        return erase_avx2(erase, format, channels, out, width);
 #endif
-    erase_inline(erase, format, out, width);
+    erase_inline(erase, format, channels, out, width);
 }

@@ -4,6 +4,7 @@
  *   queue.c    hands samples to threads that never take the GIL
  *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with scan.h, png.c)
  *   program.c  makes its views, with operations.h and the inner loops of augment.c and warp.c
+ *   planes.c   does that for native pixels, of any bands and type
  *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
  * gpu.h has the host's share of decoding on a GPU.
@@ -28,10 +29,14 @@
 
 #define NO_MEMORY "out of memory"
 #define WRONG_SIZE "the image's size differs from the index's"
+#define WRONG_ARRAY "its pixels are not of the dataset's type and bands, and the index's size"
 
-enum { MAX_SIDE = 65535, MAX_VIEWS = 256, MESSAGE_SIZE = 256 };
+enum { MAX_SIDE = 65535, MAX_BANDS = 64, MAX_VIEWS = 256, MESSAGE_SIZE = 256 };
 
-enum { CODEC_PIXELS, CODEC_JPEG, CODEC_PNG };
+enum { CODEC_PIXELS, CODEC_JPEG, CODEC_PNG, CODEC_NPY = 4 };
+
+/* The formats that only planes.c knows. */
+enum { FORMAT_UINT16 = FORMAT_COUNT, FORMAT_INT16, FORMAT_INT32, FORMAT_INT64 };
 
 enum { PORTABLE, AVX2, AVX512 };
 
@@ -78,6 +83,7 @@ typedef struct {
 /* How pixels are filtered and stored: as bytes, through a 16-bit table, or as scaled floats. */
 typedef struct {
     int filter, item_size;
+    bool grey; /* one value for each pixel, stored as the first channel would be */
 
     union {
         uint16_t table[3][256];
@@ -135,6 +141,13 @@ typedef struct {
     Operation operations[];
 } Program;
 
+/* Native pixels: what they are, and how each band is stored. No bands stand for 8-bit RGB. */
+typedef struct {
+    int bands, source; /* the second is a format */
+    bool has_fill;     /* in place of the operations' own */
+    float scale[MAX_BANDS], bias[MAX_BANDS], fill[MAX_BANDS];
+} Planes;
+
 /* One view of each of a job's samples. */
 typedef struct {
     const uint8_t *programs;
@@ -143,6 +156,7 @@ typedef struct {
     uint8_t *out;
     Style style;
     int format;
+    Planes planes;
 } Output;
 
 /* A picture being augmented, room for its next state, and room for a padded row. */
@@ -190,7 +204,14 @@ const char *run_programs(Worker *worker, const Output *outputs, size_t count, si
 bool operation_fits(const Operation *operation, int width, int height);
 void operate(const Operation *operation, Canvas *canvas);
 void warp_picture(const Warp *warp, const Canvas *canvas); /* into the spare picture */
-void erase_values(const Erase *erase, int format, uint8_t *out, int width);
+void erase_values(const Erase *erase, int format, int channels, uint8_t *out, int width);
+void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count);
+
+int item_size_of(int format);        /* 0 for no format */
+const char *npy_type_of(int format); /* NULL unless native pixels can have it */
+size_t planes_size(const Planes *planes, int width, int height);
+const char *open_npy(const Planes *planes, Source *source); /* which becomes its pixels */
+const char *move_planes(Worker *worker, const Output *output, size_t index, const Source *source);
 
 uint32_t checksum(const uint8_t *data, size_t size);
 const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height);
@@ -222,6 +243,10 @@ SIMD INLINE __m256i between(__m256i levels, __m256i second_weights) {
                             _mm256_mulhrs_epi16(twice_differences, second_weights));
 }
 #endif
+
+INLINE int channels_of(const Style *style) {
+    return style->grey ? 1 : 3;
+}
 
 INLINE void put_pixel(uint8_t *bytes, uint32_t pixel) {
     for (int channel = 0; channel < 3; channel++)

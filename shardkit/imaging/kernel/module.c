@@ -35,6 +35,7 @@ static bool refuse(const char *message) {
 
 static bool parse_style(Style *style, int filter, const char *levels, Py_ssize_t size) {
     style->filter = filter;
+    style->grey = false;
     style->item_size = size == 0                     ? 1
                        : size == sizeof style->table ? 2
                        : size == 6 * sizeof(float)   ? 4
@@ -45,10 +46,37 @@ static bool parse_style(Style *style, int filter, const char *levels, Py_ssize_t
     return true;
 }
 
-static bool check_view(const View *view, int width, int height, int64_t room, int64_t place) {
+/* `levels` has each band's scale, then each band's bias, and perhaps each band's fill. */
+static bool parse_planes(Output *output, int bands, int source, const char *levels, size_t size) {
+    Planes *planes = &output->planes;
+    size_t row = bands * sizeof(float);
+    output->style.item_size = item_size_of(output->format);
+    if (bands < 1 || bands > MAX_BANDS || !npy_type_of(source) || !output->style.item_size ||
+        (size != 2 * row && size != 3 * row)) {
+        return refuse("unknown bands, type or levels");
+    }
+    *planes = (Planes){bands, source, size == 3 * row};
+    memcpy(planes->scale, levels, row);
+    memcpy(planes->bias, levels + row, row);
+    memcpy(planes->fill, levels + 2 * row, size - 2 * row);
+    return true;
+}
+
+static bool parse_levels(Output *output, int channels, const char *levels, Py_ssize_t size) {
+    if (!parse_style(&output->style, NEAREST, levels, size))
+        return false;
+    output->style.grey = channels == 1;
+    return ((unsigned)output->format < FORMAT_COUNT &&
+            item_size_of(output->format) == output->style.item_size &&
+            channels == channels_of(&output->style)) ||
+           refuse("the format and the levels do not match");
+}
+
+static bool check_view(const View *view, int width, int height, int channels, int64_t room,
+                       int64_t place) {
     if (!view_fits(view, width, height))
         return refuse("the view does not fit the image");
-    int64_t needed = 3 * (int64_t)view->x.size * view->y.size;
+    int64_t needed = channels * (int64_t)view->x.size * view->y.size;
     return (place >= 0 && place <= room - needed) || refuse("the pixels do not fit the output");
 }
 
@@ -90,22 +118,27 @@ static bool hold_values(Output *output, Py_buffer *buffer, PyObject *values, boo
 
 static bool hold_output(const Job *job, Output *output, Py_buffer *buffer, PyObject *parts,
                         bool on_device) {
-    static const int item_sizes[FORMAT_COUNT] = {1, 4, 2, 2};
     PyObject *values;
     const char *places, *programs, *levels;
     Py_ssize_t places_size, programs_size, levels_size;
     unsigned short length;
     int64_t room;
-    if (!PyArg_ParseTuple(parts, "Oy#y#Hy#i", &values, &places, &places_size, &programs,
-                          &programs_size, &length, &levels, &levels_size, &output->format) ||
-        !parse_style(&output->style, NEAREST, levels, levels_size) ||
+    int channels = 3;
+    int source = -1;
+    if (!PyArg_ParseTuple(parts, "Oy#y#Hy#i|ii", &values, &places, &places_size, &programs,
+                          &programs_size, &length, &levels, &levels_size, &output->format,
+                          &channels, &source) ||
+        !(source < 0 ? parse_levels(output, channels, levels, levels_size)
+                     : parse_planes(output, channels, source, levels, levels_size)) ||
         !hold_values(output, buffer, values, on_device, &room)) {
         return false;
     }
-    if ((unsigned)output->format >= FORMAT_COUNT ||
-        item_sizes[output->format] != output->style.item_size) {
-        return refuse("the format and the levels do not match");
-    }
+    const Planes *planes = &output->planes;
+    if (planes->bands != job->outputs->planes.bands ||
+        planes->source != job->outputs->planes.source)
+        return refuse("the outputs are not of the same pixels");
+    if (planes->bands && on_device)
+        return refuse("the GPU does not take native pixels");
     if ((size_t)places_size != job->count * sizeof(int64_t) ||
         (size_t)programs_size != job->count * (sizeof(Program) + length * sizeof(Operation))) {
         return refuse("tasks, places and programs do not match");
@@ -118,7 +151,7 @@ static bool hold_output(const Job *job, Output *output, Py_buffer *buffer, PyObj
     output->length = length;
     for (size_t i = 0; i < job->count; i++) {
         const Program *program = program_at(output, i);
-        if (!check_view(&program->view, job->tasks[i].width, job->tasks[i].height, room,
+        if (!check_view(&program->view, job->tasks[i].width, job->tasks[i].height, channels, room,
                         output->places[i])) {
             return false;
         }
@@ -165,7 +198,8 @@ static void release(HeldJob *held) {
 
 static bool check_codecs(const Job *job) {
     for (size_t i = 0; i < job->count; i++)
-        if (job->tasks[i].codec != CODEC_JPEG && job->tasks[i].codec != CODEC_PNG)
+        if (job->tasks[i].codec != CODEC_JPEG && job->tasks[i].codec != CODEC_PNG &&
+            job->tasks[i].codec != CODEC_NPY)
             return refuse("unknown codec");
     return true;
 }
@@ -266,7 +300,7 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     if (view_size == sizeof view)
         memcpy(&view, packed_view, sizeof view);
     bool ok = parse_style(&style, filter, levels, levels_size) &&
-              check_view(&view, width, height, out.len / style.item_size, 0) &&
+              check_view(&view, width, height, 3, out.len / style.item_size, 0) &&
               check_aligned(&out, style.item_size) &&
               (pixels.len == 3 * (int64_t)width * height ||
                refuse("the pixels are not height x width x 3"));
@@ -304,11 +338,20 @@ static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
     if (view_size == sizeof view)
         memcpy(&view, packed_view, sizeof view);
     bool ok = parse_style(&style, filter, "", 0) &&
-              check_view(&view, source.width, source.height, out.len, 0);
+              check_view(&view, source.width, source.height, 3, out.len, 0);
     bool taken = ok && !render_view(&worker, &source, &view, &style, out.buf);
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
     return ok ? PyBool_FromLong(taken) : NULL;
+}
+
+static bool check_pixels(const Planes *planes, const Task *task, size_t size) {
+    if (planes->bands) {
+        return size == planes_size(planes, task->width, task->height) ||
+               refuse("the pixels are not height x width x bands");
+    }
+    return size == 3 * (size_t)task->width * task->height ||
+           refuse("the pixels are not height x width x 3");
 }
 
 static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
@@ -321,8 +364,7 @@ static PyObject *run_on_pixels(PyObject *module, PyObject *args) {
     }
     bool ok = hold_tasks(&held, (const char *)&task, sizeof task) &&
               hold_outputs(&held, outputs, false) &&
-              (held.bytes.len == 3 * (int64_t)task.width * task.height ||
-               refuse("the pixels are not height x width x 3"));
+              check_pixels(&held.job.outputs->planes, &task, held.bytes.len);
     if (ok) {
         const char *error;
         Py_BEGIN_ALLOW_THREADS

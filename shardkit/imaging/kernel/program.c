@@ -39,8 +39,10 @@ static const char *run_program(Worker *worker, const Output *output, size_t inde
     bool direct = operation == end || !changes_levels(operation);
     Style style = output->style;
     style.filter = program->filter;
-    if (!direct)
+    if (!direct) {
         style.item_size = 1;
+        style.grey = false;
+    }
     const char *error = direct ? NULL : prepare_canvas(worker, &canvas);
     if (error || (error = render_view(worker, source, &program->view, &style,
                                       direct ? out : canvas.pixels))) {
@@ -49,14 +51,17 @@ static const char *run_program(Worker *worker, const Output *output, size_t inde
     if (!direct) {
         for (; operation < end && changes_levels(operation); operation++)
             operate(operation, &canvas);
-        if (output->style.item_size == 1)
+        if (output->style.grey)
+            store_grey(&output->style, canvas.pixels, out, size / 3);
+        else if (output->style.item_size == 1)
             memcpy(out, canvas.pixels, size);
         else
             store_levels(&output->style, canvas.pixels, out, size);
         finish_stores();
     }
     for (; operation < end && operation->code == OP_ERASE; operation++)
-        erase_values(&operation->erase, output->format, out, canvas.width);
+        erase_values(&operation->erase, output->format, channels_of(&output->style), out,
+                     canvas.width);
     return NULL;
 }
 
@@ -99,6 +104,7 @@ const char *run_programs(Worker *worker, const Output *outputs, size_t count, si
                             ? decode_once(worker, outputs, count, index, &source)
                             : NULL;
     for (size_t i = 0; i < count && !error; i++)
-        error = run_program(worker, outputs + i, index, &source);
+        error = (outputs->planes.bands ? move_planes : run_program)(worker, outputs + i, index,
+                                                                    &source);
     return error;
 }

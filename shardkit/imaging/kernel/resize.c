@@ -82,6 +82,8 @@ void resizer_push(Resizer *resizer, const uint8_t *row) {
     const Taps *y = &resizer->y;
     size_t size = 3 * (size_t)resizer->width;
     size_t item_size = resizer->style->item_size;
+    size_t stored = channels_of(resizer->style) * item_size * resizer->width;
+    bool grey = resizer->style->grey;
     uint8_t *filtered = ring_row(resizer, resizer->rows_in++);
     if (resizer->copies_columns)
         memcpy(filtered, row, size);
@@ -98,18 +100,20 @@ void resizer_push(Resizer *resizer, const uint8_t *row) {
         for (int tap = 0; tap < count; tap++)
             sources[tap] = ring_row(resizer, start + tap);
         sources[count] = filtered; /* completes an odd pair, with a weight of zero */
-        uint8_t *out = resizer->out + i * size * item_size;
-        if (item_size == 1 &&
+        uint8_t *out = resizer->out + i * stored;
+        if ((item_size == 1 || grey) &&
             i + ROWS_AHEAD < (size_t)resizer->height) { /* a batch is not in the cache */
-            for (size_t at = 0; at < size; at += 64)
-                __builtin_prefetch(out + ROWS_AHEAD * size + at, 1);
+            for (size_t at = 0; at < stored; at += 64)
+                __builtin_prefetch(out + ROWS_AHEAD * stored + at, 1);
         }
-        uint8_t *line = item_size == 1 ? out : resizer->line.data;
-        if (count == 1)
-            memcpy(line, sources[0], size);
-        else
+        uint8_t *line = item_size == 1 && !grey ? out : resizer->line.data;
+        if (count != 1)
             filter_rows(sources, y->weights + i * y->stride, count, line, size);
-        if (item_size > 1)
+        else if (!grey)
+            memcpy(line, sources[0], size);
+        if (grey)
+            store_grey(resizer->style, count == 1 ? sources[0] : line, out, resizer->width);
+        else if (item_size > 1)
             store_levels(resizer->style, line, out, size);
     }
 }

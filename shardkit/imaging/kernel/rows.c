@@ -79,7 +79,67 @@ SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, flo
     }
     return at;
 }
+
+/* `grey_of` for eight pixels. Green's weight is over 15 bits, so it comes in two halves. */
+SIMD INLINE __m256i eight_greys(const uint8_t *pixels) {
+    const __m256i red_green =
+        _mm256_setr_epi8(0, -1, 1, -1, 3, -1, 4, -1, 6, -1, 7, -1, 9, -1, 10, -1, 4, -1, 5, -1, 7,
+                         -1, 8, -1, 10, -1, 11, -1, 13, -1, 14, -1);
+    const __m256i green_blue = _mm256_add_epi16(red_green, _mm256_set1_epi16(1));
+    __m256i bytes =
+        _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)pixels)),
+                                _mm_loadu_si128((const __m128i *)(pixels + 8)), 1);
+    __m256i first = _mm256_madd_epi16(_mm256_shuffle_epi8(bytes, red_green),
+                                      _mm256_set1_epi32(19595 | 19235 << 16));
+    __m256i second = _mm256_madd_epi16(_mm256_shuffle_epi8(bytes, green_blue),
+                                       _mm256_set1_epi32(19235 | 7471 << 16));
+    __m256i sum = _mm256_add_epi32(_mm256_add_epi32(first, second), _mm256_set1_epi32(32768));
+    return _mm256_srli_epi32(sum, 16);
+}
+
+/* For at least 32 pixels. */
+SIMD static void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count) {
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    for (size_t next = 0; next < count; next += 32) {
+        size_t at = MIN(next, count - 32);
+        const uint8_t *from = pixels + 3 * at;
+        __m256i low = _mm256_packs_epi32(eight_greys(from), eight_greys(from + 24));
+        __m256i high = _mm256_packs_epi32(eight_greys(from + 48), eight_greys(from + 72));
+        _mm256_storeu_si256((__m256i *)(out + at),
+                            _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+    }
+}
 #endif
+
+static void make_greys(const uint8_t *pixels, uint8_t *out, size_t count) {
+#ifdef SIMD
+    if (use_simd && count >= 32)
+        return greys_simd(pixels, out, count);
+#endif
+    for (size_t i = 0; i < count; i++)
+        out[i] = grey_of(pixel_at(pixels + 3 * i));
+}
+
+void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count) {
+    enum { STRIP = 1024 };
+
+    if (style->item_size == 1)
+        return make_greys(pixels, out, count);
+    uint8_t greys[STRIP];
+    for (size_t first = 0; first < count; first += STRIP) {
+        size_t length = MIN(count - first, STRIP);
+        make_greys(pixels + 3 * first, greys, length);
+        if (style->item_size == 2) {
+            for (size_t i = 0; i < length; i++)
+                ((uint16_t *)out)[first + i] = style->table[0][greys[i]];
+        } else {
+            float scale = style->scale[0];
+            float bias = style->bias[0];
+            for (size_t i = 0; i < length; i++)
+                ((float *)out)[first + i] = greys[i] * scale + bias;
+        }
+    }
+}
 
 void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out,
                  size_t size) {

@@ -20,7 +20,11 @@ const char *decode_sample(Worker *worker, const Job *job, size_t index) {
         return "its checksum does not match";
     Source source = {sample + task->image_offset, task->image_size, task->codec, task->width,
                      task->height};
-    return run_programs(worker, job->outputs, job->output_count, index, source);
+    const Planes *planes = &job->outputs->planes;
+    if (!planes->bands != (task->codec != CODEC_NPY))
+        return WRONG_ARRAY;
+    const char *error = planes->bands ? open_npy(planes, &source) : NULL;
+    return error ? error : run_programs(worker, job->outputs, job->output_count, index, source);
 }
 
 /* Feed a started resizer from an RGB picture. It reads past a row's end, so the last are copied. */

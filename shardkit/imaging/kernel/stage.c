@@ -264,6 +264,7 @@ static void share_codes(Stager *self, const Picture *p) {
 static void describe_storage(const Output *output, Storage *storage) {
     int size = storage->item_size = output->style.item_size;
     storage->format = output->format;
+    storage->channels = channels_of(&output->style);
     uint8_t levels[3 * 256];
     uint32_t values[3 * 256];
     for (int i = 0; i < 3 * 256; i++)

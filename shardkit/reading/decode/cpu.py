@@ -50,14 +50,14 @@ class _ViewMemory:
 
     def __init__(self, batch_size: int, shape: tuple[int, int] | None, levels: Levels) -> None:
         self._shape, self._levels = shape, levels
-        values = 3 * batch_size * math.prod(shape) if shape else 0
+        values = levels.channels * batch_size * math.prod(shape) if shape else 0
         self.recycler = Recycler(values * levels.storage.itemsize, BATCHES_HELD)
 
     def take(self, count: int) -> "_Stacked | _Listed":
         if self._shape is None:
             return _Listed(self._levels)
         values = self.recycler.take().view(self._levels.storage)
-        return _Stacked(self._levels, values, (count, *self._shape, 3))
+        return _Stacked(self._levels, values, (count, *self._shape, self._levels.channels))
 
 
 class _Stacked:
@@ -65,7 +65,7 @@ class _Stacked:
         self._levels, self._values, self._shape = levels, values, shape
 
     def output(self, programs: np.ndarray, first: int) -> Output:
-        self._shape = self._shape[0], *shape_of(programs[0]), 3  # its bucket's
+        self._shape = self._shape[0], *shape_of(programs[0]), self._shape[3]  # its bucket's
         places = (first + np.arange(len(programs))) * math.prod(self._shape[1:])
         return Output(programs, self._values, places, self._levels)
 

@@ -12,11 +12,14 @@ from shardkit.format.record import Codec
 from shardkit.imaging import native
 from shardkit.imaging.augment.programs import Output
 from shardkit.imaging.augment.run import run_programs
+from shardkit.imaging.bands import decode_npy
 from shardkit.imaging.convert import BadImage, decode_rgb
+from shardkit.imaging.levels import Levels
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BadSample, Encoded
 
 _SAMPLES_PER_CALL = 8  # on the Pillow path
+_RGB = Levels()
 
 
 @dataclass
@@ -53,7 +56,7 @@ class DecodeJob:
 
 
 class DecodePool:
-    """The kernel takes plain JPEG and PNG, and Pillow takes the rest.
+    """The kernel takes plain JPEG, plain PNG and native pixels, and Pillow takes the rest.
 
     With no threads, `decode` does the work itself.
     """
@@ -74,6 +77,7 @@ class DecodePool:
         if self._queue:
             codecs = part.tasks["codec"]
             plain = (codecs == Codec.JPEG.value) | (codecs == Codec.PNG.value)
+            plain |= codecs == Codec.NPY.value
             rows = slice(None) if plain.all() else plain
             job.native_indices, for_pillow = part.indices[rows], for_pillow[~plain]
             parts = tuple(output[rows].for_kernel() for output in outputs)
@@ -107,7 +111,8 @@ class DecodePool:
     ) -> None:
         started = time.perf_counter()
         for row in rows:
-            run_programs(decode_with_pillow(part, row), [each[row : row + 1] for each in outputs])
+            pixels = decode_with_pillow(part, row, outputs[0].levels)
+            run_programs(pixels, [each[row : row + 1] for each in outputs])
         self._pillow_seconds += time.perf_counter() - started
 
 
@@ -119,12 +124,15 @@ def checked_image(part: Encoded, row: int) -> memoryview:
     return span[int(task["image_offset"]) :][: int(task["image_size"])]
 
 
-def decode_with_pillow(part: Encoded, row: int) -> np.ndarray:
+def decode_with_pillow(part: Encoded, row: int, levels: Levels = _RGB) -> np.ndarray:
+    """The picture that `levels` are made of: RGB, or native pixels."""
     task, index = part.tasks[row], int(part.indices[row])
     try:
-        pixels = decode_rgb(checked_image(part, row))
+        pixels = (decode_npy if levels.native else decode_rgb)(checked_image(part, row))
     except BadImage as error:
         raise BadSample(index, str(error)) from error
-    if pixels.shape != (task["height"], task["width"], 3):
+    if levels.native and (pixels.dtype, pixels.shape[2]) != (levels.native, levels.channels):
+        raise BadSample(index, "its pixels are not of the dataset's type and bands")
+    if pixels.shape[:2] != (task["height"], task["width"]):
         raise BadSample(index, "the image's size differs from the index's")
     return pixels

@@ -23,7 +23,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.manifest import MAX_BANDS
 from shardkit.format.record import NO_LABEL
+from shardkit.imaging.bands import encode_npy
 from shardkit.imaging.depth import Range, array_to_eight_bits
 from shardkit.sources import names
 from shardkit.sources.base import (
@@ -101,7 +103,7 @@ class StoredArray:
 def open_files(found: Found, options: SourceOptions) -> Detected:
     paths = [path_of(file) for file in found.files]
     arrays = _gather(paths)
-    stacks = _stacks(arrays, paths[0], options.image_column)
+    stacks = _stacks(arrays, paths[0], options.image_column, native := options.pixels == "native")
     if options.labels:
         others = _gather([options.labels])
     else:
@@ -131,7 +133,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     splits = {}
     for split, stack in stacks.items():
         labels = [numbers[cell] for cell in cells[split]] if split in cells else None
-        count, top = stack.shape[0], 1 if options.range else _top(stack)
+        count, top = stack.shape[0], None if native else 1 if options.range else _top(stack)
         # An .npz is a stream, which cannot be entered in the middle.
         step = count if stack.member else max(1, PART_BYTES // stack.row_bytes)
         parts = [
@@ -159,7 +161,7 @@ class ArrayPart(Part):
     array: StoredArray
     first: int
     count: int
-    top: int  # the value that is white, unless there is a range
+    top: int | None  # the value that is white, unless there is a range. None keeps native pixels
     range: Range | None
     labels: list[int] | None
 
@@ -170,6 +172,10 @@ class ArrayPart(Part):
     def read(self, start: int = 0) -> Iterator[Item]:
         blocks = self.array.blocks(self.first + start, self.first + self.count)
         for index, image in enumerate((image for block in blocks for image in block), start):
+            row, label = self.first + index, self.labels[index] if self.labels else None
+            if self.top is None:
+                yield Item(row, str(row), encode_npy(image), label, keyless=True)
+                continue
             if image.ndim == 2:
                 image = image[..., None]
             elif image.shape[2] not in _CHANNELS:
@@ -177,7 +183,6 @@ class ArrayPart(Part):
             if image.dtype != np.uint8 and not self.range:
                 image = image.astype(np.float32)
             image, findings = array_to_eight_bits(image, self.top, self.range)
-            row, label = self.first + index, self.labels[index] if self.labels else None
             yield Item(row, str(row), wrap_pixels(image), label, findings=findings, keyless=True)
 
 
@@ -207,18 +212,21 @@ def _words(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name.lower()))
 
 
-def _is_stack(array: StoredArray) -> bool:
+def _is_stack(array: StoredArray, native: bool) -> bool:
     shape = array.shape
     if array.dtype.kind not in "buif" or 0 in shape:
         return False
     if len(shape) == 3:
         return shape[2] not in (3, 4) or shape[1] == shape[2]  # else it is one colour picture
-    return len(shape) == 4 and (shape[3] in _CHANNELS or shape[1] in _CHANNELS)
+    bands = range(1, MAX_BANDS + 1) if native else _CHANNELS
+    return len(shape) == 4 and (shape[3] in bands or shape[1] in bands)
 
 
-def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dict[str, StoredArray]:
+def _stacks(
+    arrays: dict[str, StoredArray], path: str, asked: str | None, native: bool
+) -> dict[str, StoredArray]:
     """The array of images of each split."""
-    stacks = {name: array for name, array in arrays.items() if _is_stack(array)}
+    stacks = {name: array for name, array in arrays.items() if _is_stack(array, native)}
     listing = ", ".join(f"{name} {a.shape} {a.dtype}" for name, a in list(arrays.items())[:8])
     if asked:
         stacks = {name: a for name, a in stacks.items() if asked in (name, names.base_name(name))}
@@ -226,8 +234,7 @@ def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dic
         raise (UsageError if asked else ShardkitError)(
             f"{path} has no {asked or 'array'} of numbers shaped N,H,W or N,H,W,C or N,C,H,W "
             f"with 1, 3 or 4 channels. It has: {listing or 'nothing'}. Save the images in such a "
-            "shape; pickles are never loaded. --pixels native, for other bands, is not "
-            "available yet."
+            "shape; pickles are never loaded. --pixels native takes up to 64 bands."
         )
     likely = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
     covered = {None, *map(names.any_split_in, likely)}  # `test` beside `train_images` is a split
@@ -325,8 +332,8 @@ def _top(stack: StoredArray) -> int:
             return top
     raise ShardkitError(
         f"{stack.title} has values from {low:g} to {high:g}, not 0 to 1 or 0 to 255. Give those "
-        "that become black and white as --range LOW,HIGH. --pixels native, which is to keep them "
-        "as they are, is not available yet."
+        "that become black and white as --range LOW,HIGH. Or pass --pixels native, which keeps "
+        "them as they are."
     )
 
 

@@ -154,7 +154,7 @@ def test_an_erased_value_means_what_it_does_at_its_place(steps, erased):
         ([v2.Resize(30), v2.RandomResizedCrop(8)], "Resize before RandomResizedCrop"),
         ([v2.Pad(2)], "Pad without a RandomCrop"),
         ([v2.Pad(2), v2.RandomCrop(8, 1)], "Pad before RandomCrop"),
-        ([v2.Grayscale()], "num_output_channels"),
+        ([v2.Grayscale(2)], "num_output_channels"),
         ([v2.ColorJitter(1), v2.CenterCrop(8)], "CenterCrop after ColorJitter"),
         ([v2.RandomHorizontalFlip(), v2.CenterCrop(8)], "RandomHorizontalFlip before"),
         ([v1.ToTensor(), v1.Normalize(0, 1), v1.CenterCrop(8)], "CenterCrop after Normalize"),

@@ -20,7 +20,7 @@ typedef struct ALIGNED(16) {
 /* How one view's batch holds its values. */
 typedef struct {
     uint32_t levels[3][256]; /* the bits that are stored for each channel and level */
-    int32_t item_size, format;
+    int32_t item_size, format, channels;
 } Storage;
 
 typedef struct {

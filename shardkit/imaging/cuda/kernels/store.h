@@ -61,6 +61,22 @@ INLINE void store_values(const Work *work, int64_t place, Values values, int cou
     }
 }
 
+/* One value for each of `count` pixels, from (x, y) on. */
+INLINE void store_greys(const Work *work, int x, int y, Quad pixels, int count) {
+    const Rendering *r = work->rendering;
+    int first = y * r->view.x.size + x;
+    Values values = {{0}};
+    UNROLLED for (int i = 0; i < QUAD; i++)
+        values.bits[i] = work->storage->levels[0][grey_of(pixels.words[i])];
+    ROLLED for (int n = 0; n < r->erasures; n++) {
+        const Erase *erase = &UPLOADED(Operation, rendering->operations)[r->steps + n].erase;
+        UNROLLED for (int i = 0; i < QUAD; i++)
+            if (box_holds(&erase->box, x + i, y))
+                values.bits[i] = erased(erase, work->storage->format, first + i, 0);
+    }
+    store_values(work, r->place + first, values, count);
+}
+
 /* Hand the pixels from (x, y) on to step `next`, or to the batch if there is no such step. */
 INLINE void pass_on(const Work *work, int next, int x, int y, Quad pixels) {
     const Rendering *r = work->rendering;
@@ -75,6 +91,10 @@ INLINE void pass_on(const Work *work, int next, int x, int y, Quad pixels) {
                 if (i < count)
                     out[i] = pixels.words[i];
         }
+        return;
+    }
+    if (work->storage->channels == 1) {
+        store_greys(work, x, y, pixels, count);
         return;
     }
     Values values;

@@ -29,7 +29,7 @@ def open_cuda_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> 
         return _open_gpu_decoder(direct, EmulatedGpu)
     index = gpu.own_index(spec.device, ranks.local_rank())
     open_gpu, concern = functools.partial(gpu.Gpu, index), None
-    if options.decoder != "cpu":
+    if options.decoder != "cpu" and not spec.native_pixels:
         try:
             return _open_gpu_decoder(direct, open_gpu)
         except ShardkitError as error:

@@ -55,7 +55,7 @@ class DirectDecoder(Decoder):
         batch = sample = 0  # in bytes, for all views
         for shape, augmentation in views:
             pixels = math.prod(shape) if shape else images.max_pixels
-            largest = 3 * pixels * augmentation.levels.storage.itemsize
+            largest = augmentation.levels.channels * pixels * augmentation.levels.storage.itemsize
             # Where sizes differ, a batch of nothing but the largest picture is most unlikely.
             room = count * largest if shape else min(count * largest, budget // len(views))
             self._regions.append(_Region.of(batch, room, shape, augmentation.levels))
@@ -131,15 +131,15 @@ class _StackedInSlot:
 
     def take(self, programs: np.ndarray, fitting: int) -> np.ndarray:
         height, width = self._shape = shape_of(programs[0])  # its bucket's
-        first, size = self.end, 3 * height * width
+        first, size = self.end, self.region.levels.channels * height * width
         self.end += size * len(programs)
         return np.arange(first, self.end, size)
 
     def images(self, values: Tensor) -> Tensor:
-        height, width = self._shape
-        size = 3 * height * width
+        (height, width), channels = self._shape, self.region.levels.channels
+        size = channels * height * width
         return values.as_strided(
-            (values.numel() // size, 3, height, width), (size, 1, 3 * width, 3)
+            (values.numel() // size, channels, height, width), (size, 1, channels * width, channels)
         )
 
 
@@ -150,21 +150,23 @@ class _ListedInSlot:
         self.region, self.end = region, region.start
         self.overflow: list[np.ndarray] = []  # the rest
         self._shapes: list[tuple[int, int]] = []
+        self._channels = region.levels.channels
 
     def fitting(self, programs: np.ndarray) -> int:
         room = self.region.limit - self.end
-        return int(np.cumsum(value_counts(programs)).searchsorted(room, "right"))
+        return int(np.cumsum(value_counts(programs, self._channels)).searchsorted(room, "right"))
 
     def take(self, programs: np.ndarray, fitting: int) -> np.ndarray:
-        sizes, views = value_counts(programs[:fitting]), programs["view"][:fitting]
+        sizes, views = value_counts(programs[:fitting], self._channels), programs["view"][:fitting]
         places = self.end + np.cumsum(sizes) - sizes
         self.end += int(sizes.sum())
         self._shapes += zip(views["y"]["size"].tolist(), views["x"]["size"].tolist(), strict=True)
         return places
 
     def images(self, values: Tensor) -> list[Tensor]:
-        pieces = values.split_with_sizes([3 * math.prod(shape) for shape in self._shapes])
-        pictures = [each.view(*shape, 3) for each, shape in zip(pieces, self._shapes, strict=True)]
+        shapes = [(*shape, self._channels) for shape in self._shapes]
+        pieces = values.split_with_sizes(list(map(math.prod, shapes)))
+        pictures = [each.view(shape) for each, shape in zip(pieces, shapes, strict=True)]
         device, bfloat16 = values.device, values.dtype == torch.bfloat16
         for array in self.overflow:
             pictures.append(hand_over(array, device, bfloat16=bfloat16).to(device))
@@ -225,7 +227,10 @@ class _Pictures(SlotBuilder):
         pinned = self._slot.pinned.numpy()
         room = len(pinned) - _VALUE_ALIGNMENT * len(outputs)
         while len(part):
-            sizes = [value_counts(each.programs) * each.levels.storage.itemsize for each in outputs]
+            sizes = [
+                value_counts(each.programs, each.levels.channels) * each.levels.storage.itemsize
+                for each in outputs
+            ]
             count = int(np.cumsum(np.sum(sizes, axis=0)).searchsorted(room, "right"))
             staged, copies, start = [], [], 0
             for output, size in zip(outputs, sizes, strict=True):

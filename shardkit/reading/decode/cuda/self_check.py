@@ -15,7 +15,6 @@ from shardkit.imaging.augment import steps
 from shardkit.imaging.augment.augmentation import Augmentation
 from shardkit.imaging.augment.programs import Output
 from shardkit.imaging.geometry import Axis, make_views
-from shardkit.imaging.levels import Levels
 from shardkit.imaging.tasks import TASK
 from shardkit.plan import randomness
 from shardkit.reading.decode.cuda.slots import DeviceSlot
@@ -48,7 +47,7 @@ def self_check(slot: DeviceSlot, pool: DecodePool, like: Augmentation) -> None:
     assert slot.rounds
     samples, gpu = _samples(), slot.gpu
     views = np.concatenate([make_views(1, *axes, flip) for *_, axes, flip in _CASES])
-    erasing = steps.RandomErasing(1, value=9 if like.levels == Levels() else "random")
+    erasing = steps.RandomErasing(1, value="random" if like.levels.converts else 9)
     programs = [
         dataclasses.replace(like, steps=tuple((step, like.levels) for step in each)).programs(
             views, lambda rows, numbers: randomness.uniform(0, rows << 16 | numbers)

@@ -41,6 +41,7 @@ class TransformDecoder(Decoder):
             spec.has_views,
             spec.masks or spec.boxes,
             shapes,
+            [each.levels for each in spec.augmentations],
         )
         self._pool = ProcessPool(options, threads, timeout)
         self._memory = _Memory(spec.largest_batch)

@@ -26,7 +26,7 @@ class Leaf:
     number: int  # among its result's arrays
     shape: tuple[int, ...]
     storage: str
-    picture: bool = False  # travels as H,W,3 and is delivered as 3,H,W
+    picture: bool = False  # travels as H,W,C and is delivered as C,H,W
     bfloat16: bool = False  # travels as its bits
 
     def deliver(self, values: np.ndarray, device: Any) -> Any:
@@ -37,6 +37,16 @@ class Leaf:
 
 
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
+
+
+def as_given(pixels: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
+    """A transform's own copy of an H,W,C picture: a PIL image, or an array of native pixels."""
+    if levels.native:
+        return pixels.copy()
+    mode = "L" if levels.channels == 1 else "RGB"
+    image = Image.new(mode, (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
+    image.frombytes(pixels.data)
+    return image
 
 
 def take_apart(
@@ -113,6 +123,8 @@ def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | Non
 
 def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
     width, height = image.size
+    if levels.channels == 1:
+        return levels.table[0].take(np.asarray(image.convert("L"))[..., None])
     data = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
     pixels: np.ndarray = np.ndarray((height, width, 3), np.uint8, data)
     if levels.dtype == "uint8":

@@ -19,7 +19,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from shardkit.errors import UsageError
 from shardkit.imaging.augment.programs import Output
@@ -30,7 +29,7 @@ from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransfor
 from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform import alignment, wire
 from shardkit.reading.decode.transform.generators import Generators
-from shardkit.reading.decode.transform.results import Leaf, take_apart
+from shardkit.reading.decode.transform.results import Leaf, as_given, take_apart
 
 # A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
 PROGRESS = struct.Struct("qq")
@@ -47,6 +46,7 @@ class TransformOptions:
     has_views: bool
     has_annotations: bool  # masks or boxes, which must still fit its results
     blank_shapes: list[tuple[int, int]]  # for each view
+    view_levels: list[Levels]  # of the pictures that it is given
 
 
 @dataclass(frozen=True)
@@ -162,19 +162,22 @@ class _Worker:
 
     def _decode(self, part: Encoded) -> list[list[np.ndarray]]:
         """For each view, each sample's picture."""
+        levels = self._options.view_levels
         if not len(part):  # an empty batch takes its form from a blank picture's result
-            return [[np.zeros((*shape, 3), np.uint8)] for shape in self._options.blank_shapes]
-        outputs = [Output.in_new_memory(programs, Levels()) for programs in part.programs]
+            views = zip(self._options.blank_shapes, levels, strict=True)
+            return [[np.zeros((*shape, each.channels), each.storage)] for shape, each in views]
+        outputs = list(map(Output.in_new_memory, part.programs, levels))
         self._pool.decode_now(part, outputs)
         return [output.pictures() for output in outputs]
 
     def _call(self, views: list[np.ndarray], *draw: int | str) -> list[Any]:
         """Each view's result."""
         self._generators.seed(*draw)
-        results = [self._transform(_as_image(view)) for view in views]
+        levels = self._options.view_levels
+        results = list(map(self._transform, map(as_given, views, levels)))
         if self._generators.notice_new():  # which the transform has just drawn from unseeded
             self._generators.seed(*draw)
-            results = [self._transform(_as_image(view)) for view in views]
+            results = list(map(self._transform, map(as_given, views, levels)))
         return results
 
     def _check_alignment(self, views: list[np.ndarray], results: list[Any], *draw: int) -> None:
@@ -189,14 +192,12 @@ class _Worker:
 
     def _probe_call(self, draw: tuple[int | str, ...], views: list[np.ndarray]) -> list[Any]:
         self._note(self._index)
+        forms = zip(views, self._options.view_levels, strict=True)
+        views = [
+            v.take(range(each.channels), 2, mode="wrap").astype(each.storage) for v, each in forms
+        ]
         return self._call(views, *draw)
 
     def _note(self, index: int) -> None:
         self._index = index
         PROGRESS.pack_into(self._notes, 0, index, next(self._calls))
-
-
-def _as_image(pixels: np.ndarray) -> Image.Image:
-    image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
-    image.frombytes(pixels.data)
-    return image

@@ -1,0 +1,224 @@
+"""Native pixels: picture files to H,W,C arrays of their own bands and type, and those as .npy."""
+
+import importlib
+import importlib.util
+import io
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from PIL import ExifTags, Image, TiffImagePlugin
+
+from shardkit.errors import ShardkitError
+from shardkit.format.manifest import MAX_BANDS, PIXEL_TYPES
+from shardkit.imaging import depth
+from shardkit.imaging.convert import (
+    USUAL,
+    BadImage,
+    PixelRules,
+    check_size,
+    failures_as_bad_image,
+    open_image,
+    orientation_in,
+)
+from shardkit.imaging.headers import TURNS, UPRIGHT
+
+TIFF_MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+
+_MAX_BYTES = 1 << 30
+_LONGEST_HEADER = 1 << 14
+_WIDER = {"bool": "uint8", "int8": "int16"}  # any other type becomes float32
+_INSTALL = "Install it with: pip install 'shardkit[tiff]'"
+
+
+def is_npy(data: bytes | memoryview) -> bool:
+    return data[: len(npy.MAGIC_PREFIX)] == npy.MAGIC_PREFIX
+
+
+def encode_npy(pixels: np.ndarray) -> bytes:
+    """In C order and little-endian, with the header that kernel/planes.c expects."""
+    pixels = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("<"))
+    npy.write_array(file := io.BytesIO(), pixels, (1, 0), allow_pickle=False)
+    return file.getvalue()
+
+
+def decode_npy(data: bytes | memoryview) -> np.ndarray:
+    """A stored picture, which shares `data`. Raises BadImage."""
+    pixels = _read_npy(data)
+    if pixels.ndim != 3 or pixels.dtype.name not in PIXEL_TYPES:
+        raise BadImage(f"an array of {pixels.dtype} in the shape {pixels.shape} is no picture")
+    return pixels
+
+
+def decode_native(data: bytes, rules: PixelRules = USUAL, arranged: bool = False) -> np.ndarray:
+    """A source's picture, upright, as H,W,C of one of `PIXEL_TYPES`. Raises BadImage.
+
+    An array that is `arranged` is known to be H,W,C.
+    """
+    with failures_as_bad_image():
+        if is_npy(data):
+            pixels = _read_npy(data)
+            pixels = pixels if arranged and pixels.ndim == 3 else _as_picture(pixels)
+        elif data.startswith(TIFF_MAGIC):
+            pixels = turn(_read_tiff(data), tiff_orientation(data))
+        else:
+            pixels = turn(_read_with_pillow(data), orientation_in(open_image(data), data, rules))
+    _check_shape(pixels.shape, pixels.dtype)
+    return _in_a_native_type(pixels, rules)
+
+
+def bands_last(array: np.ndarray, planar: bool = False) -> np.ndarray | None:
+    """H,W or H,W,C or C,H,W as H,W,C, or None if it is no picture.
+
+    Where the bands can be at either end, they are beside a square, or else at the shorter end.
+    `planar` is for a library whose habit is C,H,W.
+    """
+    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or not array.size:
+        return None
+    if array.ndim == 2:
+        return array[..., None]
+    first, middle, last = array.shape
+    if min(first, last) > MAX_BANDS:
+        return None
+    if max(first, last) > MAX_BANDS:
+        planar = first < last
+    elif not planar:
+        planar = first != middle and (middle == last or first < last)
+    return array.transpose(1, 2, 0) if planar else array
+
+
+def turn(values: np.ndarray, orientation: int) -> np.ndarray:
+    swap, mirror_x, mirror_y = TURNS[orientation]
+    values = values.swapaxes(0, 1) if swap else values
+    return values[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+
+
+def tiff_orientation(data: bytes) -> int:
+    """From its tags alone, as Pillow does not open every TIFF."""
+    file = io.BytesIO(data)
+    tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if data[2] == 43 else 8))
+    file.seek(tags.next)
+    tags.load(file)
+    found = tags.get(ExifTags.Base.Orientation)
+    return found if found in TURNS else UPRIGHT
+
+
+def _read_npy(data: bytes | memoryview) -> np.ndarray:
+    with failures_as_bad_image():
+        head = io.BytesIO(data[:_LONGEST_HEADER])
+        first = npy.read_magic(head) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(head)
+        if dtype.hasobject:
+            raise BadImage("it holds Python objects, and pickles are never loaded")
+        if len(data) - head.tell() != math.prod(shape) * dtype.itemsize:
+            raise BadImage("the array is cut short, or has more than its shape")
+        return np.frombuffer(data, dtype, -1, head.tell()).reshape(
+            shape, order="F" if fortran else "C"
+        )
+
+
+def _as_picture(array: np.ndarray) -> np.ndarray:
+    if (pixels := bands_last(array)) is None:
+        raise BadImage(
+            f"an array of {array.dtype} in the shape {array.shape} is no picture of up to "
+            f"{MAX_BANDS} bands"
+        )
+    return pixels
+
+
+def _read_tiff(data: bytes) -> np.ndarray:
+    """Bands may be interleaved, in planes or on pages. Overviews and masks are passed over."""
+    tifffile = _tifffile()
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = file.pages.first
+        check_size(page.imagewidth, page.imagelength)
+        if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
+            colours = page.colormap.T  # of 16 bits, though some programs write 8
+            return (colours >> 8 * int(colours.max() > 255)).astype(np.uint8)[page.asarray()]
+        known = page.compression in tifffile.TIFF.DECOMPRESSORS
+        known &= page.predictor in tifffile.TIFF.UNPREDICTORS and page.bitspersample in (
+            1,
+            8,
+            16,
+            32,
+            64,
+        )
+        if not known and importlib.util.find_spec("imagecodecs") is None:
+            raise ShardkitError(f"Reading a TIFF that is encoded so needs imagecodecs. {_INSTALL}")
+        stacks = [
+            each
+            for each in file.series
+            if each.keyframe.shaped[2:4] == page.shaped[2:4] and not each.keyframe.is_mask
+        ]
+        if sum(each.nbytes for each in stacks) > _MAX_BYTES:
+            raise BadImage(f"its pixels are over the limit of {_MAX_BYTES:,} bytes")
+        if len({each.dtype for each in stacks}) > 1:
+            raise BadImage("its pages are of different types")
+        return np.concatenate([_tiff_bands(each) for each in stacks], axis=2)
+
+
+def _tiff_bands(series: Any) -> np.ndarray:
+    values, axes = series.asarray(maxworkers=1), series.axes
+    for axis in reversed(range(len(axes))):
+        if axes[axis] not in "YX" and values.shape[axis] == 1:
+            values, axes = values.squeeze(axis), axes[:axis] + axes[axis + 1 :]
+    if len(axes) > 3:
+        raise BadImage(f"it is a stack of pictures, in the shape {values.shape}")
+    if axes == "QYX":  # an array that tifffile was told nothing about
+        return _as_picture(values)
+    return np.atleast_3d(np.moveaxis(values, (axes.index("Y"), axes.index("X")), (0, 1)))
+
+
+def _read_with_pillow(data: bytes) -> np.ndarray:
+    image: Image.Image = open_image(data)
+    check_size(*image.size)
+    top, bits = depth.unscaled_top(image), depth.jpeg2000_bits(image, data)
+    if image.mode[0] not in "IF" and (top > 255 or depth.has_deep_colour(image, data)):
+        if image.format != "PNG" and data[:2] != b"P6":
+            raise BadImage("its deep colour cannot be read in full: save it as PNG or TIFF")
+        return depth.deep_bands(lambda: open_image(data))
+    if image.format == "AVIF" and data[data.find(b"av1C") + 6] & 0x40:
+        raise BadImage("its deep colour cannot be read in full: save it as PNG or TIFF")
+    if image.mode in ("P", "PA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    values = np.atleast_3d(np.asarray(image.convert("L") if image.mode == "1" else image))
+    if top:  # Pillow has stretched them
+        full = 255 if top < 256 else 65_535
+        return np.rint(values * (top / full)).astype(np.min_scalar_type(full))
+    if image.mode[0] == "I":  # no format but TIFF has more than 16 bits
+        return (values >> (16 - bits if 0 < bits < 16 else 0)).astype(np.uint16)
+    return values
+
+
+def _check_shape(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    height, width, bands = shape
+    check_size(width, height)
+    if bands > MAX_BANDS:
+        raise BadImage(f"it has {bands:,} bands, and the limit is {MAX_BANDS}")
+    if math.prod(shape) * dtype.itemsize > _MAX_BYTES:
+        raise BadImage(f"its pixels are over the limit of {_MAX_BYTES:,} bytes")
+
+
+def _in_a_native_type(pixels: np.ndarray, rules: PixelRules) -> np.ndarray:
+    """The type alone decides, so that a dark picture and a bright one get the same."""
+    name = pixels.dtype.name
+    if pixels.dtype.kind not in "biuf":
+        raise BadImage(f"its pixels are {name}")
+    if name in PIXEL_TYPES:
+        return pixels.astype(name, copy=False)
+    with np.errstate(all="ignore"):
+        narrow = pixels.astype(_WIDER.get(name, "float32"))
+        changed = (narrow.astype(name) != pixels) | (narrow != pixels)
+    if (changed := changed & ~np.isnan(pixels)).any():
+        rules.note("inexact", f"{name}, such as {pixels[changed][0]}")
+        raise BadImage(f"its {name} values do not fit in float32")
+    return narrow
+
+
+def _tifffile() -> Any:
+    try:
+        return importlib.import_module("tifffile")
+    except ImportError:
+        raise ShardkitError(f"--pixels native needs tifffile to read a TIFF. {_INSTALL}") from None

@@ -1,0 +1,196 @@
+"""`--pixels native`: every band and value is kept, or the pack says why not."""
+
+import io
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from packing.support import contents
+from packing.test_pixels import COLOUR, INFRARED, XRAY, deep_png, source_of
+from PIL import Image
+from sources.helpers import write_files
+from support.pictures import encode, picture
+
+from shardkit import Dataset, Reader, ShardkitError, UsageError, pack
+from shardkit.inspection.preview import contact_sheet
+from shardkit.inspection.summary import summarise
+from shardkit.inspection.verify import verify
+from shardkit.reading.dataset import index_of
+from shardkit.storage import LocalStore
+
+NATIVE = {"pixels": "native", "workers": 0}
+TILE = np.random.default_rng(0).integers(0, 2**16, (20, 24, 13), np.uint16)
+PLANES, RGB = TILE.transpose(2, 0, 1), picture(24, 20)
+DEPTH = np.where(TILE[..., :1] % 9, TILE[..., :1] / np.float32(7), np.float32("nan"))
+GREY = {"photometric": "minisblack"}
+
+
+def tiff(*pages, **options):
+    with tifffile.TiffWriter(file := io.BytesIO(), byteorder=options.pop("order", "<")) as writer:
+        for page in pages:
+            writer.write(page, **options)
+    return file.getvalue()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+PALETTE = Image.fromarray(RGB).quantize(16)
+FORMS = {
+    "grey PNG": (encode(TILE[..., 0], "PNG"), TILE[..., :1]),
+    **{f"PNG of {n}": (deep_png(TILE[..., :n]), TILE[..., :n]) for n in (2, 3, 4)},
+    "8-bit PNG": (encode(RGB, "PNG"), RGB),
+    "PGM": (b"P5 24 20 4095\n" + (TILE[..., 0] >> 4).astype(">u2").tobytes(), TILE[..., :1] >> 4),
+    "PPM": (b"P6 24 20 4095\n" + (TILE[..., :3] >> 4).astype(">u2").tobytes(), TILE[..., :3] >> 4),
+    "interleaved": (tiff(TILE, **GREY, planarconfig="contig", compression="zlib"), TILE),
+    "planar": (tiff(PLANES, **GREY, planarconfig="separate", order=">"), TILE),
+    "pages": (tiff(*PLANES), TILE),
+    "untold": (tiff(TILE, **GREY), TILE),
+    "overview": (tiff(DEPTH[..., 0], DEPTH[::2, ::2, 0]), DEPTH),
+    "turned": (
+        tiff(TILE, **GREY, planarconfig="contig", extratags=[(274, 3, 1, 6)]),
+        np.rot90(TILE, -1),
+    ),
+    "palette": (PALETTE, np.asarray(PALETTE.convert("RGB"))),
+    "PIL": (Image.fromarray(TILE[..., 0]), TILE[..., :1]),
+    "npy": (npy(PLANES.astype(">i2")), TILE.astype("i2")),
+    "array": (TILE, TILE),
+    "tensor": (
+        torch.from_numpy(TILE[:13, :, :5].astype("f4")),
+        TILE[:13, :, :5].transpose(1, 2, 0).astype("f4"),
+    ),
+    "float64": (DEPTH.astype("f8"), DEPTH),
+    "int64": (TILE.astype("i8"), TILE.astype("f4")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_band_and_value_is_kept(form, tmp_path):
+    image, expected = FORMS[form]
+    pack([{"image": image}], tmp_path / "out", **NATIVE)
+    found = Dataset(tmp_path / "out")[0].image()
+    np.testing.assert_array_equal(found, expected, strict=True)
+    (batch,) = Reader(tmp_path / "out", 1, layout="NHWC")
+    np.testing.assert_array_equal(batch.images[0], expected, strict=True)
+    with tarfile.open(tmp_path / "out/shard-000000.tar") as shard:
+        np.testing.assert_array_equal(
+            np.load(io.BytesIO(shard.extractfile(shard.next()).read())), expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("form", "values"),
+    [
+        *[(form, XRAY) for form in ("file", "parquet", "array", "PIL")],
+        *[(form, XRAY - np.float32(300)) for form in ("file", "npy", "array")],
+        *[(form, TILE) for form in ("npy", "array")],
+        ("file", INFRARED),
+        ("planes", COLOUR),
+        ("planes", TILE),
+    ],
+)
+def test_the_refusals_that_name_it_are_mended_by_it(form, values, tmp_path):
+    if form == "planes":
+        kind = "rgb" if values.shape[2] == 3 else "minisblack"
+        data = tiff(values.transpose(2, 0, 1), photometric=kind, planarconfig="separate")
+        write_files(source := tmp_path / "in", {"a.tif": data})
+    elif values is TILE:
+        np.save(tmp_path / "in.npy", PLANES[None])
+        source = tmp_path / "in.npy" if form == "npy" else [{"image": TILE}]
+    else:
+        source = source_of(form, values, tmp_path)
+    with pytest.raises(ShardkitError, match="--pixels native"):
+        pack(source, tmp_path / "out", workers=0)
+    pack(source, tmp_path / "out", **NATIVE)
+    np.testing.assert_array_equal(Dataset(tmp_path / "out")[0].image(), np.atleast_3d(values))
+
+
+def test_it_resizes_only_if_asked_and_masks_and_boxes_follow(tmp_path):
+    large = np.arange(300 * 400 * 2, dtype="f4").reshape(300, 400, 2)
+    data = tiff(large, **GREY, planarconfig="contig")
+    sample = {
+        "mask": np.eye(300, 400, dtype="u1"),
+        "boxes": [[40, 30, 200, 150]],
+        "box_labels": [0],
+    }
+    pack([sample | {"image": large}], tmp_path / "whole", masks="mask", **NATIVE)
+    assert Dataset(tmp_path / "whole")[0].image().shape == large.shape
+    pack(
+        [sample | {"image": data}],
+        tmp_path / "small",
+        masks="mask",
+        size=30,
+        interpolation="box",
+        **NATIVE,
+    )
+    pack(Dataset(tmp_path / "whole"), tmp_path / "again", size=30, interpolation="box", workers=0)
+    for name in ("small", "again"):
+        (batch,) = Reader(tmp_path / name, 1, layout="NHWC", masks=True, boxes=True)
+        means = large.reshape(30, 10, 40, 10, 2).mean((1, 3))
+        np.testing.assert_allclose(batch.images[0], means, 1e-5)
+        assert (batch.masks[0] == np.eye(30, 40)).all()
+        assert batch.boxes[0].tolist() == [[4, 3, 20, 15]]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [
+        (TILE[..., :4], r"sample 2 has 4 bands of uint16, and sample 0 and 1 more have 13 bands"),
+        (TILE.astype("i2"), "sample 2 has 13 bands of int16"),
+        (TILE / 7, r"sample 2 \(float64, such as .*would change"),
+        (TILE + np.int64(2**24), r"sample 2 \(int64, such as .*would change"),
+        (np.zeros((70, 70, 65)), "Sample 2 .* up to 64 bands"),
+    ],
+)
+def test_a_picture_that_does_not_fit_stops_the_pack(odd, cause, tmp_path):
+    for dry_run in (True, False):
+        with pytest.raises(ShardkitError, match=cause):
+            pack(
+                [{"image": x} for x in (TILE, TILE, odd)],
+                tmp_path / "out",
+                dry_run=dry_run,
+                **NATIVE,
+            )
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+def test_wrong_options_and_a_missing_library_are_named(tmp_path, monkeypatch):
+    for option in ({"format": "png"}, {"range": (0, 9)}):
+        with pytest.raises(UsageError, match="Choose one"):
+            pack([{"image": TILE}], tmp_path / "out", **NATIVE, **option)
+    pack([{"image": RGB}], tmp_path / "rgb", pixels="rgb", workers=0)
+    assert index_of(Dataset(tmp_path / "rgb")).manifest.version == 1
+    with pytest.raises(UsageError, match="--pixels was rgb"):
+        pack([{"image": RGB[::-1]}], tmp_path / "rgb", append=True, **NATIVE)
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    with pytest.raises(ShardkitError, match=r"shardkit\[tiff\]"):
+        pack([{"image": FORMS["planar"][0]}], tmp_path / "out", **NATIVE)
+
+
+def test_append_repair_and_inspection(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    files = {f"{'ab'[n % 2]}/{n}.tif": tiff(*PLANES + n) for n in range(6)}
+    write_files(source, dict(list(files.items())[:4]))
+    assert "native: 13 bands of uint16" in str(pack(source, out, dry_run=True, **NATIVE).preview)
+    pack(source, out, **NATIVE)
+    assert pack(source, out, **NATIVE).datasets[0].status == "already packed"
+    write_files(source, dict(list(files.items())[4:]))
+    assert pack(source, out, append=True, workers=0).datasets[0].added == 2
+    before, shard = contents(out), out / "shard-000000.tar"
+    assert not verify(LocalStore(out), decode=True).damaged
+    shard.write_bytes(shard.read_bytes()[:999] + b"?" + shard.read_bytes()[1000:])
+    with pytest.raises(ShardkitError, match="checksum"):
+        list(Reader(out, 2))
+    pack(source, out, repair=True, workers=0)
+    assert contents(out) == before
+    summary = summarise(index_of(Dataset(out)))
+    assert (summary["format_version"], summary["pixels"]) == (3, {"type": "uint16", "bands": 13})
+    assert len(contact_sheet(Dataset(out)).getcolors(10**6)) > 400
+    write_files(source, {"a/odd.png": FORMS["grey PNG"][0]})
+    with pytest.raises(ShardkitError, match=r"odd\.png has 1 band of uint16, and the dataset has"):
+        pack(source, out, append=True, workers=0)
