@@ -72,7 +72,7 @@ def _picture(
     sample: Sample, side: int, annotations: Sequence[str], box_classes: Sequence[str]
 ) -> tuple[Image.Image, list[str]]:
     """The whole picture with its annotations, and a line on each. Raises ValueError."""
-    stored = Image.fromarray(sample.image())
+    stored = Image.fromarray(_visible(sample.image()))
     scale = side / max(stored.size)
     size = max(round(stored.width * scale), 1), max(round(stored.height * scale), 1)
     # A small one is enlarged without smoothing, to show its true pixels.
@@ -90,16 +90,19 @@ def _picture(
 
 
 def _twin(sample: Sample, form: Paired, size: tuple[int, int]) -> tuple[Image.Image, list[str]]:
-    """Deep values run from black to white, and a line gives their range."""
-    values = sample.paired(form.name)[..., : 3 if form.channels >= 3 else 1]
-    notes = [f"{form.name}: {values.shape[1]} x {len(values)}, {form.dtype}"]
-    if values.dtype != np.uint8:
-        finite = values[np.isfinite(values)]
-        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-        values = scaled(values, (low, high))
-        notes.append(f"from {low:g} to {high:g}")
-    shown = Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
-    return shown.resize(size, Image.Resampling.BOX), notes
+    values = sample.paired(form.name)
+    note = f"{form.name}: {values.shape[1]} x {len(values)}, {form.dtype}"
+    return Image.fromarray(_visible(values)).resize(size, Image.Resampling.BOX), [note]
+
+
+def _visible(pixels: np.ndarray) -> np.ndarray:
+    """Of native pixels the first three bands or else the first, with most of their values shown."""
+    bands = pixels[..., [0, 1, 2] if pixels.shape[2] >= 3 else [0, 0, 0]]
+    if bands.dtype == np.uint8:
+        return bands
+    known = bands[np.isfinite(bands)].astype(np.float64)
+    low, high = np.percentile(known, (1, 99)) if known.size else (0, 1)
+    return scaled(bands, (low, high))
 
 
 def _with_mask(image: Image.Image, mask: np.ndarray) -> Image.Image:

@@ -14,25 +14,27 @@ import numpy as np
 
 from shardkit.format.annotations import BOXES, encode_boxes, encode_mask
 from shardkit.format.paired import Paired, members_of, noun_of, twin_name
+from shardkit.format.record import Codec
 from shardkit.format.shard import StoredImage
 from shardkit.format.tiles import encode_tiles
+from shardkit.imaging.bands import decode_npy, turn
 from shardkit.imaging.convert import LONGEST_SIDE, RESTART_MCUS, BadImage, PixelRules, encode
-from shardkit.imaging.headers import UPRIGHT
+from shardkit.imaging.headers import TURNS, UPRIGHT
 from shardkit.imaging.masks import (
-    TURNS,
     OtherSize,
     ReadOverlay,
     orientation_of,
     read_mask,
     resize_nearest,
-    turn,
 )
-from shardkit.imaging.paired import as_tiles, read_twin, resize_any
+from shardkit.imaging.paired import as_tiles, read_twin
+from shardkit.imaging.resize import resize
 from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.transcode import (
     as_stored,
     fit_to_store,
     is_plain_jpeg,
+    resize_native,
     strict_and_quiet_pillow,
 )
 from shardkit.sources.base import Boxes, Item, Overlay
@@ -169,16 +171,19 @@ def _twin(
     if values.shape[:2] != (height, width):
         if scale > 1 and options.size == OPTIONS["size"].default:
             frames.note("shrunk")
-        if form.is_measured("uint8"):
+        if form.is_measured(
+            decode_npy(image.data).dtype.name if image.codec == Codec.NPY else None
+        ):
             values = resize_nearest(values, width, height)
         else:
-            values = resize_any(values, width, height, options.interpolation)
+            resizer = resize if own.is_rgb and image.codec != Codec.NPY else resize_native
+            values = resizer(values, width, height, options.interpolation)
     elif own == form and not turned and is_plain_jpeg(twin.data):
         return {jpeg: bytes(as_stored(fit_to_store(twin.data, frames.rules), "jpg").data)}
     elif own == form and not turned and as_tiles(twin.data):  # a packed dataset's
         return {exact: twin.data}
     values = np.broadcast_to(values, (height, width, form.channels))
-    if lossy and form.is_rgb and options.format != "png":
+    if lossy and form.is_rgb and options.format in ("jpeg", "webp"):
         return {jpeg: encode(values, "jpeg", options.quality, RESTART_MCUS)}
     return {exact: encode_tiles(values)}
 

@@ -73,7 +73,8 @@ class OpenSource:
         # Whether the listing saw a time for every file that is read. A table may name others.
         remote = is_url(self.title) or any(map(is_url, options.overlays.values()))
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
-        for each in () if options.format else self.detected.splits.values():
+        is_chosen = options.format or options.pixels == "native"
+        for each in () if is_chosen else self.detected.splits.values():
             if each.default_format != "png" and are_kept_by_png(
                 [item.image for item in examples_of(each)], options.size
             ):

@@ -18,7 +18,12 @@ from shardkit.format.paired import annotation_of
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
 from shardkit.packing.comparing import refusal
-from shardkit.packing.findings import ENOUGH_TO_TELL, describe_warnings, stop_if_wrong
+from shardkit.packing.findings import (
+    ENOUGH_TO_TELL,
+    describe_warnings,
+    native_pixels,
+    stop_if_wrong,
+)
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
@@ -63,6 +68,7 @@ class SplitPreview:
     estimated_bytes: int | None
     masks_from: str = ""
     boxes_from: str = ""
+    pixels: str = ""  # the bands and type of native ones
     paired_from: dict[str, str] = field(default_factory=dict)  # by name, with their form
 
 
@@ -209,6 +215,7 @@ def _preview(
         likely * sum(sizes) // len(sizes) if sizes and likely else None,
         source.overlays_from.get(MASK, ""),
         source.boxes_from,
+        str(native_pixels(notes.warnings) or ""),
         {
             form.name: f"{where}: {form}"
             for form in settings.paired
@@ -287,6 +294,7 @@ def _describe(split: SplitPreview) -> list[str]:
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
     rows += [(what, origin) for what, origin in annotations if origin]
+    rows += [("Pixels", f"native: {split.pixels}")] * bool(split.pixels)
     rows += [("Paired", f"{name} from {origin}") for name, origin in split.paired_from.items()]
     counts = [f"{name} ({count:,})" for name, count in split.class_counts.items()]
     if counts and not split.exact:
