@@ -94,6 +94,8 @@ def time_loader(folder: Path, name: str, cores: int, seconds: float) -> tuple[fl
             device="cpu",
             threads=cores,
         )
+        for _ in itertools.chain(loader, loader):  # its two buffers are touched for the first time
+            pass
     else:
         loader = torch.utils.data.DataLoader(
             Files(folder, name), BATCH, num_workers=cores, multiprocessing_context="fork"
