@@ -28,6 +28,7 @@ from torchvision.transforms import v2
 import shardkit
 
 BATCH, DISTINCT = 32, 16
+WARM_UP = 8  # batches, by when each loader has touched the memory that it reuses
 # The stored side, the bands, the source's extension and the delivered side.
 CASES = {"16-bit": (512, 1, "png", 224), "13 bands": (120, 13, "tif", 112)}
 
@@ -82,6 +83,7 @@ def race(title: str, loaders: dict[str, Any], rounds: int, seconds: float, cores
     for _, name in itertools.product(range(rounds), loaders):
         loader = loaders[name]()
         batches = (len(images) for _ in itertools.count() for images, _ in loader)
+        sum(itertools.islice(batches, WARM_UP))
         runs[name].append(time_round(seconds, batches, cores))
         del batches, loader
     medians = {n: list(map(statistics.median, zip(*runs[n], strict=True))) for n in runs}

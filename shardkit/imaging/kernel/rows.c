@@ -120,7 +120,8 @@ static void make_greys(const uint8_t *pixels, uint8_t *out, size_t count) {
         out[i] = grey_of(pixel_at(pixels + 3 * i));
 }
 
-void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count) {
+INLINE void store_grey_inline(const Style *style, const uint8_t *pixels, uint8_t *restrict out,
+                              size_t count) {
     enum { STRIP = 1024 };
 
     if (style->item_size == 1)
@@ -139,6 +140,21 @@ void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t 
                 ((float *)out)[first + i] = greys[i] * scale + bias;
         }
     }
+}
+
+#ifdef SIMD
+SIMD static void store_grey_avx2(const Style *style, const uint8_t *pixels, uint8_t *out,
+                                 size_t count) {
+    store_grey_inline(style, pixels, out, count);
+}
+#endif
+
+void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count) {
+#ifdef SIMD
+    if (use_simd)
+        return store_grey_avx2(style, pixels, out, count);
+#endif
+    store_grey_inline(style, pixels, out, count);
 }
 
 void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out,
