@@ -80,7 +80,11 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"{sum(added):,} of them came in {counted(len(added), 'append')}{last}"
     if summary["counted"] < summary["samples"]:
         yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
-    yield "Images", f"{_sizes(summary)}; {byte_size(summary['mean_image_bytes'])} on average"
+    mean = byte_size(summary["mean_image_bytes"])
+    yield "Images", f"{_sizes(summary)}; {mean} on average" if summary["images"] else "none"
+    if arrays := summary["arrays"]:
+        listed = ", ".join(f"{name} {outline or ''}".strip() for name, outline in arrays.items())
+        yield "Arrays", f"{listed}, in the first sample"
     yield "Fields", ", ".join(summary["fields"])
     sizes = [shard["bytes"] for shard in summary["shards"]]
     each = f", {_span(byte_size(min(sizes)), byte_size(max(sizes)))} each" * (len(sizes) > 1)

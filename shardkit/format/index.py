@@ -259,6 +259,14 @@ class Index:
                 raise self.read_error(shard, offset, error) from error
             yield self.parse_checked(sample, span, checksum, parse)
 
+    def fields(self, sample: int) -> dict[str, bytes]:
+        """One sample's members by extension, in their order."""
+        (record,) = self.records(sample, sample + 1)
+        span = self.read_shard(self.shard_of(sample), int(record["offset"]), int(record["size"]))
+        return self.parse_checked(
+            sample, memoryview(span), int(record["checksum"]), tar.read_fields
+        )
+
     def parse_checked(
         self, sample: int, span: memoryview, checksum: int, parse: Callable[[memoryview], T]
     ) -> T:

@@ -25,11 +25,12 @@ SKIPPED_NAME = "skipped.jsonl"
 FORMAT_VERSION = 3  # the latest; each dataset has the lowest that describes it
 PIXEL_TYPES = ("uint8", "uint16", "int16", "float32")
 MAX_BANDS = 64
-# In `origin`: `txt` and `json` are UTF-8, and a CSV's numbers are numbers. A dataset without it
-# has the source's bytes and a CSV's text, and so do the samples that are appended to it.
+# In `origin`: `txt` and `json` are UTF-8, a CSV's numbers are numbers, and arrays are members. A
+# dataset without it has the source's bytes, a CSV's text and arrays as lists in `json`, and so do
+# the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
-_OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
-_OPTIONAL |= {"pixels": None}
+_OPTIONAL: dict[str, Any] = {"original_sizes": "", "annotations": [], "box_classes": []}
+_OPTIONAL |= {"earlier": [], "pixels": None}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
 
@@ -165,6 +166,11 @@ class Manifest:
         return self.pixels != NO_IMAGES
 
     @property
+    def main_member(self) -> str:
+        """The one that stands in the image's place, if there are no images."""
+        return "" if self.has_images else self.fields[0]
+
+    @property
     def earlier_samples(self) -> dict[str, int]:
         """The count before each append, by the SHA-256 of the index of that time."""
         ends = self.table.samples.cumsum()
@@ -297,6 +303,8 @@ def decode_manifest(data: bytes | bytearray, where: str) -> Manifest:
         table.check()
         _check_summary(manifest.index, manifest.samples)
         _check_pixels(manifest.pixels)
+        if not (manifest.has_images or manifest.fields):
+            raise ValueError("its samples have no members")
         _check_depth(manifest.origin, _MAX_ORIGIN_DEPTH)
         counts = [0, *(each.shards for each in manifest.earlier), len(table)]
         if counts != sorted(set(counts)):

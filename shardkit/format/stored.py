@@ -16,6 +16,7 @@ class StoredSample:
     shard: str = field(repr=False, compare=False)
     # Its stored dataset and its number there. Too large to go with a pickled sample.
     place: tuple[Index, int] | None = field(default=None, repr=False, compare=False)
+    has_image: bool = field(default=True, repr=False)  # else `encoded` is its first member
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"place": None}

@@ -4,8 +4,10 @@
 size a long name claims, and takes 3.6 times as long over a header.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)
@@ -27,6 +29,11 @@ ReadAt = Callable[[int, int], bytes]  # takes an offset and a size; gives less o
 
 class DamagedTar(ValueError):
     """The text is the cause, as a clause: "it is cut short"."""
+
+
+class DamagedSpan(ValueError):
+    def __init__(self, row: int) -> None:
+        self.row = row
 
 
 class TarEntry(NamedTuple):
@@ -91,6 +98,43 @@ def read_fields(span: memoryview, wanted: Container[str] | None = None) -> dict[
         if wanted is None or extension in wanted:
             fields[extension] = bytes(span[start : start + size])
     return fields
+
+
+def locate(
+    buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, places: Mapping[str, int]
+) -> np.ndarray:
+    """The offsets and the sizes of some members of many samples, as 2,P,N. Raises DamagedSpan.
+
+    `places` has each wanted extension's row. Headers like those that we write are read for all
+    samples at once, several times as fast as `members`, which takes any sample with another.
+    """
+    found = np.zeros((2, max(places.values()) + 1, len(starts)), np.int64)
+    at, ends = starts.astype(np.int64), (starts + sizes).astype(np.int64)
+    rows = np.flatnonzero(at + BLOCK <= ends)
+    while len(rows):
+        heads = np.lib.stride_tricks.sliding_window_view(buffer, 157)[at[rows]]
+        digits = heads[:, 124:135] - np.uint8(ord("0"))
+        size = digits @ 8 ** np.arange(10, -1, -1)
+        stop = at[rows] + BLOCK + size + -size % BLOCK
+        plain = (digits < 8).all(axis=1) & (heads[:, 135] == 0) & (heads[:, 156] == ord("0"))
+        plain &= (heads[:, :10] - np.uint8(ord("0")) < 10).all(axis=1) & (stop <= ends[rows])
+        tails = np.ascontiguousarray(heads[:, 10:100]).view("S90")[:, 0]
+        for tail in set(tails.tolist()):
+            name = tail.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+            if (place := places.get(split_name(name)[1])) is not None:
+                own = plain & (tails == tail)
+                found[:, place, rows[own]] = at[rows[own]] + BLOCK, size[own]
+        at[rows[plain]] = stop[plain]
+        rows = rows[plain & (stop + BLOCK <= ends[rows])]
+    for row in np.flatnonzero(at != ends).tolist():
+        start = int(starts[row])
+        try:
+            for name, offset, length in members(buffer.data[start : ends[row]]):
+                if (place := places.get(split_name(name)[1])) is not None:
+                    found[:, place, row] = start + offset, length
+        except ValueError:
+            raise DamagedSpan(row) from None
+    return found
 
 
 def _parse(

@@ -2,6 +2,7 @@
 
 import colorsys
 import functools
+import math
 import os
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
+from shardkit.format.arrays import holds_numbers, is_array_member, outlines
 from shardkit.format.record import NO_LABEL
 from shardkit.imaging.masks import resize_mask
 from shardkit.reading.dataset import Dataset, Sample, index_of
@@ -36,6 +38,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
             raise index.sample_error(number, str(error)) from None
         caption = sample.fields.get("txt", sample.fields.get("caption", b""))
         lines = [_label(sample, dataset.classes)] * (sample.label != NO_LABEL) + notes
+        lines += [f"{name}: {each}" for name, each in outlines(sample.fields).items()][:3]
         lines += _wrapped(caption[:600].decode(errors="replace"), side)
         tiles.append((picture, lines or ["no label"], sample.key.rpartition("/")[2]))
 
@@ -65,7 +68,7 @@ def _picture(
     sample: Sample, side: int, annotations: Sequence[str], box_classes: Sequence[str]
 ) -> tuple[Image.Image, list[str]]:
     """The whole picture with its annotations, and a line on each. Raises ValueError."""
-    stored = Image.fromarray(sample.image())
+    stored = Image.fromarray(sample.image() if sample.has_image else _first_array(sample))
     scale = side / max(stored.size)
     size = max(round(stored.width * scale), 1), max(round(stored.height * scale), 1)
     # A small one is enlarged without smoothing, to show its true pixels.
@@ -80,6 +83,23 @@ def _picture(
         _draw_boxes(image, boxes * np.tile(np.divide(size, stored.size), 2), labels, box_classes)
         notes.append(f"boxes: {len(labels):,}")
     return image, notes
+
+
+def _first_array(sample: Sample) -> np.ndarray:
+    """In grey, from its lowest value to its highest. Of several planes, it is the first."""
+    member = next(
+        (name for name, data in sample.fields.items() if data and is_array_member(name)), ""
+    )
+    values = sample.array(member) if member else np.empty(0)
+    if not (values.size and holds_numbers(values.dtype)):
+        return np.full((1, 1, 3), 245, np.uint8)
+    while values.ndim > 2:
+        values = np.moveaxis(values, int(np.argmin(values.shape)), 0)[0]
+    if values.ndim < 2:
+        values = np.resize(values, [math.isqrt(values.size)] * 2)
+    plane = np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0) / 2
+    levels = (plane - plane.min()) / (np.ptp(plane) or 1) * 255
+    return np.dstack([levels.astype(np.uint8)] * 3)
 
 
 def _with_mask(image: Image.Image, mask: np.ndarray) -> Image.Image:

@@ -1,4 +1,4 @@
-"""What a dataset holds, from its manifest and index alone."""
+"""What a dataset holds, from its manifest and index, and for arrays from its first sample."""
 
 import json
 from collections import Counter
@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.errors import DataError
 from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.arrays import is_array_member, name_of, outlines
 from shardkit.format.index import Index
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.format.record import MAX_SIDE, NO_LABEL
@@ -46,6 +48,8 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
             for label in sorted({*names, *labels})
         ],
         "unlabelled": unlabelled,
+        "images": manifest.has_images,
+        "arrays": _arrays(index),
         "width": _spread(images.min_width, sides["width"], images.max_width),
         "height": _spread(images.min_height, sides["height"], images.max_height),
         "mean_image_bytes": image_bytes / counted,
@@ -64,6 +68,16 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "skipped": manifest.skipped,
         "skipped_examples": _skips(index) if manifest.skipped else [],
     }
+
+
+def _arrays(index: Index) -> dict[str, str | None]:
+    """By name: the type and shape in the first sample, if that has it and can be read."""
+    names = [name_of(member) for member in index.manifest.fields if is_array_member(member)]
+    try:
+        first = outlines(index.fields(0)) if names else {}
+    except DataError:
+        first = {}
+    return {name: first.get(name) for name in names}
 
 
 def _records(index: Index, exact: bool) -> Iterator[np.ndarray]:

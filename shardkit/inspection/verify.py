@@ -8,6 +8,7 @@ import numpy as np
 from shardkit.errors import DataError
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask, mask_shape
+from shardkit.format.arrays import is_array_member, view_array
 from shardkit.format.checking import (
     DamagedFile,
     DamagedSample,
@@ -71,6 +72,8 @@ class DecodeCheck:
 
     def __init__(self, manifest: Manifest) -> None:
         self._annotations, self._box_classes = manifest.annotations, len(manifest.box_classes)
+        self._arrays = list(filter(is_array_member, manifest.fields))
+        self._has_images = manifest.has_images
         self._most = 8 * usable_cores()
         self._failed: list[DamagedSample] = []
         self._pool = DecodePool(usable_cores())
@@ -84,9 +87,12 @@ class DecodeCheck:
         """`task` has one row."""
         width, height = int(task["width"][0]), int(task["height"][0])
         try:
+            self._check_arrays(span)
             self._check_annotations(span, width, height)
         except ValueError as error:
             self._failed.append(DamagedSample(number, None, str(error)))
+            return
+        if not self._has_images:
             return
         x, y = min(width, _SIDE), min(height, _SIDE)
         views = make_views(1, (0, width, x, 0, x), (0, height, y, 0, y))
@@ -120,6 +126,14 @@ class DecodeCheck:
                 raise ValueError("a box of it lies outside its image")
             if (labels < 0).any() or 0 < self._box_classes <= labels.max(initial=0):
                 raise ValueError("a box of it has a label that is no class's")
+
+    def _check_arrays(self, span: memoryview) -> None:
+        for member, data in tar.read_fields(span, self._arrays).items() if self._arrays else ():
+            try:
+                if data:
+                    view_array(data)
+            except ValueError as error:
+                raise ValueError(f"its {member} {error}") from None
 
     def _settle(self) -> None:
         job = self._under_way.popleft()

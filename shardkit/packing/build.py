@@ -7,6 +7,7 @@ nothing in DEST: the job publishes what it has staged.
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ from shardkit.format.columns import (
 )
 from shardkit.format.index import Index
 from shardkit.format.manifest import (
+    NO_IMAGES,
     SKIPPED_NAME,
     TYPED_FIELDS,
     Earlier,
@@ -39,9 +41,17 @@ from shardkit.format.manifest import (
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import stored_part, write_index
+from shardkit.imaging.convert import BadImage
 from shardkit.packing.comparing import Comparison, first_difference, refusal
 from shardkit.packing.destination import Destination, Staged
-from shardkit.packing.fields import check_field_names, check_one_split, padded_fields, with_padding
+from shardkit.packing.fields import (
+    array_types,
+    check_array_types,
+    check_field_names,
+    check_one_split,
+    padded_fields,
+    with_padding,
+)
 from shardkit.packing.findings import (
     ENOUGH_TO_TELL,
     deep_pictures,
@@ -144,6 +154,7 @@ class Build:
         self.resized = Resized()
         self.resized.excuse(self._old_skips)
         self._keeps_names = False
+        self._check_images()
         self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
         self._expected = expected_entries(source)
         self._source_bytes = sum(part.size for part in source.parts)
@@ -212,7 +223,7 @@ class Build:
         self._check_annotations(notes)
         classes, labels = self.labels.labels.finish(notes.label_names, notes.top_label)
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
-        images, fields = split_fields(base.fields, base.origin) if base else ([], [])
+        images, fields = split_fields(base.fields, base) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
         fields, origin = sorted({*fields, *notes.fields}), dict(self._origin)
         appends = len(base.earlier) + 1 if base else 0
@@ -249,6 +260,7 @@ class Build:
             annotations=sorted(notes.annotations),
             box_classes=list(box_classes) if BOXES in notes.annotations else [],
             earlier=earlier,
+            pixels=NO_IMAGES if notes.imageless else None,
         )
         return manifest, new
 
@@ -328,6 +340,8 @@ class Build:
         samples += self._base.samples if self._base else 0
         stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
         check_field_names(self.resized.notes.fields)
+        if types := self.resized.notes.array_types:
+            check_array_types(types, self._stored_array_types)
         # Where the source has splits of its own, the key tells where a sample once came from.
         if not self._origin["split"] and self._options.split_column != "none":
             check_one_split(self.resized.notes.splits)
@@ -362,7 +376,8 @@ class Build:
             self._context.dest.workspace.end()  # there is nothing to carry on from
             title = self._context.opened.title + (work.split and f"/{work.split}")
             title = title if self._source.repeatable else "The samples"
-            problem = f"{title}: There is no readable image to pack."
+            what = "sample" if self._source.main_member else "image"
+            problem = f"{title}: There is no readable {what} to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
         self._check_findings(unanimous=None)
         self._check_errors(work, resized.samples + len(resized.bad))
@@ -376,6 +391,25 @@ class Build:
             if self._options.max_errors is None:
                 raise ShardkitError(f"{problem}\nMend them, or allow them with --max-errors.")
             warn(problem)
+
+    def _check_images(self) -> None:
+        if self._base and self._base.has_images == bool(self._source.main_member):
+            had, has = ("images", "none") if self._base.has_images else ("no images", "some")
+            raise UsageError(
+                f"{self.store.location} has {had}, and the new samples have {has}. Check "
+                "--image-column, or pack them apart."
+            )
+
+    @functools.cached_property
+    def _stored_array_types(self) -> dict[str, dict[str, str]]:
+        """Those of the base's last sample."""
+        if not self._index or self._options.repair:
+            return {}
+        try:
+            types = array_types(self._index.fields(self._index.samples - 1))
+        except BadImage:  # a release did not look into them
+            return {}
+        return {member: {kind: self.store.location} for member, kind in types.items()}
 
     def _check_annotations(self, notes: Notes) -> None:
         if self._base and sorted(notes.annotations) != self._base.annotations:

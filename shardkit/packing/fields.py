@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from shardkit.errors import DataError, ShardkitError
+from shardkit.format.arrays import is_array_member, name_of, type_name, view_array
+from shardkit.imaging.convert import BadImage
+from shardkit.packing.findings import WouldBeWrong
 from shardkit.sources.names import split_named
 from shardkit.sources.rules.members import json_object
 from shardkit.sources.text import decoded
@@ -27,6 +30,30 @@ def text_as_utf8(
         except ShardkitError:
             note(f"encoded {name}")
     return text
+
+
+def array_types(fields: Mapping[str, bytes]) -> dict[str, str]:
+    """By member, of the arrays that have values. Raises BadImage for one that is none."""
+    types = {}
+    for member, data in fields.items():
+        try:
+            if data and is_array_member(member) and (array := view_array(data)).size:
+                types[member] = type_name(array.dtype)
+        except ValueError as error:
+            raise BadImage(f"its {member} {error}") from None
+    return types
+
+
+def check_array_types(*found: Mapping[str, Mapping[str, str]]) -> None:
+    """Each has, by member and type, a sample that has that type. A batch can have only one."""
+    for member in sorted(found[0]):
+        kinds = {kind: name for each in found for kind, name in each.get(member, {}).items()}
+        if len(kinds) > 1:
+            listed = " and ".join(f"{kinds[kind]} in {kind}" for kind in sorted(kinds))
+            raise WouldBeWrong(
+                f"The array {name_of(member)!r} has several types: {listed}. Give it one type in "
+                "all samples."
+            )
 
 
 def with_padding(

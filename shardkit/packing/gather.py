@@ -4,7 +4,6 @@ import itertools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -78,17 +77,18 @@ def schemas_of(manifest: Manifest) -> list[Schema]:
     """Of the first pack and of each append, which may bring fields that those before it lack."""
     origin = manifest.origin
     return [
-        Schema(padded_fields(origin, appends, split_fields(fields, origin)[1]), "cls" in fields)
+        Schema(padded_fields(origin, appends, split_fields(fields, manifest)[1]), "cls" in fields)
         for appends, fields in enumerate([*(e.fields for e in manifest.earlier), manifest.fields])
     ]
 
 
-def split_fields(fields: list[str], origin: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+def split_fields(fields: list[str], manifest: Manifest) -> tuple[list[str], list[str]]:
     """A manifest's fields: the images' extensions, and those besides the label."""
     count = 1
     if "cls" in fields:
         count = fields.index("cls")
-    elif origin["options"].get("kind") == "python":  # only joined datasets bring several formats
+    elif manifest.has_images and manifest.origin["options"].get("kind") == "python":
+        # Only joined datasets bring several formats.
         count = len(list(itertools.takewhile(lambda name: name in EXTENSIONS.values(), fields)))
     return fields[:count], [name for name in fields[count:] if name != "cls"]
 

@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from shardkit.format import tar
 from shardkit.format.index import Index
 from shardkit.imaging.native import crc32
 from shardkit.packing.resize import ResizeSettings, convert
@@ -156,14 +155,10 @@ class KnownSamples:
         return self._read[shape]
 
     def _stored(self, number: int) -> tuple[bytes, int, bytes]:
-        index = self.index
-        (record,) = index.records(number, number + 1)
-        span = index.read_shard(index.shard_of(number), int(record["offset"]), int(record["size"]))
-        checksum = int(record["checksum"])
-        fields = index.parse_checked(number, memoryview(span), checksum, tar.read_fields)
+        label, fields = self.index.labels(number, number + 1)[0], self.index.fields(number)
         image = fields.pop(next(iter(fields)))
         fields.pop("cls", None)
-        return _digest(image), int(record["label"]), _digest_fields(fields)
+        return _digest(image), int(label), _digest_fields(fields)
 
 
 def _first(numbers: Mapping[range, int]) -> int:

@@ -73,6 +73,8 @@ class OpenSource:
         remote = is_url(self.title) or is_url(options.masks or "")
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
         for each in () if options.format else self.detected.splits.values():
+            if each.main_member:
+                continue
             if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
                 each.default_format = "png"
         warn_if_slow()
@@ -106,6 +108,8 @@ class OpenSource:
     def _warn_if_unused(self, options: PackOptions) -> None:
         sources = self.detected.splits.values()
         boxes = any(source.boxes_from for source in sources)
+        if all(source.main_member for source in sources) and options.range:
+            warn("--range has no effect, as there are no images. Arrays are kept as they are.")
         if options.box_classes and not boxes:
             warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
         if options.drawn_on and not (boxes or any(source.masks_from for source in sources)):
@@ -128,6 +132,7 @@ def _source_options(
         shared |= {
             "typed_cells": target.has_typed_fields,
             "stored_columns": target.stored_columns(),
+            "main_member": next(iter(target.manifests.values())).main_member,
         }
     return SourceOptions(exclude=exclude, **shared)
 

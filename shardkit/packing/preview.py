@@ -14,6 +14,7 @@ import numpy as np
 from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
+from shardkit.format.arrays import outlines
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
 from shardkit.packing.comparing import refusal
@@ -40,6 +41,7 @@ class SamplePreview:
     caption: str | None
     mask_values: list[int] | None = None  # the lowest few
     boxes: list[int | str] | None = None  # the class of each
+    arrays: dict[str, str] = field(default_factory=dict)  # the type and shape of each
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ def summary(detected: Detected) -> str:
         if source.labels_from and source.classes:
             facts.append(counted(len(source.classes), "class", "classes"))
         facts.append(f"labels from {source.labels_from}" if source.labels_from else "no labels")
+        facts += ["no images"] * bool(source.main_member)
         facts += [f"captions from {source.captions_from}"] * bool(source.captions_from)
         facts += [f"masks from {source.masks_from}"] * bool(source.masks_from)
         facts += [f"boxes from {source.boxes_from}"] * bool(source.boxes_from)
@@ -260,7 +263,8 @@ def _example(
         labels = json.loads(packed.fields[BOXES])["labels"]
         boxes = [_name(each, box_classes) or each for each in labels]
     key = key_of(item.name, None)
-    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes)
+    arrays = outlines({item.main_member: item.image, **item.fields})
+    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes, arrays)
 
 
 def _by_reason(skips: Sequence[Skip]) -> list[LeftOut]:
@@ -292,6 +296,7 @@ def _describe(split: SplitPreview) -> list[str]:
         )
         caption = "" if sample.caption is None else f"  {sample.caption.strip()[:60]!r}"
         rows.append(("Sample", f"{sample.key}  {label or 'no label'}{caption}"))
+        rows += [("", f"  {name}: {outline}") for name, outline in sample.arrays.items()]
         if values := sample.mask_values:
             more = " ..." * (len(values) == _CLASSES_SHOWN)
             rows.append(("", f"  mask values: {' '.join(map(str, values))}{more}"))

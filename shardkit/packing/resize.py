@@ -13,11 +13,11 @@ from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
-from shardkit.format.record import NO_LABEL
+from shardkit.format.record import NO_LABEL, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.packing.annotate import annotate
-from shardkit.packing.fields import splits_named, text_as_utf8
+from shardkit.packing.fields import array_types, splits_named, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
@@ -266,6 +266,8 @@ def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRul
 
 
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
+    if item.main_member:
+        return StoredImage(item.image, item.main_member, 1, 1, Codec.OTHER)
     options = settings.options
     assert options.format
     rules = _pixel_rules(item, settings, notes)
@@ -294,7 +296,11 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 
 
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
-    """Raises BadImage for a bad mask or box."""
+    """Raises BadImage for a bad mask, box or array."""
+    typed = (
+        settings.typed_fields and not item.stored_as
+    )  # a packed dataset's samples stay as they are
+    arrays = array_types({item.main_member: item.image, **item.fields}) if typed else {}
     moved: dict[str, bytes] = {}
     own: dict[str, bytes] = {}
     if item.fields or item.annotations:
@@ -318,12 +324,15 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
         for name, data in own.items()
     } | moved
-    if settings.typed_fields and not item.stored_as:  # a packed dataset's samples stay as they are
+    if typed:
         note = functools.partial(notes.note_warning, name=item.title or item.name)
         fields |= text_as_utf8(fields, settings.options.encoding, note)
         notes.splits |= splits_named(fields)
     notes.count_fields(dict.fromkeys(fields, 1))
     notes.extensions.add(image.extension)
+    notes.imageless += bool(item.main_member)
+    for member, kind in arrays.items():
+        notes.note_array(member, kind, item.title or item.name)
     return PackedSample(item.name, item.label, image, fields)
 
 
@@ -351,7 +360,7 @@ def _flaw(item: Item) -> str | None:
         return f"the label {item.label} is negative or too large"
     if len(item.name.encode(errors="surrogateescape")) > _LONGEST_NAME:
         return f"the name is longer than {_LONGEST_NAME:,} bytes"
-    for name in item.fields:
+    for name in (*item.fields, item.main_member):
         if "/" in name or not name.isprintable() or len(name.encode()) > _LONGEST_FIELD_NAME:
             return f"the field {name!r} cannot be named in a tar"
     return None

@@ -60,6 +60,8 @@ class Notes:
     top_label: int = -1  # the highest integer label
     extensions: set[str] = field(default_factory=set)  # of the images
     fields: dict[str, int] = field(default_factory=dict)  # the samples with each
+    imageless: int = 0  # the samples without an image
+    array_types: dict[str, dict[str, str]] = field(default_factory=dict)  # a sample with each
     splits: set[str] = field(default_factory=set)  # those that the `json` fields name
     annotations: dict[str, int] = field(default_factory=dict)  # the samples with each
     box_names: set[str] = field(default_factory=set)
@@ -74,6 +76,10 @@ class Notes:
 
     def note_finding(self, name: str, kind: str, details: str) -> None:
         self.note_warning(kind, f"{name} ({details})" if details else name)
+
+    def note_array(self, member: str, kind: str, name: str) -> None:
+        kinds = self.array_types.setdefault(member, {})
+        kinds[kind] = min(kinds.get(kind, name), name)
 
     def note_contents(self, part: str, total: int) -> None:
         self.contents[part] = (self.contents.get(part, 0) + total) % 2**64
@@ -98,6 +104,10 @@ class Notes:
         self.extensions |= other.extensions
         self.count_fields(other.fields)
         self.splits |= other.splits
+        self.imageless += other.imageless
+        for member, kinds in other.array_types.items():
+            for kind, name in kinds.items():
+                self.note_array(member, kind, name)
         self.fingerprints += other.fingerprints
         self.box_names |= other.box_names
         self.top_box_label = max(self.top_box_label, other.top_box_label)

@@ -1,4 +1,4 @@
-"""One key of every sample's `json` field, as an array."""
+"""One key of every sample's `json` field, as an array. Arrays fill in where that lacks them."""
 
 import contextlib
 import hashlib
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.arrays import find_member, for_numpy
 from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_columns, write_columns
 from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.progress import Progress
 from shardkit.reading.composition import Component, Composition
+from shardkit.reading.samples import chosen_samples
 from shardkit.storage import LocalStore
 from shardkit.storage.cache import cache_folder
 from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number, fold
@@ -24,12 +26,13 @@ def read_column(source: Composition, name: str) -> np.ndarray:
     pieces: list[np.ndarray] = []
     names: set[str] = set()
     for component in source.components:
+        found, own = set[str](), [np.full(component.choice.chosen.count, None)]
         if FIELD in component.index.manifest.fields:
             found, own = _read(component, name)
-            pieces += own
-            names |= found
-        else:
-            pieces.append(np.full(component.choice.chosen.count, None))
+        if member := find_member(name, [*component.index.manifest.fields, *component.given]):
+            found, own = found | {name}, _with_arrays(component, member, own)
+        pieces += own
+        names |= found
     if name not in names:
         listed = ", ".join(map(repr, sorted(names)[:30])) or f"none, as it has no `{FIELD}` objects"
         raise UsageError(f"{source.location} has no column {name!r}. Its columns are: {listed}.")
@@ -37,6 +40,21 @@ def read_column(source: Composition, name: str) -> np.ndarray:
         return source.by_number(np.concatenate(pieces))
     values = [value for piece in pieces for value in piece.tolist()]
     return source.by_number(_array(values, final=True))
+
+
+def _with_arrays(component: Component, member: str, pieces: list[np.ndarray]) -> list[np.ndarray]:
+    """As lists, like the small arrays that `json` has too. The others are read from the shards."""
+    values = [value for piece in pieces for value in piece.tolist()]
+    if member in component.given:
+        given = component.given_values(member, component.chosen_within(0, component.index.samples))
+        values = [
+            for_numpy(each).tolist() if isinstance(each, np.ndarray) else None for each in given
+        ]
+    elif None in values:
+        for row, sample in enumerate(chosen_samples(component)):
+            if values[row] is None and sample.fields.get(member):
+                values[row] = sample.array(member).tolist()
+    return [_array(values, final=False)]
 
 
 def _read(component: Component, name: str) -> tuple[set[str], list[np.ndarray]]:

@@ -2,21 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, UsageError
+from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.annotations import BOXES
+from shardkit.format.arrays import is_array_member, name_of
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.plan import randomness
+from shardkit.plan.groups import NoGroup, group_share
 from shardkit.plan.shares import lasting_share
 from shardkit.plan.weights import MAX_EPOCH
 from shardkit.reading.composition import Component, Composition, without_empty
+from shardkit.reading.given import GivenField, GivenValues
 
 
 def select(source: Composition, which: Any) -> Composition:
@@ -32,15 +36,42 @@ def select(source: Composition, which: Any) -> Composition:
     return dataclasses.replace(source.with_choices(choices), given_labels=labels, places=places)
 
 
-def split(source: Composition, fraction: float, seed: int, stratify: bool) -> list[Composition]:
+def split(
+    source: Composition, fraction: float, seed: int, stratify: bool, groups: Any
+) -> list[Composition]:
     if not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
         raise UsageError(f"`fraction` must lie between 0 and 1, not {fraction!r}.")
-    groups = np.broadcast_to(np.uint8(0), source.selection.count)
-    if stratify:
-        groups = _groups(source.by_place(source.read_labels()))
+    if stratify and groups is not None:
+        raise UsageError(
+            "`stratify` and `groups` exclude each other: to keep each class's share, a group would "
+            "have to change sides as the dataset grows. Give one of them."
+        )
     key = randomness.key("split", seed)
-    mask = source.by_number(lasting_share(source.selection, groups, float(fraction), key))
+    if groups is not None:
+        mask = _share_of_groups(source, groups, float(fraction), key)
+    else:
+        strata = np.broadcast_to(np.uint8(0), source.selection.count)
+        if stratify:
+            strata = _groups(source.by_place(source.read_labels()))
+        mask = source.by_number(lasting_share(source.selection, strata, float(fraction), key))
     return [select(source, mask), select(source, ~mask)]
+
+
+def with_fields(source: Composition, fields: Mapping[str, Any]) -> Composition:
+    given = [GivenValues(name, each, source.selection.count) for name, each in fields.items()]
+    members = [*source.fields, *(each.member for each in given)]
+    for each in given:
+        _check_given_name(source, each, members)
+    if len({each.member for each in given}) < len(given):
+        raise UsageError(f"Two of {', '.join(fields)} would be the same member. Rename one.")
+
+    def with_own(component: Component, first: int) -> Component:
+        place = component.choice.chosen, first, source.numbers
+        own = {each.member: GivenField(each, *place) for each in given}
+        return dataclasses.replace(component, given={**component.given, **own})
+
+    components = map(with_own, source.components, source.selection.starts.tolist())
+    return dataclasses.replace(source, components=tuple(components))
 
 
 def with_labels(source: Composition, values: Any, classes: Iterable[str] | None) -> Composition:
@@ -118,6 +149,44 @@ def concatenate(sources: Sequence[Composition]) -> Composition:
         firsts = np.cumsum([0, *map(len, own)])
         places = np.concatenate([first + each for first, each in zip(firsts, own, strict=False)])
     return _within_limit(Composition(components, classes, labels, places))
+
+
+def _share_of_groups(source: Composition, groups: Any, fraction: float, key: int) -> np.ndarray:
+    count = source.selection.count
+    if (
+        isinstance(groups, str | Mapping | Set)
+        or not isinstance(groups, Sized)
+        or len(groups) != count
+    ):
+        raise UsageError(
+            f"`groups` must have a value for each of the {count:,} samples, as "
+            "dataset.column(NAME) has."
+        )
+    try:
+        mask = group_share(cast(Iterable[Any], groups), fraction, key)
+    except NoGroup as error:
+        raise UsageError(
+            f"`groups` has {error.value!r} for {source.describe(error.number)}. Give each sample "
+            "text, a number, a date or a tuple of them; its key makes it a group by itself."
+        ) from None
+    if count and mask.all() == mask.any():
+        warn("All groups fell on one side of the split. With so few, try another `seed`.")
+    return mask
+
+
+def _check_given_name(source: Composition, given: GivenValues, members: Sequence[str]) -> None:
+    name, member = given.name, given.member
+    taken = {"cls", "json"}  # `with_labels` and `column` would not see them
+    for manifest in (index.manifest for index in source.indexes):
+        taken |= {*manifest.annotations, *manifest.fields[: manifest.has_images]}
+    if not given.is_array and not re.fullmatch(r"[^\sA-Z/]+", name):
+        raise UsageError(f"A field of text or bytes needs a name in lower case, not {name!r}.")
+    if taken & {name, member}:
+        raise UsageError(f"with_fields() cannot replace {name!r}. Choose another name.")
+    arrays = {name_of(each) for each in members if is_array_member(each)}
+    if (name in members and name != member) if given.is_array else name in arrays:
+        kinds = ("bytes", "arrays") if given.is_array else ("arrays", "bytes")
+        raise UsageError(f"`{name}` has {kinds[0]} already, so give {kinds[1]} another name.")
 
 
 def _check_box_classes(indexes: Sequence[Index]) -> None:

@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError
+from shardkit.errors import DataError, UsageError
+from shardkit.format.arrays import encode_array
 from shardkit.format.index import Index
 from shardkit.format.manifest import IndexSummary, Shard
 from shardkit.plan.extents import Extents, lie_by_class
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Choice, Selection, rows_by_part
+from shardkit.reading.given import GivenField, Value
 
 _RECORDS_PER_READ = 1 << 13
 _PROBES, _LABELS_PER_PROBE = 16, 256
@@ -29,6 +31,26 @@ class Component:
     choice: Choice
     cache_dir: str | os.PathLike[str] | None = None
     renumbering: np.ndarray | None = None  # the label for each stored label, if they differ
+    given: Mapping[str, GivenField] = field(default_factory=dict)  # by member, over stored ones
+
+    def given_values(self, member: str, samples: np.ndarray) -> Iterator[Value]:
+        given = self.given[member]
+        for sample, row in zip(samples.tolist(), given.rows(samples).tolist(), strict=True):
+            try:
+                yield given.values[row]
+            except Exception as error:  # it is the caller's sequence
+                raise UsageError(
+                    f"Cannot take value {row} of `{given.values.name}`, for "
+                    f"{self.index.describe(sample)}: {type(error).__name__}: {error}"
+                ) from error
+
+    def given_fields(self, sample: int) -> dict[str, bytes]:
+        """As they would be stored."""
+        values = {m: v for m in self.given for v in self.given_values(m, np.array([sample]))}
+        return {
+            member: encode_array(value) if isinstance(value, np.ndarray) else value or b""
+            for member, value in values.items()
+        }
 
     def blocks(
         self, length: int = _RECORDS_PER_READ
@@ -96,7 +118,8 @@ class Composition:
 
     @property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.indexes for name in each.manifest.fields))
+        own = ((*each.index.manifest.fields, *each.given) for each in self.components)
+        return list(dict.fromkeys(name for names in own for name in names))
 
     @property
     def box_classes(self) -> list[str]:
@@ -123,18 +146,18 @@ class Composition:
         return numbers if self.places is None else self.places[numbers]
 
     def numbers_at(self, places: np.ndarray) -> np.ndarray:
-        return places if self.places is None else self._numbers[places]
+        return places if self.numbers is None else self.numbers[places]
 
     def by_number(self, by_place: np.ndarray) -> np.ndarray:
         return by_place if self.places is None else by_place[self.places]
 
     def by_place(self, by_number: np.ndarray) -> np.ndarray:
-        return by_number if self.places is None else by_number[self._numbers]
+        return by_number if self.numbers is None else by_number[self.numbers]
 
     @functools.cached_property
-    def _numbers(self) -> np.ndarray:
-        assert self.places is not None
-        return self.places.argsort()
+    def numbers(self) -> np.ndarray | None:
+        """Of each place, if they differ."""
+        return None if self.places is None else self.places.argsort()
 
     def read_extents(self, shuffled: bool = False) -> Extents:
         """Only for a reader that is `shuffled` does it matter whether samples lie by class."""
@@ -166,10 +189,23 @@ class Composition:
 
     def by_component(self, numbers: np.ndarray) -> Iterator[tuple[Index, np.ndarray, np.ndarray]]:
         """Each stored dataset that has some of the samples, a mask of those, and their numbers."""
+        return ((each.index, rows, samples) for each, rows, samples in self._divided(numbers))
+
+    def given_values(
+        self, members: Collection[str], numbers: np.ndarray
+    ) -> Iterator[tuple[int, Value]]:
+        """The rows of the samples that were given any of these members, each with its value."""
+        if any(each.given for each in self.components):
+            for each, rows, samples in self._divided(numbers):
+                for member in each.given.keys() & members:
+                    values = each.given_values(member, samples)
+                    yield from zip(np.flatnonzero(rows).tolist(), values, strict=True)
+
+    def _divided(self, numbers: np.ndarray) -> Iterator[tuple[Component, np.ndarray, np.ndarray]]:
         starts, places = self.selection.starts, self.places_of(numbers)
         for part, rows in rows_by_part(starts, places):
             each = self.components[part]
-            yield each.index, rows, each.choice.chosen.samples_at(places[rows] - starts[part])
+            yield each, rows, each.choice.chosen.samples_at(places[rows] - starts[part])
 
     def locate(self, number: int) -> tuple[Component, int]:
         """A sample's stored dataset, and its number there."""

@@ -46,7 +46,8 @@ class Dataset(StoredDataset):
         print(sample.key, dataset.classes[sample.label], sample.image().shape)
 
     It holds no open files, so it pickles and survives a fork. `select`, `split`, `with_labels`,
-    `weighted` and `+` each return a new Dataset, and copy no image: see docs/recipes.md.
+    `with_fields`, `weighted` and `+` each return a new Dataset, and copy no image: see
+    docs/recipes.md.
 
     Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
     `transform` is called with a PIL image and `target_transform` with the label.
@@ -122,7 +123,7 @@ class Dataset(StoredDataset):
         return number
 
     def column(self, name: str) -> np.ndarray:
-        """One key of every sample's `json` field.
+        """One key of every sample's `json` field, or an array's values.
 
         Numbers give a numeric array, with NaN where a sample has none. Anything else gives an array
         of objects, with None.
@@ -133,13 +134,18 @@ class Dataset(StoredDataset):
         """The samples that a mask, a slice or some sample numbers name, in that order."""
         return self._with(combining.select(self._source, which))
 
-    def split(self, fraction: float, *, seed: int = 0, stratify: bool = False) -> tuple[Self, Self]:
+    def split(
+        self, fraction: float, *, seed: int = 0, stratify: bool = False, groups: Any = None
+    ) -> tuple[Self, Self]:
         """A random `fraction` of the samples, and the rest. `stratify` divides each class so.
+
+        `groups` has a value for each sample, and those with equal values stay on one side. It is
+        then a `fraction` of the groups, give or take chance.
 
         No sample changes sides when the dataset is appended to.
         """
         seed = whole_number("seed", seed, -math.inf)
-        first, rest = combining.split(self._source, fraction, seed, stratify)
+        first, rest = combining.split(self._source, fraction, seed, stratify, groups)
         return self._with(first), self._with(rest)
 
     def with_labels(self, labels: Any, classes: Iterable[str] | None = None) -> Self:
@@ -148,6 +154,16 @@ class Dataset(StoredDataset):
         Without `classes` it keeps its class names, if they fit the new labels.
         """
         return self._with(combining.with_labels(self._source, labels, classes))
+
+    def with_fields(self, **fields: Any) -> Self:
+        """The same samples with more fields, from sequences that have a value for each sample.
+
+            dataset.with_fields(txt=captions, latent=np.load("latents.npy", mmap_mode="r"))
+
+        Text and bytes are delivered as bytes, and numbers as arrays. They take the place of a
+        stored field of that name. Nothing is copied: a value is looked up when its sample is read.
+        """
+        return self._with(combining.with_fields(self._source, fields))
 
     def weighted(self, weights: Any) -> Self:
         """The same samples, which a Reader delivers so many times in an epoch.
@@ -249,7 +265,8 @@ class Dataset(StoredDataset):
             label = self._source.given_label(number)
         elif component.renumbering is not None:
             label = component.labels(np.array(label)).item()
-        return dataclasses.replace(sample, index=number, label=label)
+        fields = sample.fields | component.given_fields(sample.index)
+        return dataclasses.replace(sample, index=number, label=label, fields=fields)
 
     def _item(self, sample: Sample) -> Any:
         if self.transform is None and self.target_transform is None:

@@ -40,7 +40,7 @@ class Batch:
     images: Any  # RGB; N,C,H,W, or a list of C,H,W where sizes differ; or a transform's results
     labels: Any  # int64, and -1 for none; or as `with_labels` was given them
     indices: Any  # int64 sample numbers, always in host memory
-    fields: dict[str, Any]  # a list of bytes for each, or what its function made of that
+    fields: dict[str, Any]  # for each: a list of bytes, its arrays, or what its function made
     _: KW_ONLY
     masks: Any = None  # N,H,W int64, or a list of H,W where sizes differ
     boxes: Any = None  # for each sample, K,4 float32: x1, y1, x2, y2
@@ -175,8 +175,9 @@ class PendingBatch:
         except BadSample as error:
             raise self._named(error) from error.__cause__
         if device is not None and device.type not in ("cpu", "cuda"):  # no decoder knows it
-            for name in outputs.keys() & _MOVED:
+            for name in outputs.keys() & {*_MOVED, "arrays"}:
                 outputs[name] = map_leaves(functools.partial(_moved, device), outputs[name])
+        outputs["fields"] = outputs.pop("arrays", {}) | outputs["fields"]
         batch = Batch(**outputs, _provenance=self._provenance)
         if self._spec.layout == "NHWC":  # which is how they lie in memory
             batch.images = map_leaves(_channels_last, batch.images)

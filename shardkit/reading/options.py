@@ -12,6 +12,7 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.arrays import find_member, is_array_member, name_of
 from shardkit.format.index import Index
 from shardkit.format.manifest import IndexSummary
 from shardkit.imaging.augment.augmentation import Augmentation
@@ -25,6 +26,7 @@ from shardkit.storage.waiting import Opening
 
 MASK_FILL = 255
 _MOST_VIEWS = 256
+_OF_IMAGES = ("crop", "augment", "views", "normalize", "dtype", "max_pixels")
 _TRUSTED_PIXELS = 1 << 24  # in a batch
 
 
@@ -61,11 +63,13 @@ class BatchSpec:
     device: Any  # None for NumPy; else it becomes a torch.device
     has_transform: bool
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
+    images: bool | None = None  # by default, if the dataset has any
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
         self.normalize, self.device = snapshot(self.normalize), _torch_device(self.device)
         self.mask_fill = whole_number("mask_fill", self.mask_fill, -math.inf)
+        self.has_images = self._wants_images(source)
         self.stored = source.images  # the sizes of the stored pictures
         self.has_views = self.views is not None  # whether an output is a list of views
         self.augmentations = self._gather(source)  # one for each view, and always at least one
@@ -88,7 +92,8 @@ class BatchSpec:
         else:
             self.largest_batch = min(self.size, source.selection.epoch_length)
         # Do not allocate much on the word of the index alone.
-        if not self._is_cropped and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
+        whole = self.has_images and not self._is_cropped
+        if whole and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
             check = functools.partial(check_largest_picture, source.with_largest_picture)
             opening.step(source.location, check)
 
@@ -115,6 +120,21 @@ class BatchSpec:
     @property
     def _is_cropped(self) -> bool:
         return all(each.crop for each in self.augmentations)
+
+    def _wants_images(self, source: Composition) -> bool:
+        without = [each.store.location for each in source.indexes if not each.manifest.has_images]
+        if self.images is not None and not isinstance(self.images, bool | np.bool_):
+            raise UsageError(f"`images` must be True or False, not {self.images!r}.")
+        wanted = len(without) < len(source.indexes) if self.images is None else bool(self.images)
+        if wanted and without:
+            raise UsageError(f"{without[0]} has no images. Pass images=False.")
+        given = {name: getattr(self, name) is not None for name in _OF_IMAGES}
+        given |= {"layout": self.layout != "NCHW", "transform": self.has_transform}
+        given |= {"masks": self.masks, "boxes": self.boxes}
+        if not wanted and (name := next(filter(given.get, given), None)):
+            cause = f"{without[0]} has none" if without else "images=False delivers none"
+            raise UsageError(f"`{name}` applies to images, and {cause}. Leave it out.")
+        return wanted
 
     def _gather(self, source: Composition) -> tuple[Augmentation, ...]:
         """Before a `transform` they make uint8, and `normalize` comes after."""
@@ -239,7 +259,7 @@ class DecodeOptions:
 
 @dataclass
 class FieldOptions:
-    """The members that are delivered as they are stored, or through the caller's functions."""
+    """A member's own name gives its bytes, and the name of an array gives the array."""
 
     source: Composition
     fields: Any
@@ -250,8 +270,17 @@ class FieldOptions:
         self.names = (fields,) if isinstance(fields, str) else tuple(fields)
         self._given = dict(fields) if isinstance(fields, Mapping) else {}
         self.functions = {name: each for name, each in self._given.items() if callable(each)}
-        for name in self.names:
-            _choice("fields", name, self.source.fields)
+        stored = self.source.fields
+        arrays = [name_of(member) for member in stored if is_array_member(member)]
+        self.arrays = [name for name in self.names if name not in stored]
+        # An array's name may stand for several, in joined datasets.
+        self.members: dict[str, tuple[str, ...]] = {name: (name,) for name in self.names}
+        for name in self.arrays:
+            if not (isinstance(name, str) and find_member(name, stored)):
+                _choice("fields", name, dict.fromkeys([*arrays, *stored]))
+            self.members[name] = tuple(each for each in stored if find_member(name, [each]))
+        self.on_device = [name for name in self.arrays if name not in self.functions]
+        self.on_host = [name for name in self.names if name not in self.on_device]
 
     def idle_arguments(self) -> Iterator[str]:
         for name, function in self._given.items():

@@ -245,7 +245,8 @@ class Prefetcher:
             slot, fetched = self._take(self._windows)
             users: list[Wait] = []
             left = len(fetched.records)
-            for samples in with_views(fetched, self._source, self._spec.augmentations):
+            augmentations = self._spec.augmentations if self._spec.has_images else ()
+            for samples in with_views(fetched, self._source, augmentations):
                 left -= len(samples)
                 yield samples, users, None if left else slot
 

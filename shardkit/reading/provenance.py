@@ -24,7 +24,8 @@ class Provenance:
     def __init__(self, source: Composition, spec: BatchSpec) -> None:
         self._source, self._device = source, spec.device
         self._views = len(spec.augmentations) if spec.has_views else None
-        self._numbers = [_NO_NUMBERS]
+        self._numbers, self._has_images = [_NO_NUMBERS], spec.has_images
+        self._has_sizes = all(index.manifest.has_images for index in source.indexes)
         self._parts: list[tuple[np.ndarray, tuple[np.ndarray, ...]]] = []
 
     def add(self, part: Encoded) -> None:
@@ -41,7 +42,7 @@ class Provenance:
 
     @functools.cached_property
     def original_sizes(self) -> Any:
-        return hand_over(self._originals.copy(), self._device)
+        return hand_over(self._originals.copy(), self._device) if self._has_sizes else None
 
     @functools.cached_property
     def crop_boxes(self) -> Any:
@@ -72,6 +73,8 @@ class Provenance:
         return _original_sizes(self._source, self.numbers())
 
     def _by_view(self, of_view: Any) -> Any:
+        if not self._has_images:
+            return None
         found = [hand_over(of_view(view), self._device) for view in range(self._views or 1)]
         return found if self._views else found[0]
 

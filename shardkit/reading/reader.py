@@ -67,8 +67,10 @@ class Reader:
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
-        fields: Other members to deliver, such as ("txt",). In {"txt": tokenize}, the function gets
-            each batch's list of bytes on another thread, and its result is delivered.
+        images: False decodes no image, and delivers None. By default: if the dataset has any.
+        fields: Other members to deliver, such as ("txt",), and arrays by their names, which come
+            stacked. In {"txt": tokenize}, the function gets each batch's list of bytes or arrays
+            on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
         device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
@@ -107,7 +109,8 @@ class Reader:
         dtype: Any = None,
         layout: str = "NCHW",
         transform: Callable[[Any], Any] | None = None,
-        fields: Iterable[str] | Mapping[str, Callable[[list[bytes]], Any] | None] = (),
+        images: bool | None = None,
+        fields: Iterable[str] | Mapping[str, Callable[[list[Any]], Any] | None] = (),
         masks: bool = False,
         mask_fill: int = MASK_FILL,
         boxes: bool = False,
@@ -158,6 +161,7 @@ class Reader:
             device=device,
             has_transform=transform is not None,
             sampler=own.name if own else None,
+            images=images,
         )
         field_options = FieldOptions(source, fields, timeout)
         decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)

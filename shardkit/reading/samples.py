@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError
+from shardkit.errors import DataError, UsageError
 from shardkit.format import tar
+from shardkit.format.arrays import UNNAMED, find_member, outlines, own_copy, view_array
 from shardkit.format.index import Index
 from shardkit.format.record import Codec
 from shardkit.format.stored import StoredSample
@@ -24,12 +25,27 @@ class Sample(StoredSample):
 
     def image(self) -> np.ndarray:
         """The picture as H,W,3 uint8."""
+        if not self.has_image:
+            raise UsageError(
+                f"The dataset of {self.shard} has no images. See `array` and `fields`."
+            )
         try:
             return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
         except BadImage as error:
             raise DataError(
                 f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
             ) from error
+
+    def array(self, name: str = UNNAMED) -> np.ndarray:
+        """The array of this name, in its own type and shape. bfloat16 comes as float32."""
+        where = f"sample {self.index} ({self.key!r}) in shard {self.shard}"
+        if not (data := self.fields.get(find_member(name, self.fields) or "")):
+            listed = ", ".join(outlines(self.fields)) or "none"
+            raise UsageError(f"There is no array {name!r} in {where}. It has: {listed}.")
+        try:
+            return own_copy(view_array(data))
+        except ValueError as error:
+            raise DataError(f"Cannot read {where}: its array {name!r} {error}.") from None
 
 
 def check_largest_picture(index: Index) -> None:
@@ -74,4 +90,5 @@ def read_samples(
         span = data[int(record["offset"]) - start :][: int(record["size"])]
         fields = index.parse_checked(number, span, int(record["checksum"]), tar.read_fields)
         image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
-        yield Sample(number, name, int(record["label"]), fields, image, where, (index, number))
+        label, has_image = int(record["label"]), index.manifest.has_images
+        yield Sample(number, name, label, fields, image, where, (index, number), has_image)

@@ -27,7 +27,7 @@ def with_views(
     fetched: Fetched, source: Composition, augmentations: Sequence[Augmentation]
 ) -> Iterator[Encoded]:
     """A window's samples, ready to decode, some thousands at a time."""
-    window, step = fetched.window, max(_VIEWS_AT_ONCE // len(augmentations), _LEAST_AT_ONCE)
+    window, step = fetched.window, max(_VIEWS_AT_ONCE // (len(augmentations) or 1), _LEAST_AT_ONCE)
     epoch, seed = window.epoch, window.seed
     augmentations = [_with_joins(each, window.joins) for each in augmentations]
     for first in range(0, len(fetched.records), step):

@@ -54,7 +54,7 @@ class InputOptions:
         None, "FILE", "Labels kept apart from the images: a CSV, COCO's JSON, a devkit or an array."
     )
     image_column: TextOption = TextOption(
-        "NAME", "The column, array or member with the image.", "detected"
+        "NAME", "The column, array or member with the image, or none.", "detected"
     )
     label_column: TextOption = TextOption(
         "NAME", "The column, array, member or JSON key with the label, or none.", "detected"
@@ -100,7 +100,8 @@ class SourceOptions(AnnotationOptions, InputOptions):
 
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
     range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
-    typed_cells: bool = True  # whether a CSV's columns of numbers are stored as numbers
+    typed_cells: bool = True  # whether a CSV's numbers are stored as numbers, and arrays as arrays
+    main_member: str = ""  # for an append or a repair: that of a dataset without images
     # For an append or a repair: whether each column that the dataset has is numbers.
     stored_columns: Mapping[str, bool] = field(default_factory=dict)
 
@@ -147,6 +148,7 @@ class Item:
     findings: Sequence[tuple[str, str]] = ()  # of `imaging.depth`, if the source made it 8-bit
     keyless: bool = False  # whether `name` is only its position, so that its content identifies it
     key_given: bool = False  # whether a program chose `name`, and so says which samples differ
+    main_member: str = ""  # the member that `image` holds, if the sample has no image
 
     @property
     def mask(self) -> Mask | None:
@@ -242,6 +244,9 @@ class Source:
     stamp: str = ""
 
     default_format: str = "jpeg"  # "png" for raw pixels
+
+    main_member: str = ""  # if its samples have no image: see `imageless`
+    is_packed: bool = False  # whether it is a packed dataset's shards
 
     # For the user. Empty if there are none.
     labels_from: str = ""

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.sources import names
+from shardkit.sources import imageless, names
 from shardkit.sources.annotations.members import take_masks
 from shardkit.sources.base import Detected, SourceOptions, Unreadable
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
 from shardkit.sources.paths import open_file
+from shardkit.sources.rules import array_files
 from shardkit.sources.volumes import Member, Members, Tree
 from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
 from shardkit.sources.volumes.tar import is_tar
@@ -46,9 +47,9 @@ def open_source(
         kind, files = _kind_and_files(listed, location, options)
         tree = listed if isinstance(listed, Tree) else Tree(Members(files))
         found = Found(location, files, tree, classes, box_classes, isinstance(listed, Tree))
-        if kind == "folder":
-            return _open(kind, found, options)
-        return _open_files(kind, found, options)
+        detected = (_open if kind == "folder" else _open_files)(kind, found, options)
+        splits = {name: imageless.mark(each, options) for name, each in detected.splits.items()}
+        return dataclasses.replace(detected, splits=splits)
     except Unreadable as problem:
         raise ShardkitError(f"A file of {location} cannot be used: {problem}.") from None
     except OSError as error:
@@ -78,7 +79,7 @@ def _kind_and_files(
         None if options.kind in _FOLDER_KINDS else options.kind and options.kind.partition("-")[0]
     )
     if isinstance(listed, Tree):
-        kind = kind or _kind_of_folder(listed)
+        kind = kind or _kind_of_folder(listed, options)
         if kind == "folder":
             return kind, listed.members
         if not (files := files_of_kind(listed.members, kind)):
@@ -89,7 +90,8 @@ def _kind_and_files(
     if isinstance(listed, Member):
         return kind or _kind_by_content(listed, location), [listed]
     kind = kind or kind_by_name(listed[0].name)
-    if kind is None and names.is_image(listed[0].name):
+    are_arrays = not options.kind and _are_samples([file.name for file in listed], options)
+    if are_arrays or (kind is None and names.is_image(listed[0].name)):
         return "folder", list(dict.fromkeys(listed))
     if not options.kind:  # `shard-*` also matches the indexes and statistics beside the shards
         kind = next(filter(None, (kind_by_name(file.name) for file in reversed(listed))), None)
@@ -132,7 +134,7 @@ def _refuse_pointer(file: Member) -> None:
         )
 
 
-def _kind_of_folder(tree: Tree) -> str:
+def _kind_of_folder(tree: Tree, options: SourceOptions) -> str:
     pictures = (member for member in tree.members if names.is_image(member.name))
     images = list(itertools.islice(pictures, names.FEW_PICTURES + 1))
     if len(images) > names.FEW_PICTURES or len({m.name.rpartition("/")[0] for m in images}) > 1:
@@ -144,7 +146,18 @@ def _kind_of_folder(tree: Tree) -> str:
     if sizes["cifar"]:
         return "cifar"  # often beside the archive that it came in
     kind, size = max(sorted(sizes.items()), key=lambda item: item[1], default=("folder", 0))
+    if kind == "arrays":
+        files = list(filter(array_files.is_npy, tree.members.names()))
+        if _are_samples(files, options) or array_files.lie_beside((m.name for m in images), files):
+            return "folder"
     return kind if size > 10 * sum(image.size for image in images) else "folder"
+
+
+def _are_samples(files: Sequence[str], options: SourceOptions) -> bool:
+    """Whether they are `.npy` files of one sample each."""
+    names_a_stack = options.image_column and not imageless.is_asked(options)
+    are_arrays = all(map(array_files.is_npy, files))
+    return not names_a_stack and are_arrays and array_files.are_samples(files)
 
 
 def _kind_by_content(file: Member, location: str) -> str:

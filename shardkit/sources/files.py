@@ -29,6 +29,7 @@ from shardkit.sources.base import (
     spread,
 )
 from shardkit.sources.names import SIDECAR_EXTENSIONS, UNREAD_PICTURES, extension, is_archive
+from shardkit.sources.rules.array_files import is_npy, stem_and_member
 from shardkit.sources.spool import Extent, Spool, SpooledFields, SpooledMask
 from shardkit.sources.volumes import Member, Members, Volume
 
@@ -64,14 +65,20 @@ class FileSample(NamedTuple):
 
 
 class Sidecars:
-    """Pairs `x.txt` or `x.jpg.txt` with `x.jpg`."""
+    """Pairs `x.txt` or `x.jpg.txt` with `x.jpg`. With `arrays`, also `x.npy` and `x.NAME.npy`."""
 
-    def __init__(self, members: Iterable[Member]) -> None:
+    def __init__(self, members: Iterable[Member], arrays: bool = True) -> None:
         self._by_stem: dict[str, dict[str, Member]] = {}
         for member in members:
             if (field := extension(member.name)) in SIDECAR_EXTENSIONS:
-                found = self._by_stem.setdefault(member.name[: -len(field) - 1], {})
-                found[field] = max(found.get(field, member), member, key=attrgetter("name"))
+                self._add(member.name[: -len(field) - 1], field, member)
+            elif arrays and field == "npy":
+                self._add(*stem_and_member(member.name), member)
+                self._add(member.name[: -len(field) - 1], field, member)  # for an `x.NAME.jpg`
+
+    def _add(self, stem: str, field: str, member: Member) -> None:
+        found = self._by_stem.setdefault(stem, {})
+        found[field] = max(found.get(field, member), member, key=attrgetter("name"))
 
     def __bool__(self) -> bool:
         return bool(self._by_stem)
@@ -79,7 +86,8 @@ class Sidecars:
     def of(self, image: Member) -> dict[str, Member]:
         if not self._by_stem:
             return {}
-        stems = image.name.rpartition(".")[0], image.name
+        name = image.name
+        stems = stem_and_member(name)[0] if is_npy(name) else name.rpartition(".")[0], name
         found = self._by_stem.get(stems[0], {}) | self._by_stem.get(stems[1], {})
         return {key: found[key] for key in sorted(found) if found[key].volume == image.volume}
 
@@ -89,7 +97,7 @@ def left_out(name: str, stems: Container[str] = ()) -> Skip:
 
     `stems` are the images', as a camera may save each picture in two formats.
     """
-    if extension(name) in SIDECAR_EXTENSIONS:
+    if extension(name) in (*SIDECAR_EXTENSIONS, "npy"):
         return Skip(name, "no image has this name", error=False)
     if extension(name) in UNREAD_PICTURES and name.rpartition(".")[0] not in stems:
         return Skip(name, f"pictures in .{extension(name)} files are not read: convert them")

@@ -12,12 +12,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.arrays import is_array_member
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.record import NO_LABEL
 from shardkit.format.stored import StoredDataset, StoredSample
-from shardkit.sources import keys, objects, one_shot
+from shardkit.sources import imageless, keys, objects, one_shot
 from shardkit.sources.annotations.from_python import Annotator
+from shardkit.sources.array_values import array_columns
 from shardkit.sources.base import (
     PART_BYTES,
     PART_ENTRIES,
@@ -83,6 +85,7 @@ def _open(
     source.default_format = "png" if converter.lossless else "jpeg"
     source.examples = [IterablePart(head, iter(()), len(head), size)]
     source.labels_from, source.captions_from = converter.labels_from, converter.captions_from
+    source.main_member = converter.main_member
     converter.annotator.describe(source)
     return Detected("python", "samples from Python", {"": source})
 
@@ -128,7 +131,10 @@ class _Converter:
         self.annotator = Annotator(options)
         self._numbering: Numbering | None = None
         self.lossless: bool | None = None
-        self.labels_from = self.captions_from = ""
+        self.labels_from = self.captions_from = self.main_member = ""
+        self._has_images: bool | None = None  # as the first sample has
+        schema = getattr(features, "arrow_schema", ()) if options.typed_cells else ()
+        self._lists = array_columns(schema)
 
     @property
     def classes(self) -> ClassTable:
@@ -138,7 +144,9 @@ class _Converter:
         for position, sample in enumerate(samples):
             title = f"sample {position}"
             try:
-                values, stored = _as_values(sample, title.capitalize())
+                values, stored = _as_values(
+                    sample, title.capitalize(), not imageless.is_asked(self._options)
+                )
                 key = objects.plain(values.pop("key", None))
                 title += "" if key is None else f" ({keys.key_of(str(key), None)})"
                 yield self._item(position, key, values, stored, title)
@@ -149,12 +157,22 @@ class _Converter:
         self, position: int, key: Any, values: dict[str, Any], stored: "_Stored | None", title: str
     ) -> Item | Skip:
         where = "S" + title[1:]
+        self._type_lists(values)
         annotations = self.annotator.take(values)
         try:
-            image_name, label_name, caption = self._roles(tuple(values))
+            image_name, label_name, caption = self._roles(
+                tuple(values), self._may_lack_image(values, stored)
+            )
         except ShardkitError as error:
             raise type(error)(f"{where}: {error}") from None
-        image = _fetched(values.pop(image_name), where)
+        self._has_images = bool(image_name) if self._has_images is None else self._has_images
+        if self._has_images != bool(image_name):
+            raise UsageError(
+                f"{where} and the first sample: only one has an image. Pack them apart."
+            )
+        if not image_name:  # so a `mask` is an array like any other
+            values |= annotations
+        image = _fetched(values.pop(image_name), where) if image_name else None
         turned_by = objects.orientation(image) if annotations else 0
         key_given = key is not None and not stored
         if key is None and (key := objects.file_name(image) or None):
@@ -172,12 +190,17 @@ class _Converter:
         self.captions_from = f"each sample's {caption!r}" if caption else self.captions_from
         name = str(position if key is None else key)
         try:
-            data, findings = objects.picture(image, where, self._options.range)
-            fields = objects.fields_of(values, caption, where) | (stored.fields if stored else {})
+            fields = objects.fields_of(values, caption, where, self._options.typed_cells)
+            fields |= stored.fields if stored else {}
+            data, findings = (
+                objects.picture(image, where, self._options.range) if image_name else (b"", [])
+            )
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
             keyless = key is None or bool(stored and keys.looks_like_a_position(name))
             item = replace(item, findings=findings, keyless=keyless, key_given=key_given)
+            if not image_name:
+                return self._without_image(item, where, sure=bool(stored))
             if stored and stored.place:
                 return self.annotator.restore(item, *stored.place)
             return self.annotator.add(
@@ -186,18 +209,49 @@ class _Converter:
         except Unreadable as problem:
             return Skip(title, str(problem), label=label)
 
-    def _find_roles(self, names: tuple[str, ...]) -> tuple[str, str | None, str | None]:
+    def _type_lists(self, values: dict[str, Any]) -> None:
+        """Hugging Face gives its arrays as lists."""
+        for name, column in self._lists.items():
+            if isinstance(values.get(name), list):
+                values[name] = column.typed(values[name])
+
+    def _may_lack_image(self, values: Mapping[str, Any], stored: "_Stored | None") -> bool:
+        if self._has_images is not None:
+            return not self._has_images
+        has_arrays = any(objects.is_array(v) and v.shape != () for v in values.values())
+        return bool(stored) or has_arrays or any(map(is_array_member, values))
+
+    def _without_image(self, item: Item, where: str, sure: bool) -> Item | Skip:
+        options, sizes = self._options, {name: len(data) for name, data in item.fields.items()}
+        self.main_member = self.main_member or imageless.main_member(sizes, options)
+        if options.masks:
+            raise UsageError("masks= names what lies on an image, and these samples have none.")
+        if not self.main_member:
+            raise UsageError(f"{where} has nothing to store besides a key and a label.")
+        entry = imageless.without_image(item, self.main_member)
+        if isinstance(entry, Item) and not (
+            sure or options.main_member or imageless.is_asked(options)
+        ):
+            imageless.check_no_picture(entry, where)
+        return entry
+
+    def _find_roles(
+        self, names: tuple[str, ...], may_lack_image: bool
+    ) -> tuple[str | None, str | None, str | None]:
         """Which are the image, the label and the caption, by the rules for a table's columns."""
         options, features = self._options, self._features
         images = [name for name in names if _is_feature(features.get(name), "Image")]
         asked = options.image_column or ("image" if "image" in names else None)
         candidates = names if asked else images or names
-        image = choose(candidates, asked, IMAGE_NAMES[1:2], "--image-column", "it")
-        if not image and len(images) != 1:
-            raise UsageError(
-                f"it has no 'image'. image_column= can name one of: {', '.join(names)}."
-            )
-        image = image or images[0]
+        image = None
+        if not imageless.is_asked(options):
+            image = choose(candidates, asked, IMAGE_NAMES[1:2], "--image-column", "it")
+            image = image or (images[0] if len(images) == 1 else None)
+            if not image and (images or not may_lack_image):
+                raise UsageError(
+                    f"it has no 'image'. image_column= can name one of: {', '.join(names)}; or "
+                    '"none", to pack without images.'
+                )
         others = [name for name in names if name != image]
         label = choose(others, options.label_column, LABEL_NAMES, "--label-column", "it")
         caption = caption_column([name for name in others if name != label])
@@ -221,13 +275,16 @@ class _Stored:
     place: tuple[Index, int] | None  # its dataset, and its number there
 
 
-def _as_values(sample: Any, where: str) -> tuple[dict[str, Any], _Stored | None]:
+def _as_values(sample: Any, where: str, with_images: bool) -> tuple[dict[str, Any], _Stored | None]:
     if isinstance(sample, Unreadable):
         raise sample
     if isinstance(sample, Mapping):
         return {str(name): value for name, value in sample.items()}, None
     if isinstance(sample, tuple | list) and len(sample) == 2:
         return {"image": sample[0], "label": sample[1]}, None
+    if isinstance(sample, StoredSample) and not (sample.has_image and with_images):
+        fields = {name: data for name, data in sample.fields.items() if name != "cls"}
+        return {"label": sample.label, "key": sample.key}, _Stored("", fields, None)
     if isinstance(sample, StoredSample):
         extension = next(name for name, data in sample.fields.items() if data == sample.encoded)
         fields = {k: v for k, v in sample.fields.items() if k not in (extension, "cls")}

@@ -10,8 +10,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.arrays import holds_numbers, to_numpy
 from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names
+from shardkit.sources.array_values import take_arrays
 from shardkit.sources.base import MAX_FIELD_BYTES, Unreadable, check_file_size
 from shardkit.sources.containers import field_name, image_extension, wrap_pixels
 from shardkit.sources.tables import as_fields
@@ -79,9 +81,12 @@ def orientation(image: Any) -> int:
     return int(found) if found and found in range(2, 9) else 0
 
 
-def fields_of(values: Mapping[str, Any], caption: str | None, where: str) -> dict[str, bytes]:
-    """Pictures and bytes are members of their own, and the rest is `txt` and `json`."""
-    fields: dict[str, bytes] = {}
+def fields_of(
+    values: Mapping[str, Any], caption: str | None, where: str, with_arrays: bool
+) -> dict[str, bytes]:
+    """Pictures, bytes and arrays are members of their own, and the rest is `txt` and `json`."""
+    values = dict(values)
+    fields = take_arrays(values, _arrays_among(values, where) if with_arrays else {}, where)
     others: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Image.Image):
@@ -104,6 +109,28 @@ def fields_of(values: Mapping[str, Any], caption: str | None, where: str) -> dic
     for data in (fields := fields | joined).values():
         check_file_size(len(data), MAX_FIELD_BYTES)
     return fields
+
+
+def _arrays_among(values: Mapping[str, Any], where: str) -> dict[str, np.ndarray]:
+    """Those of numbers. NumPy's scalars and arrays of text are plain values."""
+    arrays = {}
+    for name, value in values.items():
+        if not is_array(value) or isinstance(value, np.generic):
+            continue
+        try:
+            array = to_numpy(value)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(f"{where} has a {name!r} that cannot be stored: {error}.") from None
+        if holds_numbers(array.dtype):
+            arrays[name] = array
+        elif array.dtype.kind == "V" or (
+            array.dtype.hasobject and not all(isinstance(each, str | None) for each in array.flat)
+        ):
+            raise UsageError(
+                f"{where} has {name!r} as an array of {array.dtype}, and nothing is pickled. Give "
+                "an array of numbers, or a list."
+            )
+    return arrays
 
 
 def plain(value: Any) -> Any:

@@ -56,6 +56,7 @@ class PackedShard:
     classes: list[str]  # its dataset's
     counts: Counter[int] | None  # the samples of each label; None if the index is damaged
     geometry: Geometry = field(default_factory=Geometry)
+    main_member: str = ""  # if it has no images
 
 
 def is_packed(path: str) -> bool:
@@ -85,7 +86,12 @@ def describe(paths: Iterable[str], as_tars: bool = False) -> dict[str, PackedSha
             warn(f"The samples' keys are lost, and their names in the shards are used. {error}")
             counts = {}
         for shard in manifest.shards:
-            about = PackedShard(manifest.classes, counts.get(shard.name), Geometry.of(manifest))
+            about = PackedShard(
+                manifest.classes,
+                counts.get(shard.name),
+                Geometry.of(manifest),
+                manifest.main_member,
+            )
             found[os.path.join(folder, shard.name)] = about
     return found
 

@@ -26,6 +26,7 @@ def test_a_dry_run_tells_what_the_pack_then_makes(tmp_path):
             "caption": "a fox",
             "mask_values": None,
             "boxes": None,
+            "arrays": {},
         },
         {"reason": "the extension is not an image's", "count": 1, "example": "a.pdf"},
     ]

@@ -31,13 +31,14 @@ def dicts(count=6):
 
 
 def test_dicts_keep_their_keys_labels_and_fields(tmp_path):
-    more = {"caption": "é", "box": np.arange(2), "npy": b"\0\1", "depth": Image.fromarray(PIXELS)}
+    more = {"caption": "é", "box": np.arange(2), "bin": b"\0\1", "depth": Image.fromarray(PIXELS)}
     packed = pack((each | more for each in dicts()), tmp_path / "a")
     assert (packed.classes, packed.targets) == (["cat", "owl"], [1, 0] * 3)
     fields = packed[3].fields
     assert np.array_equal(Image.open(io.BytesIO(fields.pop("depth.png"))), PIXELS)
     assert json.loads(fields.pop("json")) == {"box": [0, 1], "score": 3}
-    assert fields == {"jpg": jpeg(3), "cls": b"0", "txt": "é".encode(), "npy": b"\0\1"}
+    assert np.load(io.BytesIO(fields.pop("box.npy"))).tolist() == [0, 1]
+    assert fields == {"jpg": jpeg(3), "cls": b"0", "txt": "é".encode(), "bin": b"\0\1"}
     assert packed[3].key == "k3"
 
 

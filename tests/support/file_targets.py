@@ -16,7 +16,7 @@ from sources.helpers import read_splits, write_files
 from sources.test_fuzz import EXAMPLE, FILES, SEEDS
 
 from shardkit.errors import ShardkitError
-from shardkit.format import annotations
+from shardkit.format import annotations, arrays
 from shardkit.format.columns import ColumnFile, write_columns
 from shardkit.format.manifest import IndexSummary, Manifest, Shard, lift_table
 from shardkit.packing.config import read_config
@@ -98,6 +98,16 @@ def _annotation(path):
             assert mask.shape == annotations.mask_shape(data)
 
 
+def _array(path):
+    """It is a view of the bytes, whatever its header claims."""
+    with contextlib.suppress(ValueError):
+        array = arrays.view_array(data := path.read_bytes())
+        assert array.nbytes < len(data) and not array.dtype.hasobject
+        if arrays.holds_numbers(array.dtype):
+            assert arrays.view_array(arrays.encode_array(array)).shape == array.shape
+            assert arrays.own_copy(array).shape == array.shape
+
+
 def _ending(*suffixes):
     return {name: data for name, data in SEEDS.items() if name.endswith(suffixes)}
 
@@ -125,6 +135,10 @@ _ANNOTATIONS = {
     annotations.BOXES: annotations.encode_boxes(np.array([[0, 1, 2.5, 3]]), [7]),
     annotations.MASK: annotations.encode_mask(np.eye(3, dtype=np.uint8), level=0),
 }
+_ARRAYS = {
+    "latent.npy": arrays.encode_array(np.ones((2, 3), np.float16)),
+    "bits.npy": arrays.encode_array(np.zeros((), arrays.BFLOAT16)),
+}
 
 TARGETS = {
     "source-tar": (_tar, _ending(".tar", ".tar.gz")),
@@ -138,6 +152,7 @@ TARGETS = {
     "shard-table": (_shard_table, {"manifest.json": _MANIFEST.encode()}),
     "columns": (_columns, _COLUMNS),
     "annotations": (_annotation, _ANNOTATIONS),
+    "array-member": (_array, _ARRAYS),
 }
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardkit.reading.decode.annotations import AnnotationDecoder
+from shardkit.reading.decode.arrays import ArrayDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.fields import FieldDecoder
 from shardkit.reading.decode.interface import Decoder
+from shardkit.reading.decode.labels import LabelDecoder
 from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions
 from shardkit.reading.ranks import share_of_cores
 
@@ -22,22 +24,22 @@ def open_decoders(
     with _closed_on_failure(decoders[0]):
         if spec.masks or spec.boxes:
             decoders.append(_open_annotation_decoder(spec, options, threads))
-    if fields.names:
+        if fields.on_device:
+            decoders.append(_on_device(spec, ArrayDecoder(fields, spec.device)))
+    if fields.on_host:
         decoders.append(FieldDecoder(fields))
     return decoders
 
 
 def _open_image_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
+    if not spec.has_images:
+        return _on_device(spec, LabelDecoder(spec.device))
     if options.transform is not None:
         from shardkit.reading.decode.transform.decoder import TransformDecoder
 
         on_host = TransformDecoder(spec, options.transform, threads, options.timeout)
-        if not spec.on_cuda:
-            return on_host
-        from shardkit.reading.decode.cuda import open_uploader
-
         with _closed_on_failure(on_host):
-            return open_uploader(spec.device, on_host)
+            return _on_device(spec, on_host)
     if spec.on_cuda or options.decoder == "gpu":
         from shardkit.reading.decode.cuda import open_cuda_decoder
 
@@ -51,6 +53,14 @@ def _open_annotation_decoder(spec: BatchSpec, options: DecodeOptions, threads: i
     from shardkit.reading.decode.cuda import open_uploader
 
     return open_uploader(spec.device, AnnotationDecoder(spec, threads, np.int32), widen=True)
+
+
+def _on_device(spec: BatchSpec, on_host: Decoder) -> Decoder:
+    if not spec.on_cuda:
+        return on_host
+    from shardkit.reading.decode.cuda import open_uploader
+
+    return open_uploader(spec.device, on_host)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import ShardkitError
-from shardkit.format import tar
-from shardkit.reading.decode.interface import BadSample, BatchBuilder, Decoder, Encoded, Outputs
+from shardkit.format.arrays import encode_array, own_copy
+from shardkit.reading.decode.arrays import as_array
+from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs
+from shardkit.reading.decode.members import member_values
 from shardkit.reading.options import FieldOptions
 from shardkit.reading.threads import Call, ThreadPool
 
@@ -41,22 +43,22 @@ class FieldDecoder(Decoder):
 class _FieldBuilder(BatchBuilder):
     def __init__(self, options: FieldOptions, pool: ThreadPool, count: int) -> None:
         self._options, self._pool, self._count = options, pool, count
-        self._values: dict[str, Any] = {name: [] for name in options.names}
+        self._values: dict[str, Any] = {name: [] for name in options.on_host}
         self._numbers: list[int] = []
         self._call: Call[None] | None = None
         self._waited = 0.0
         self._start_if_complete()
 
     def add(self, part: Encoded) -> None:
-        """The images' decoder checks these bytes before the batch is delivered."""
-        for row, number in enumerate(part.indices.tolist()):
-            try:
-                found = tar.read_fields(part.span(row), self._values)
-            except ValueError:
-                raise BadSample(number, "its tar headers are damaged") from None
-            self._numbers.append(number)
-            for name, values in self._values.items():
-                values.append(found.get(name, b""))
+        """The first decoder checks these bytes before the batch is delivered."""
+        options = self._options
+        found = member_values(options.source, part, [options.members[n] for n in self._values])
+        for (name, values), new in zip(self._values.items(), found, strict=True):
+            if name in options.arrays:
+                values += (own_copy(as_array(v, name, part, row)) for row, v in enumerate(new))
+            else:
+                values += [encode_array(v) if type(v) is np.ndarray else bytes(v) for v in new]
+        self._numbers += part.indices.tolist()
         self._start_if_complete()
 
     def wait(self, seconds: float) -> bool:

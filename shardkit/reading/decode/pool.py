@@ -111,11 +111,15 @@ class DecodePool:
         self._pillow_seconds += time.perf_counter() - started
 
 
+def check_checksum(part: Encoded, row: int) -> None:
+    if native.crc32(part.span(row)) != part.tasks[row]["checksum"]:
+        raise BadSample(int(part.indices[row]), "its checksum does not match")
+
+
 def checked_image(part: Encoded, row: int) -> memoryview:
     """A sample's encoded picture, once its checksum is seen to match."""
+    check_checksum(part, row)
     task, span = part.tasks[row], part.span(row)
-    if native.crc32(span) != task["checksum"]:
-        raise BadSample(int(part.indices[row]), "its checksum does not match")
     return span[int(task["image_offset"]) :][: int(task["image_size"])]
 
 

@@ -6,6 +6,7 @@ one of 246 MB where this holds 17 MB.
 
 import contextlib
 import io
+import itertools
 import math
 import os
 import re
@@ -23,9 +24,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.arrays import encode_array, holds_numbers, member_for
 from shardkit.format.record import NO_LABEL
 from shardkit.imaging.depth import Range, array_to_eight_bits
-from shardkit.sources import names
+from shardkit.sources import imageless, names
 from shardkit.sources.base import (
     MAX_FILE_BYTES,
     PART_BYTES,
@@ -40,12 +42,12 @@ from shardkit.sources.base import (
 )
 from shardkit.sources.containers import wrap_pixels
 from shardkit.sources.kinds import Found
+from shardkit.sources.rules.array_files import LABEL_WORDS
 from shardkit.sources.rules.columns import are_ids
 from shardkit.sources.text import decoded
 from shardkit.sources.volumes.folder import path_of
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
-_LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes"}
 _CHANNELS = (1, 3, 4)
 
 _LONGEST_HEADER = 1 << 14
@@ -101,7 +103,12 @@ class StoredArray:
 def open_files(found: Found, options: SourceOptions) -> Detected:
     paths = [path_of(file) for file in found.files]
     arrays = _gather(paths)
-    stacks = _stacks(arrays, paths[0], options.image_column)
+    as_they_are = imageless.is_asked(options)
+    stacks = (
+        _largest(arrays, paths[0])
+        if as_they_are
+        else _stacks(arrays, paths[0], options.image_column)
+    )
     if options.labels:
         others = _gather([options.labels])
     else:
@@ -115,6 +122,8 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
             )
         if not options.label_column:
             del others[name]
+    if as_they_are and not (options.labels or options.label_column):  # the rest are fields
+        others = {name: array for name, array in others.items() if _words(name) & LABEL_WORDS}
     chosen = {split: _labels_for(stack, split, others, options) for split, stack in stacks.items()}
     if options.labels and not any(chosen.values()) and options.label_column != "none":
         raise ShardkitError(f"{options.labels} is named for another split. Check --labels.")
@@ -131,7 +140,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
     splits = {}
     for split, stack in stacks.items():
         labels = [numbers[cell] for cell in cells[split]] if split in cells else None
-        count, top = stack.shape[0], 1 if options.range else _top(stack)
+        count, top = stack.shape[0], 1 if options.range or as_they_are else _top(stack)
         # An .npz is a stream, which cannot be entered in the middle.
         step = count if stack.member else max(1, PART_BYTES // stack.row_bytes)
         parts = [
@@ -147,6 +156,14 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         ]
         fingerprint = digest([fingerprint_of([stack.path]), stack.member, *(labels or ())])
         splits[split] = Source(parts, fingerprint, classes or None, stamp_of([stack.path]), "png")
+        if as_they_are:
+            own = _members(arrays, split, stack, chosen[split])
+            splits[split].parts = [RowsPart(own, p.first, p.count, p.labels) for p in parts]
+            files = [each.path for each in own.values()]
+            splits[split].fingerprint = digest([fingerprint, *own, fingerprint_of(files)])
+            splits[split].stamp = stamp_of(files)
+            sizes = {member: each.row_bytes for member, each in own.items()}
+            splits[split].main_member = imageless.main_member(sizes, options)
         splits[split].label_counts = Counter(labels) if labels else {NO_LABEL: count}
         if array := chosen[split]:
             splits[split].labels_from = array.member or os.path.basename(array.path)
@@ -181,6 +198,62 @@ class ArrayPart(Part):
             yield Item(row, str(row), wrap_pixels(image), label, findings=findings, keyless=True)
 
 
+@dataclass
+class RowsPart(Part):
+    """Samples without images, which have a row of each array."""
+
+    arrays: dict[str, StoredArray]  # by member
+    first: int
+    count: int
+    labels: list[int] | None
+
+    def __post_init__(self) -> None:
+        self.identity = digest(["rows", self.first, self.count])
+        self.size = self.count * sum(array.row_bytes for array in self.arrays.values())
+
+    def read(self, start: int = 0) -> Iterator[Item]:
+        span = self.first + start, self.first + self.count
+        columns = [itertools.chain.from_iterable(a.blocks(*span)) for a in self.arrays.values()]
+        for index, rows in enumerate(zip(*columns, strict=True), start):
+            fields = {
+                m: encode_array(np.asarray(r)) for m, r in zip(self.arrays, rows, strict=True)
+            }
+            row, label = self.first + index, self.labels[index] if self.labels else None
+            yield Item(row, str(row), b"", label, fields, keyless=True)
+
+
+def _largest(arrays: dict[str, StoredArray], path: str) -> dict[str, StoredArray]:
+    """The array of each split that says how many samples it has."""
+    usable = {
+        n: a for n, a in arrays.items() if holds_numbers(a.dtype) and a.shape and all(a.shape)
+    }
+    if not usable:
+        raise ShardkitError(f"{path} has no array of numbers with a row for each sample.")
+    ranked = sorted(usable, key=lambda name: usable[name].row_bytes)
+    by_split = {names.any_split_in(name) or "": usable[name] for name in ranked}
+    if "" in by_split or len(by_split) == 1:
+        return {"": usable[ranked[-1]]}
+    return {split: by_split[split] for split in names.split_order(by_split)}
+
+
+def _members(
+    arrays: dict[str, StoredArray], split: str, stack: StoredArray, labels: StoredArray | None
+) -> dict[str, StoredArray]:
+    """A split's arrays but for its labels, each named for what it holds: `x` of `x_train`."""
+    found = {}
+    for name, array in arrays.items():
+        if array == labels or (split and names.any_split_in(name) != split):
+            continue
+        member = member_for(names.without_split(names.base_name(name)).strip("_-. ") or "npy")
+        if array.shape[:1] != stack.shape[:1] or member in found:
+            raise ShardkitError(
+                f"{array.title} is not one more value for each of the {stack.shape[0]:,} rows of "
+                f"{stack.title}. Pack only the arrays that belong together."
+            )
+        found[member] = array
+    return found
+
+
 def _gather(paths: Sequence[str]) -> dict[str, StoredArray]:
     """Every array by name, with the file's own name before it where several files could clash."""
     common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
@@ -196,7 +269,7 @@ def _beside(paths: Sequence[str]) -> dict[str, StoredArray]:
     """The labels of a lone `x_train.npy` or `images.npy`: `y_train.npy`, `labels.npy`."""
     folder, name = os.path.split(paths[0])
     pattern = rf"(?<![a-z])({'|'.join(_IMAGE_WORDS)})(?![a-z])"
-    for word in sorted(_LABEL_WORDS | {"Y"}):
+    for word in sorted(LABEL_WORDS | {"Y"}):
         other = re.sub(pattern, word, name, flags=re.IGNORECASE)
         if other != name and os.path.isfile(path := os.path.join(folder, other)):
             return _gather([path])
@@ -226,7 +299,8 @@ def _stacks(arrays: dict[str, StoredArray], path: str, asked: str | None) -> dic
         raise (UsageError if asked else ShardkitError)(
             f"{path} has no {asked or 'array'} of numbers shaped N,H,W or N,H,W,C or N,C,H,W "
             f"with 1, 3 or 4 channels. It has: {listing or 'nothing'}. Save the images in such a "
-            "shape; pickles are never loaded. --pixels native, for other bands, is not "
+            "shape, or pass --image-column none to keep the rows as arrays; pickles are never "
+            "loaded. --pixels native, for other bands, is not "
             "available yet."
         )
     likely = {name: a for name, a in stacks.items() if _words(name) & _IMAGE_WORDS} or stacks
@@ -258,7 +332,7 @@ def _labels_for(
                 f"There is no array {asked!r} for --label-column beside {stack.title}."
             )
     ours = {n: a for n, a in others.items() if not split or names.any_split_in(n) in (split, None)}
-    named = {name: array for name, array in ours.items() if _words(name) & _LABEL_WORDS}
+    named = {name: array for name, array in ours.items() if _words(name) & LABEL_WORDS}
     fitting = {n: a for n, a in (named or ours).items() if a.shape[:1] == stack.shape[:1]}
     fitting = {name: array for name, array in fitting.items() if len(array.shape) <= 2}
     if not fitting and (named or ((asked or options.labels) and ours)):

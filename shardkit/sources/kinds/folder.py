@@ -15,7 +15,7 @@ from typing import cast
 from shardkit.errors import ShardkitError, warn
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
-from shardkit.sources import names
+from shardkit.sources import imageless, names
 from shardkit.sources.annotations.files import FileAnnotations
 from shardkit.sources.base import (
     Detected,
@@ -40,6 +40,7 @@ from shardkit.sources.label_files import (
     read_label_file,
     read_metadata,
 )
+from shardkit.sources.rules import array_files
 from shardkit.sources.rules.folders import (
     FolderLayout,
     is_metadata,
@@ -65,7 +66,8 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
 def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detected:
     """`holder` describes the archive that the tree came from, and is None for a folder."""
     tree, location = found.tree, found.location
-    if not any(map(names.is_sample, tree.members.names())):
+    main = _main_member(tree, options)
+    if not (main or any(map(names.is_sample, tree.members.names()))):
         if batches := files_of_kind(tree.members, "cifar"):
             from shardkit.sources.kinds import cifar  # a kind is imported when it is opened
 
@@ -75,7 +77,7 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
     if options.masks or options.boxes or options.labels:  # the last may hold boxes
         annotations = FileAnnotations(options, tree, found.box_classes)
         found, options = replace(found, tree=annotations.tree), annotations.options
-    folders = _Folders(found, options, in_archive=holder is not None)
+    folders = _Folders(found, options, in_archive=holder is not None, main=main)
     if annotations and (stated := annotations.stated_splits(folders.layout.splits().values())):
         # Their folders are neither splits nor classes.
         plain = replace(options, kind="classes", label_column="none")
@@ -90,10 +92,27 @@ def open_tree(found: Found, options: SourceOptions, holder: str | None) -> Detec
         annotations.attach(splits)
         archives = annotations.archives
     description = " and ".join(dict.fromkeys(folders.found)) + (f" in {holder}" if holder else "")
+    description = description.replace("images", ".npy files") if main else description
     kind = options.kind or ("archive" if holder else "folder")
     return Detected(
         kind, description, {name: each.cut() for name, each in splits.items()}, archives
     )
+
+
+def _main_member(tree: Tree, options: SourceOptions) -> str:
+    """Empty, unless the samples are `.npy` files. A few pictures may lie among those."""
+    arrays = tree.members.named(array_files.is_npy)
+    if not imageless.is_asked(options):
+        images = filter(names.is_sample, tree.members.names()) if arrays else ()
+        few = list(itertools.islice(images, names.FEW_PICTURES + 1))
+        too_many = len(few) > min(names.FEW_PICTURES, len(arrays) // 10)
+        if too_many or array_files.lie_beside(few, arrays.names()):
+            return ""
+        if not (options.kind or options.main_member or array_files.are_samples([*arrays.names()])):
+            return ""
+    elif not arrays:
+        raise ShardkitError("--image-column none packs .npy files, and the source has none.")
+    return imageless.main_member(array_files.sizes_by_member(arrays), options) if arrays else ""
 
 
 @dataclass
@@ -144,10 +163,18 @@ class _SplitFolder:
 
 
 class _Folders:
-    def __init__(self, found: Found, options: SourceOptions, in_archive: bool) -> None:
+    def __init__(
+        self, found: Found, options: SourceOptions, in_archive: bool, main: str = ""
+    ) -> None:
+        """With `main`, the files of that member take the images' place."""
+        self._main, self._is_sample = main, names.is_sample
+        if main:
+            self._is_sample = lambda name: (
+                array_files.is_npy(name) and array_files.stem_and_member(name)[1] == main
+            )
         tree, location, given = found.tree, found.location, found.classes
         self.tree, self.location, self.options, self.classes = tree, location, options, given
-        is_sample = bytes(map(names.is_sample, tree.members.names()))
+        is_sample = bytes(map(self._is_sample, tree.members.names()))
         self._images = tree.members.where(is_sample)
         self._others = tree.members.where(map(operator.not_, is_sample))
         self._metadata = self._others.named(is_metadata).in_name_order()
@@ -208,7 +235,7 @@ class _Folders:
         for name in _under(prefixes, self.tree.members, inside=False).names():
             if self.layout.root and "Annotations/CLS-LOC/" in name:
                 continue
-            if names.is_sample(name):
+            if self._is_sample(name):
                 images.append(name.removesuffix(names.UNOPENED))
             else:
                 skips.append(left_out(name))
@@ -343,7 +370,7 @@ class _Folders:
 
     def _samples(self, split: _SplitFolder) -> FileSplit:
         images, labels, table, cut = split.images, split.labels, split.table, len(split.prefix)
-        sidecars = Sidecars(split.others)
+        sidecars = Sidecars(split.others, self.options.typed_cells)
         used = Members(
             f for image in (images if sidecars else ()) for f in sidecars.of(image).values()
         )
@@ -363,10 +390,13 @@ class _Folders:
             )
 
         unopened.sort(key=lambda i: images[i].place)
-        parts = _class_tar_parts([sample(i, images[i]) for i in unopened]) if unopened else []
+        in_tars = [sample(i, images[i]) for i in unopened]
+        parts = _class_tar_parts(in_tars, self.options.typed_cells) if unopened else []
         unread = {n.rpartition(".")[0] for n in unused if left_out(n).error}
         stems = unread and unread.intersection(n.rpartition(".")[0] for n in images.names())
-        skips = [*split.skips, *(left_out(name, stems) for name in unused)]
+        alone = set(filter(array_files.is_npy, unused if self._main else ()))
+        skips = [*split.skips, *(left_out(name, stems) for name in unused - alone)]
+        skips += (Skip(name, f"its sample has no {self._main}") for name in alone)
         parts += skip_parts(replace(s, name=s.name.removeprefix(split.prefix)) for s in skips)
 
         files = self.tree.files
@@ -375,6 +405,7 @@ class _Folders:
         contents = digest([digest_many(listed, *sizes, labels, fields), fingerprint_of(files)])
         edits = digest([digest_many(images.details(), used.details()), stamp_of(files)])
         source = Source(parts, contents, stamp=edits, labels_from=split.labels_from)
+        source.main_member = self._main
         if any(names.extension(name) in ("txt", "caption") for name in used.names()):
             source.captions_from = "a text file beside each image"
         elif table:
@@ -448,13 +479,13 @@ def _namesakes(first: Members, second: Members) -> list[tuple[Member, Member]]:
     return [pair for pair in pairs if not any(file.volume.sequential for file in pair)]
 
 
-def _class_tar_parts(samples: Sequence[FileSample]) -> list[Part]:
+def _class_tar_parts(samples: Sequence[FileSample], arrays: bool) -> list[Part]:
     """A part for each sample of an UNOPENED member."""
     tars = [cast(TarVolume, sample.image.volume) for sample in samples]
     guess = tars[0].guess_count(lambda files: sum(names.is_image(file.name) for file in files))
     rate = (guess or 0) / max(1, tars[0].size)
     return [
-        ClassTarPart(tar, round(rate * tar.size) or None, sample)
+        ClassTarPart(tar, round(rate * tar.size) or None, sample, arrays)
         for sample, tar in zip(samples, tars, strict=True)
     ]
 
@@ -464,6 +495,7 @@ class ClassTarPart(TarPart):
     """A tar that holds one class, as ImageNet's training tar has a thousand."""
 
     sample: FileSample
+    arrays: bool  # whether `.npy` files are sidecars
 
     def __post_init__(self) -> None:
         self.identity, self.size = digest(["tar", self.sample.number]), self.tar.size
@@ -473,7 +505,7 @@ class ClassTarPart(TarPart):
         moved, stem = Tree(), member.name.split("/")[-2]
         mount(moved, tree, name.removesuffix(names.UNOPENED), stem, is_split=False)
         files = {file.name: file for file in moved.members}
-        sidecars = Sidecars(files.values())
+        sidecars = Sidecars(files.values(), self.arrays)
         images = sorted(filter(names.is_image, files), key=names.folder_order)
         samples = [
             FileSample(first + index, image, label, files[image], sidecars.of(files[image]), {})

@@ -5,19 +5,25 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from shardkit.errors import ShardkitError, warn
 from shardkit.format.annotations import MASK
+from shardkit.format.arrays import member_for
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
-from shardkit.sources import names
+from shardkit.imaging.depth import Findings, Range
+from shardkit.sources import imageless, names, objects
 from shardkit.sources.annotations.members import without_masks
+from shardkit.sources.array_values import ArrowArrays, array_columns, take_arrays
 from shardkit.sources.arrow_files import TableFile, open_table
 from shardkit.sources.base import (
+    EXAMPLES,
     PART_BYTES,
     Detected,
     Item,
@@ -52,12 +58,14 @@ from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 @dataclass(frozen=True)
 class Columns:
-    image: str
+    image: str | None
     label: str | None
     caption: str | None
     numbering: Numbering
     mask: str | None = None
     scalars: tuple[str, ...] = ()  # the others with one value a row
+    arrays: Mapping[str, ArrowArrays] = field(default_factory=dict)
+    range: Range | None = None  # for an image column of arrays
 
 
 def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> Detected:
@@ -65,7 +73,7 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
 
     def open_split(tables: list[Member]) -> Source:
         nonlocal classes, label
-        parts: list[Part] = []
+        parts: list[RowGroupPart] = []
         unmasked = False  # as a test split is
         for number, table in enumerate(tables):
             with open_table(path_of(table), kind) as file:
@@ -81,6 +89,8 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
                     parts.append(RowGroupPart(*place, columns, rows, size))
                     first += rows
         source = Source(parts, "", classes or None)
+        source.main_member = _main_member(parts, options)
+        source.default_format = "png" if columns.image in columns.arrays else "jpeg"
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
         if unmasked:
             warn(f"{path_of(tables[0])} starts without masks, so its split is packed without them.")
@@ -101,6 +111,21 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
     labelled = f"labels from column {label!r}" if label else "no labels"
     ordered = {split: splits[split] for split in names.split_order(splits)}
     return Detected(kind, f"{kind} with {labelled}", ordered)
+
+
+def _main_member(parts: Sequence["RowGroupPart"], options: SourceOptions) -> str:
+    """Empty if the rows have images."""
+    if not (bare := [part for part in parts if not part.columns.image]):
+        return ""
+    if len(bare) < len(parts):
+        raise ShardkitError(f"{bare[0].path} has no images, and other files have. Pack it apart.")
+    sizes: Counter[str] = Counter()
+    for entry in itertools.islice((each for part in parts for each in part.read()), EXAMPLES):
+        if isinstance(entry, Item):
+            sizes.update({name: len(data) for name, data in entry.fields.items()})
+    return imageless.main_member(sizes, options) or member_for(
+        min(bare[0].columns.arrays, default="")
+    )
 
 
 def _by_column(source: Source, options: SourceOptions) -> dict[str, Source]:
@@ -179,15 +204,33 @@ class RowGroupPart(Part):
         with open_table(self.path, self.kind) as file:
             batches = file.batches(self.group, batch_size)
             rows: Iterator[tuple[int, dict[str, Any]]] = enumerate(
-                (row for batch in batches for row in batch.to_pylist()), self.first
+                (row for batch in batches for row in self._rows(batch)), self.first
             )
             if self.wanted:
                 column, cells = self.wanted
                 rows = (each for each in rows if _text(each[1].pop(column)) in cells)
             yield from itertools.starmap(self._entry, itertools.islice(rows, start, None))
 
+    def _rows(self, batch: Any) -> Iterator[dict[str, Any]]:
+        """A cell that makes an array is never made a list, which takes far longer."""
+        arrays = self.columns.arrays
+        others = [name for name in batch.schema.names if name not in arrays]
+        rows = (batch.select(others) if arrays else batch).to_pylist() if others else []
+        for row, values in itertools.zip_longest(range(len(batch)), rows):
+            values = values or {}
+            for name, column in arrays.items():
+                array = column.array(cell := batch.column(name).slice(row, 1))
+                values[name] = cell.to_pylist()[0] if array is None else array
+            yield values
+
     def _entry(self, row: int, values: dict[str, Any]) -> Item | Skip:
-        data, path = _bytes_and_path(values.pop(self.columns.image))
+        image = values.pop(self.columns.image) if self.columns.image else b""
+        findings: Findings = []
+        if isinstance(image, np.ndarray):
+            image, findings = objects.picture(
+                image, f"Row {row} of {self.path}", self.columns.range
+            )
+        data, path = _bytes_and_path(image)
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
         try:
             data = self._file(data, path and name, "image")
@@ -196,7 +239,8 @@ class RowGroupPart(Part):
         except Unreadable as problem:
             return Skip(name, str(problem))
         label = self._label(values.pop(self.columns.label), row) if self.columns.label else None
-        fields = {}
+        arrays = {column: v for column, v in values.items() if isinstance(v, np.ndarray)}
+        fields = take_arrays(values, arrays, self.path)
         for column in list(values):  # further images, such as masks
             if (binary := _bytes_and_path(values[column]))[0] is not None:
                 kind = names.extension(binary[1]) if names.is_image(binary[1]) else "bin"
@@ -204,7 +248,16 @@ class RowGroupPart(Part):
                 del values[column]
         fields |= as_fields(values, self.columns.caption)
         number, keyless = self.base + row, name != path
-        return Item(number, name, data, label, fields, annotations=annotations, keyless=keyless)
+        return Item(
+            number,
+            name,
+            data,
+            label,
+            fields,
+            annotations=annotations,
+            findings=findings,
+            keyless=keyless,
+        )
 
     def _file(self, data: bytes | None, path: str, what: str) -> bytes:
         if data is None and not path:
@@ -238,7 +291,7 @@ def _folder_around(path: str) -> FolderVolume:
 
 
 def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable) -> Columns:
-    kinds = {field.name: _plain_type(field.type) for field in schema}
+    kinds = {each.name: _plain_type(each.type) for each in schema}
     binary = [
         name for name, kind in kinds.items() if re.match(r"binary|struct<.*\bbytes: binary", kind)
     ]
@@ -246,16 +299,8 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
     mask = choose(binary + textual, options.masks, (), "--masks", path)
     binary, textual = ([name for name in each if name != mask] for each in (binary, textual))
     kinds.pop(mask or "", None)
-    candidates = binary + textual if options.image_column else binary or textual
-    image = choose(candidates, options.image_column, IMAGE_NAMES[:2], "--image-column", path)
-    if not image and not binary and any("url" in name.lower() for name in textual):
-        raise urls_error(path)
-    if not image and len(binary) != 1:
-        raise ShardkitError(
-            f"Cannot tell which column of {path} holds the images, as bytes or as paths. Pass "
-            f"--image-column with one of: {', '.join(candidates) or 'it has none'}."
-        )
-    image = image or binary[0]
+    arrays = array_columns(schema) if options.typed_cells else {}
+    image = _image_column(binary, textual, list(arrays), path, options)
     named = _class_names(schema)
     single = r"u?int|string|bool|float|double"
     scalars = [name for name, kind in kinds.items() if re.match(single, kind) and name != image]
@@ -265,7 +310,31 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
     caption = caption_column([name for name in textual if name not in (image, label)])
     numbering = Numbering.of(named.get(label or ""), classes, path)
     others = tuple(name for name in scalars if name not in (label, caption))
-    return Columns(image, label, caption, numbering, mask, others)
+    return Columns(image, label, caption, numbering, mask, others, arrays, options.range)
+
+
+def _image_column(
+    binary: list[str], textual: list[str], arrays: list[str], path: str, options: SourceOptions
+) -> str | None:
+    """None for a table of arrays, if none of its other columns may hold the images."""
+    if imageless.is_asked(options):
+        return None
+    candidates = binary + textual + arrays if options.image_column else binary or textual
+    if image := choose(candidates, options.image_column, IMAGE_NAMES[:2], "--image-column", path):
+        return image
+    if len(binary) == 1:
+        return binary[0]
+    besides_labels = [name for name in arrays if all(simplify(name) not in r for r in LABEL_NAMES)]
+    has_urls = any("url" in name.lower() for name in textual)
+    if has_urls and not (binary or besides_labels):
+        raise urls_error(path)
+    if besides_labels and not (binary or has_urls):
+        return None
+    raise ShardkitError(
+        f"Cannot tell which column of {path} holds the images, as bytes or as paths. Pass "
+        f"--image-column with one of: {', '.join(candidates) or 'it has none'}. To pack it "
+        "without images, pass --image-column none."
+    )
 
 
 def _plain_type(kind: Any) -> str:
@@ -276,6 +345,7 @@ def _plain_type(kind: Any) -> str:
 
 def _mention_columns(every: list[str], used: Columns, path: str, options: SourceOptions) -> None:
     unused = [name for name in every if name not in (used.image, used.caption)]
+    unused = [name for name in unused if used.image or name not in used.arrays]
     if used.label or used.mask or options.label_column:
         return
     if tags := [name for name in unused if any(simplify(name) in rank for rank in LABEL_NAMES)]:

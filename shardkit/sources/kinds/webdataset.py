@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from shardkit.errors import UsageError, warn
 from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.arrays import is_array_member
 from shardkit.format.classes import ClassTable
-from shardkit.sources import packed
+from shardkit.sources import imageless, packed
 from shardkit.sources.annotations.members import field_named
 from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread
 from shardkit.sources.containers import ROW_BITS, TarPart, open_splits
@@ -43,6 +44,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         guess = len(shards) >= _MANY and tar.guess_count(lambda files: len(members.group(files)))
         rate = (guess or 0) / max(1, tar.size)
         parts, counts = [], Counter[int]()
+        main = _main_member(shards, [ours.get(path_of(shard)) for shard in shards], options)
         for number, shard in enumerate(shards):
             part = ShardPart(
                 tar_of(shard),
@@ -52,6 +54,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                 classes,
                 box_classes,
             )
+            part.main_member = main
             if about := ours.get(part.tar.path):
                 part.geometry, part.has_keys = about.geometry, about.counts is not None
                 if own_labels:
@@ -62,6 +65,7 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
                     counts[part.renumbering.get(label, label)] += count
             parts.append(part)
         source = Source(parts, "", classes or None)
+        source.main_member, source.is_packed = main, all(p.tar.path in ours for p in parts)
         own = {part.tar.path: part.geometry for part in parts}
         annotations = packed.common_annotations(
             own, named=bool(box_classes and not found.box_classes)
@@ -88,6 +92,33 @@ def glances(shards: Sequence[Member]) -> Iterator[Sequence[Member]]:
         yield tar_of(shard).list(GLANCE).members
 
 
+def _main_member(
+    shards: Sequence[Member], ours: Sequence[packed.PackedShard | None], options: SourceOptions
+) -> str:
+    """Empty if the samples have images."""
+    if not imageless.is_asked(options):
+        stored = {each.main_member for each in ours if each}
+        if options.image_column or stored == {""}:
+            return ""
+        if "" in stored:
+            raise UsageError(
+                "Only some of the datasets have images. Pack them apart, or pass --image-column "
+                "none to keep their images as plain fields."
+            )
+        if stored:
+            return options.main_member or min(stored)
+    sizes: Counter[str] = Counter()
+    for files in glances(shards):
+        for _, fields in members.group(files):
+            sizes.update({name: file.size for name, file in fields.items()})
+    if imageless.is_asked(options) or (
+        any(map(is_array_member, sizes)) and not members.image_field(sizes, None)
+    ):
+        label = {*members.LABEL_FIELDS, options.label_column}
+        return imageless.main_member({n: sizes[n] for n in sizes.keys() - label}, options)
+    return ""
+
+
 def _describe_members(source: Source, shards: Sequence[Member], options: SourceOptions) -> None:
     """Say where labels and captions come from, and refuse a misspelt flag before packing."""
     title, asked = path_of(shards[0]), options.label_column
@@ -99,7 +130,7 @@ def _describe_members(source: Source, shards: Sequence[Member], options: SourceO
         for file in described if asked else described[:1]:
             keys.update(members.json_object(file.read()))
     for flag, name, offered in (
-        ("--image-column", options.image_column, known),
+        ("--image-column", options.image_column, known | {"none"}),
         ("--label-column", asked, known | keys | {"none"}),
     ):
         if (
@@ -138,6 +169,7 @@ class ShardPart(TarPart):
     # From that dataset's labels to places in `classes`.
     renumbering: dict[int, int] = dataclasses.field(default_factory=dict)
     geometry: packed.Geometry = packed.Geometry()  # noqa: RUF009
+    main_member: str = ""
 
     def __post_init__(self) -> None:
         self.identity, self.size = digest(["shard", self.number]), self.tar.size
@@ -160,13 +192,13 @@ class ShardPart(TarPart):
         for row, (key, fields) in enumerate(members.group(tree.members)):
             stored = next((field for field in fields if fields[field].place in keys), None)
             mask = field_named(self.options.masks, fields) if self.options.masks else None
-            chosen = members.image_field(
+            chosen = self.main_member or members.image_field(
                 fields.keys() - {mask}, self.options.image_column or stored
             )
             if chosen in fields:
                 name, size = keys[fields[stored].place] if stored else (fields[chosen].name, None)
                 image, number = fields.pop(chosen), self.number << ROW_BITS | row
-                self._sizes[number] = size if chosen == stored else None
+                self._sizes[number] = size if chosen == stored and not self.main_member else None
                 samples.append(FileSample(number, name, None, image, fields, {}))
             else:
                 skips.append(Skip(key, f"the sample has no {chosen or 'image'}"))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from shardkit.errors import ShardkitError
+from shardkit.format.arrays import is_array_member
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import split_name
 from shardkit.sources import names
@@ -28,7 +29,9 @@ def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
     """
     fields = {split_name(member.name)[1] for member in members}
     if not any(map(_is_image_field, fields)):
-        return False
+        folders = {member.name.rpartition("/")[0] for member in members}
+        grouped = numbered or len(folders) == 1 or not fields.isdisjoint(LABEL_FIELDS)
+        return grouped and any(map(is_array_member, fields))
     if not fields.isdisjoint(LABEL_FIELDS) or have_labels(members):
         return True
     if len({member.name.rpartition("/")[0] for member in members}) > 1 and not numbered:
