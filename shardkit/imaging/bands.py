@@ -1,4 +1,4 @@
-"""Native pixels: picture files to H,W,C arrays of their own bands and type, and those as .npy."""
+"""Native pixels: picture files to H,W,C arrays of their own bands and type."""
 
 import importlib
 import importlib.util
@@ -11,6 +11,7 @@ from numpy.lib import format as npy
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from shardkit.errors import ShardkitError
+from shardkit.format.arrays import for_numpy, view_array
 from shardkit.format.manifest import MAX_BANDS, PIXEL_TYPES
 from shardkit.imaging import depth
 from shardkit.imaging.convert import (
@@ -27,20 +28,12 @@ from shardkit.imaging.headers import TURNS, UPRIGHT
 TIFF_MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
 _MAX_BYTES = 1 << 30
-_LONGEST_HEADER = 1 << 14
 _WIDER = {"bool": "uint8", "int8": "int16"}  # any other type becomes float32
 _INSTALL = "Install it with: pip install 'shardkit[tiff]'"
 
 
 def is_npy(data: bytes | memoryview) -> bool:
     return data[: len(npy.MAGIC_PREFIX)] == npy.MAGIC_PREFIX
-
-
-def encode_npy(pixels: np.ndarray) -> bytes:
-    """In C order and little-endian, with the header that kernel/planes.c expects."""
-    pixels = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("<"))
-    npy.write_array(file := io.BytesIO(), pixels, (1, 0), allow_pickle=False)
-    return file.getvalue()
 
 
 def decode_npy(data: bytes | memoryview) -> np.ndarray:
@@ -105,18 +98,10 @@ def tiff_orientation(data: bytes) -> int:
 
 
 def _read_npy(data: bytes | memoryview) -> np.ndarray:
-    with failures_as_bad_image():
-        head = io.BytesIO(data[:_LONGEST_HEADER])
-        first = npy.read_magic(head) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(head)
-        if dtype.hasobject:
-            raise BadImage("it holds Python objects, and pickles are never loaded")
-        if len(data) - head.tell() != math.prod(shape) * dtype.itemsize:
-            raise BadImage("the array is cut short, or has more than its shape")
-        return np.frombuffer(data, dtype, -1, head.tell()).reshape(
-            shape, order="F" if fortran else "C"
-        )
+    try:
+        return for_numpy(view_array(data))
+    except ValueError as error:
+        raise BadImage(f"its array {error}") from None
 
 
 def _as_picture(array: np.ndarray) -> np.ndarray:

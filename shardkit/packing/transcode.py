@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import ImageFile
 
+from shardkit.format.arrays import encode_array
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import planes
 from shardkit.imaging.augment.programs import plain_programs
-from shardkit.imaging.bands import decode_native, encode_npy
+from shardkit.imaging.bands import decode_native
 from shardkit.imaging.convert import (
     LONGEST_SIDE,
     RESTART_MCUS,
@@ -100,7 +101,9 @@ def keep_native(
         whole, pixels = pixels, np.empty((height, width, bands), pixels.dtype)
         planes.move(whole, plain_programs(view, interpolation)[0], pixels)
     rules.note(f"{NATIVE} {pixels.dtype} {bands}", "")
-    return StoredImage(encode_npy(pixels), "npy", width, height, Codec.NPY, (old_height, old_width))
+    return StoredImage(
+        encode_array(pixels), "npy", width, height, Codec.NPY, (old_height, old_width)
+    )
 
 
 def fit_to_store(data: bytes, rules: PixelRules) -> bytes:

@@ -7,13 +7,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from shardkit.format.arrays import encode_array
 from shardkit.format.manifest import PIXEL_TYPES, Pixels
 from shardkit.format.record import Codec
 from shardkit.imaging import native, planes
 from shardkit.imaging.augment import operations
 from shardkit.imaging.augment.programs import Code, Draft, Output, plain_programs, shape_of
 from shardkit.imaging.augment.run import run_programs
-from shardkit.imaging.bands import encode_npy
 from shardkit.imaging.geometry import INTERPOLATIONS, make_views
 from shardkit.imaging.levels import Levels
 from shardkit.imaging.tasks import TASK
@@ -157,9 +157,9 @@ def test_sizes_are_checked_against_their_buffers():
         queue.work(False)
         return job.failure()
 
-    data = encode_npy(pixels)
+    data = encode_array(pixels)
     assert failure(data) is None  # at an odd address
-    others = encode_npy(pixels.view("i2")), encode_npy(pixels.reshape(5, 6, 4))
+    others = encode_array(pixels.view("i2")), encode_array(pixels.reshape(5, 6, 4))
     assert all(map(failure, [b"", data[:-1], data + b"\0", *others]))
     assert failure(data, rgb) and failure(data, codec=Codec.PNG)
 

@@ -194,3 +194,28 @@ def test_append_repair_and_inspection(tmp_path):
     write_files(source, {"a/odd.png": FORMS["grey PNG"][0]})
     with pytest.raises(ShardkitError, match=r"odd\.png has 1 band of uint16, and the dataset has"):
         pack(source, out, append=True, workers=0)
+
+
+def test_files_and_members_of_one_array_each_are_pictures(tmp_path):
+    write_files(tmp_path / "in", {f"{'ab'[n % 2]}/{n}.npy": npy(PLANES + n) for n in range(4)})
+    masks = {f"{'ab'[n % 2]}/{n}.png": encode(np.full((20, 24), n, "u1"), "PNG") for n in range(4)}
+    write_files(tmp_path / "masks", masks)
+    pack(tmp_path / "in", tmp_path / "out", masks=tmp_path / "masks", **NATIVE)
+    pack(tmp_path / "out", tmp_path / "again", **NATIVE)
+    for name in ("out", "again"):
+        (batch,) = Reader(tmp_path / name, 4, masks=True)
+        assert sorted(numbers := batch.masks[:, 0, 0].tolist()) == [0, 1, 2, 3]
+        assert (batch.images == [PLANES + n for n in numbers]).all()
+        assert batch.labels.tolist() == [n % 2 for n in numbers]
+    with pytest.raises(ShardkitError, match="--pixels native"):
+        pack(tmp_path / "out", tmp_path / "rgb", workers=0)
+
+
+def test_a_stored_picture_is_never_taken_for_planes(tmp_path):
+    pack([{"image": torch.zeros(13, 4, 9)}], tmp_path / "out", **NATIVE)
+    pack(tmp_path / "out", tmp_path / "shards", **NATIVE)
+    pack(Dataset(tmp_path / "out"), tmp_path / "samples", workers=0)
+    pack([{"image": torch.ones(13, 4, 9)}], tmp_path / "out", append=True, workers=0)
+    assert index_of(Dataset(tmp_path / "out")).manifest.fields == ["npy"]
+    for name in ("out", "shards", "samples"):
+        assert Dataset(tmp_path / name)[0].image().shape == (4, 9, 13)
