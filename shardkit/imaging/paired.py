@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from PIL import ExifTags, Image
 
+from shardkit.format.arrays import encode_array
 from shardkit.format.paired import Paired, stored_twin
 from shardkit.format.record import Codec
 from shardkit.format.tiles import Tiles, is_tiled
 from shardkit.imaging import native
 from shardkit.imaging.augment.programs import Output, plain_programs
-from shardkit.imaging.bands import TIFF_MAGIC, decode_native, encode_npy, is_npy, read_npy
+from shardkit.imaging.bands import TIFF_MAGIC, decode_native, is_npy, read_npy
 from shardkit.imaging.convert import (
     BadImage,
     PixelRules,
@@ -76,7 +77,7 @@ def _without_doubles(data: bytes, rules: PixelRules) -> bytes:
         return data
     if not np.array_equal(floats, values, equal_nan=True):
         rules.note("rounded", "")
-    return encode_npy(floats)
+    return encode_array(floats)
 
 
 def as_tiles(data: bytes) -> Tiles | None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import ImageFile
 
+from shardkit.format.arrays import encode_array
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import planes
 from shardkit.imaging.augment.programs import plain_programs
-from shardkit.imaging.bands import decode_native, encode_npy
+from shardkit.imaging.bands import decode_native
 from shardkit.imaging.convert import (
     LONGEST_SIDE,
     RESTART_MCUS,
@@ -98,7 +99,9 @@ def keep_native(
     if (width, height) != (old_width, old_height):
         pixels = resize_native(pixels, width, height, interpolation)
     rules.note(f"{NATIVE} {pixels.dtype} {bands}", "")
-    return StoredImage(encode_npy(pixels), "npy", width, height, Codec.NPY, (old_height, old_width))
+    return StoredImage(
+        encode_array(pixels), "npy", width, height, Codec.NPY, (old_height, old_width)
+    )
 
 
 def resize_native(pixels: np.ndarray, width: int, height: int, interpolation: str) -> np.ndarray:

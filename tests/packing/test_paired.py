@@ -190,7 +190,7 @@ def test_a_missing_or_odd_twin_is_a_bad_file(tmp_path):
     del files["HR/0003.png"], files["HR/0004.png"]
     write(tmp_path, files)
     pack(tmp_path / "LR", out := tmp_path / "out", paired={"hr": tmp_path / "HR"}, max_errors=5)
-    causes = "at 2 times", "136 x 99 pixels", "1 channel of uint16", "pickles are never", "it has no"
+    causes = "at 2 times", "136 x 99 pixels", "1 channel of uint16", "pickle", "it has no"
     for (_, reason), cause in zip(sorted(reasons(out).items()), causes, strict=True):
         assert cause in reason and "paired picture 'hr'" in reason
     dataset = Dataset(out)

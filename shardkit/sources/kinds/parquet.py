@@ -5,19 +5,26 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from shardkit.errors import ShardkitError, warn
+from shardkit.format.annotations import MASK
+from shardkit.format.arrays import encode_array, member_for
 from shardkit.format.classes import ClassTable
 from shardkit.format.paired import noun_of
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
-from shardkit.sources import names
+from shardkit.imaging.depth import Findings
+from shardkit.sources import imageless, names, objects
 from shardkit.sources.annotations.members import without_overlay
+from shardkit.sources.array_values import ArrowArrays, array_columns, take_arrays
 from shardkit.sources.arrow_files import TableFile, open_table
 from shardkit.sources.base import (
+    EXAMPLES,
     PART_BYTES,
     Detected,
     Item,
@@ -54,12 +61,14 @@ from shardkit.sources.volumes.folder import FolderVolume, path_of
 
 @dataclass(frozen=True)
 class Columns:
-    image: str
+    image: str | None
     label: str | None
     caption: str | None
     numbering: Numbering
     overlays: Mapping[str, str] = field(default_factory=dict)  # by annotation
     scalars: tuple[str, ...] = ()  # the others with one value a row
+    arrays: Mapping[str, ArrowArrays] = field(default_factory=dict)
+    options: SourceOptions = field(default_factory=SourceOptions)  # for an image column of arrays
 
 
 def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> Detected:
@@ -67,7 +76,7 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
 
     def open_split(tables: list[Member]) -> Source:
         nonlocal classes, label
-        parts: list[Part] = []
+        parts: list[RowGroupPart] = []
         lacking: list[str] = []  # as a test split does its masks
         for number, table in enumerate(tables):
             with open_table(path_of(table), kind) as file:
@@ -84,6 +93,8 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
                     parts.append(RowGroupPart(*place, columns, rows, size))
                     first += rows
         source = Source(parts, "", classes or None)
+        source.main_member = _main_member(parts, options)
+        source.default_format = "png" if columns.image in columns.arrays else "jpeg"
         source.labels_from = f"column {columns.label!r}" if columns.label else ""
         for what in map(plural_of, lacking):
             where = path_of(tables[0])
@@ -104,6 +115,21 @@ def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> D
     labelled = f"labels from column {label!r}" if label else "no labels"
     ordered = {split: splits[split] for split in names.split_order(splits)}
     return Detected(kind, f"{kind} with {labelled}", ordered)
+
+
+def _main_member(parts: Sequence["RowGroupPart"], options: SourceOptions) -> str:
+    """Empty if the rows have images."""
+    if not (bare := [part for part in parts if not part.columns.image]):
+        return ""
+    if len(bare) < len(parts):
+        raise ShardkitError(f"{bare[0].path} has no images, and other files have. Pack it apart.")
+    sizes: Counter[str] = Counter()
+    for entry in itertools.islice((each for part in parts for each in part.read()), EXAMPLES):
+        if isinstance(entry, Item):
+            sizes.update({name: len(data) for name, data in entry.fields.items()})
+    return imageless.main_member(sizes, options) or member_for(
+        min(bare[0].columns.arrays, default="")
+    )
 
 
 def _by_column(source: Source, options: SourceOptions) -> dict[str, Source]:
@@ -182,15 +208,33 @@ class RowGroupPart(Part):
         with open_table(self.path, self.kind) as file:
             batches = file.batches(self.group, batch_size)
             rows: Iterator[tuple[int, dict[str, Any]]] = enumerate(
-                (row for batch in batches for row in batch.to_pylist()), self.first
+                (row for batch in batches for row in self._rows(batch)), self.first
             )
             if self.wanted:
                 column, cells = self.wanted
                 rows = (each for each in rows if _text(each[1].pop(column)) in cells)
             yield from itertools.starmap(self._entry, itertools.islice(rows, start, None))
 
+    def _rows(self, batch: Any) -> Iterator[dict[str, Any]]:
+        """A cell that makes an array is never made a list, which takes far longer."""
+        arrays = self.columns.arrays
+        others = [name for name in batch.schema.names if name not in arrays]
+        rows = (batch.select(others) if arrays else batch).to_pylist() if others else []
+        for row, values in itertools.zip_longest(range(len(batch)), rows):
+            values = values or {}
+            for name, column in arrays.items():
+                array = column.array(cell := batch.column(name).slice(row, 1))
+                values[name] = cell.to_pylist()[0] if array is None else array
+            yield values
+
     def _entry(self, row: int, values: dict[str, Any]) -> Item | Skip:
-        data, path = _bytes_and_path(values.pop(self.columns.image))
+        image = values.pop(self.columns.image) if self.columns.image else b""
+        findings: Findings = []
+        if arranged := isinstance(image, np.ndarray):
+            image, findings = objects.picture(
+                image, f"Row {row} of {self.path}", self.columns.options
+            )
+        data, path = _bytes_and_path(image)
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
         try:
             data = self._file(data, path and name, "image")
@@ -199,7 +243,8 @@ class RowGroupPart(Part):
         except Unreadable as problem:
             return Skip(name, str(problem))
         label = self._label(values.pop(self.columns.label), row) if self.columns.label else None
-        fields = {}
+        arrays = {column: v for column, v in values.items() if isinstance(v, np.ndarray)}
+        fields = take_arrays(values, arrays, self.path)
         for column in list(values):  # further images, such as masks
             if (binary := _bytes_and_path(values[column]))[0] is not None:
                 kind = names.extension(binary[1]) if names.is_image(binary[1]) else "bin"
@@ -207,7 +252,17 @@ class RowGroupPart(Part):
                 del values[column]
         fields |= as_fields(values, self.columns.caption)
         number, keyless = self.base + row, name != path
-        return Item(number, name, data, label, fields, annotations=annotations, keyless=keyless)
+        return Item(
+            number,
+            name,
+            data,
+            label,
+            fields,
+            annotations=annotations,
+            findings=findings,
+            arranged=arranged,
+            keyless=keyless,
+        )
 
     def _file(self, data: bytes | None, path: str, what: str) -> bytes:
         if data is None and not path:
@@ -220,6 +275,8 @@ class RowGroupPart(Part):
         return data
 
     def _overlay(self, noun: str, value: Any) -> Overlay:
+        if isinstance(value, np.ndarray):
+            return Overlay(encode_array(value))
         data, path = _bytes_and_path(value)
         try:
             return Overlay(self._file(data, path, noun), path[:200])
@@ -246,22 +303,16 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
         name for name, kind in kinds.items() if re.match(r"binary|struct<.*\bbytes: binary", kind)
     ]
     textual = [name for name, kind in kinds.items() if kind == "string"]
-    overlays = {}
+    arrays, overlays = array_columns(schema) if options.typed_cells else {}, {}
     for key, asked in options.overlays.items():
-        if column := choose(binary + textual, asked, (), flag_of(key), path):
+        offered = binary + textual + [name for name in arrays if key != MASK]
+        if column := choose(offered, asked, (), flag_of(key), path):
             binary, textual = ([n for n in each if n != column] for each in (binary, textual))
             overlays[key] = column
             del kinds[column]
-    candidates = binary + textual if options.image_column else binary or textual
-    image = choose(candidates, options.image_column, IMAGE_NAMES[:2], "--image-column", path)
-    if not image and not binary and any("url" in name.lower() for name in textual):
-        raise urls_error(path)
-    if not image and len(binary) != 1:
-        raise ShardkitError(
-            f"Cannot tell which column of {path} holds the images, as bytes or as paths. Pass "
-            f"--image-column with one of: {', '.join(candidates) or 'it has none'}."
-        )
-    image = image or binary[0]
+    image = _image_column(
+        binary, textual, [name for name in arrays if name in kinds], path, options
+    )
     named = _class_names(schema)
     single = r"u?int|string|bool|float|double"
     scalars = [name for name, kind in kinds.items() if re.match(single, kind) and name != image]
@@ -271,7 +322,31 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
     caption = caption_column([name for name in textual if name not in (image, label)])
     numbering = Numbering.of(named.get(label or ""), classes, path)
     others = tuple(name for name in scalars if name not in (label, caption))
-    return Columns(image, label, caption, numbering, overlays, others)
+    return Columns(image, label, caption, numbering, overlays, others, arrays, options)
+
+
+def _image_column(
+    binary: list[str], textual: list[str], arrays: list[str], path: str, options: SourceOptions
+) -> str | None:
+    """None for a table of arrays, if none of its other columns may hold the images."""
+    if imageless.is_asked(options):
+        return None
+    candidates = binary + textual + arrays if options.image_column else binary or textual
+    if image := choose(candidates, options.image_column, IMAGE_NAMES[:2], "--image-column", path):
+        return image
+    if len(binary) == 1:
+        return binary[0]
+    besides_labels = [name for name in arrays if all(simplify(name) not in r for r in LABEL_NAMES)]
+    has_urls = any("url" in name.lower() for name in textual)
+    if has_urls and not (binary or besides_labels):
+        raise urls_error(path)
+    if besides_labels and not (binary or has_urls):
+        return None
+    raise ShardkitError(
+        f"Cannot tell which column of {path} holds the images, as bytes or as paths. Pass "
+        f"--image-column with one of: {', '.join(candidates) or 'it has none'}. To pack it "
+        "without images, pass --image-column none."
+    )
 
 
 def _plain_type(kind: Any) -> str:
@@ -282,6 +357,7 @@ def _plain_type(kind: Any) -> str:
 
 def _mention_columns(every: list[str], used: Columns, path: str, options: SourceOptions) -> None:
     unused = [name for name in every if name not in (used.image, used.caption)]
+    unused = [name for name in unused if used.image or name not in used.arrays]
     if used.label or used.overlays or options.label_column:
         return
     if tags := [name for name in unused if any(simplify(name) in rank for rank in LABEL_NAMES)]:
@@ -300,7 +376,7 @@ def _starts_empty(file: TableFile, column: str) -> bool:
     batches = (file.batches(group, 64, [column]) for group in range(len(file.groups())))
     batch = next(itertools.chain.from_iterable(batches), None)
     values = batch.column(0).to_pylist() if batch else []
-    return not any(any(_bytes_and_path(value)) for value in values)
+    return not any(isinstance(value, list) or any(_bytes_and_path(value)) for value in values)
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
