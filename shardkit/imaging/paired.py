@@ -142,7 +142,7 @@ def _decode_jpeg(
     task[["checksum", "codec"]] = native.crc32(data), Codec.JPEG.value
     task[["width", "height"]] = header.width, header.height
     queue = native.kernel.Queue()  # of its own, which decodes only that part, without the GIL
-    job = queue.submit(data, task.tobytes(), (output.for_kernel(),))
+    job = queue.submit(np.frombuffer(data, np.uint8), task.tobytes(), (output.for_kernel(),))
     queue.work(False)
     if failure := job.failure():
         raise ValueError(failure[1])

@@ -55,7 +55,7 @@ def mark(source: Source, options: SourceOptions) -> Source:
     if options.pixels == "native":
         return _with_arrays_as_pictures(source, options)
     if options.overlays or options.boxes:
-        raise UsageError("Masks and boxes lie on an image, and these samples have none.")
+        raise UsageError("Masks, twins and boxes lie on an image, and these samples have none.")
     sure = is_asked(options) or bool(options.main_member) or source.is_packed
     parts = [
         part if isinstance(part, SkipsPart) else ImagelessPart(part, source.main_member, sure)

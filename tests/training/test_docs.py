@@ -11,7 +11,9 @@ import tarfile
 import lightning
 import pytest
 import torch
-from support.annotated import scene, shape_of, write_scenes
+from PIL import Image
+from support.annotated import pair, scene, shape_of, write_scenes
+from support.in_process import shardkit_command
 from training.launch import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkit.ShardkitWarning")
@@ -129,10 +131,23 @@ def test_geometry(folder):
     for _, code in BLOCK.findall((ROOT / "docs/geometry.md").read_text()):
         exec(code, names)
     assert names["masks"].shape == (2, 128, 128) and len(names["boxes"]) == 2
+    assert names["moved"].shape == (2, 2, 2)
     assert set(names["tokens"]) == {2} and names["height"] % 16 == 0
     x1, y1, x2, y2 = torch.tensor(scene(17, *shape_of(17))["boxes"][0]).float()
     torch.testing.assert_close(names["x"], torch.tensor([[x1, x2]]), atol=0.01, rtol=0)
     torch.testing.assert_close(names["y"], torch.tensor([[y1, y2]]), atol=0.01, rtol=0)
+
+
+def test_paired_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, key in ("LR", "image"), ("HR", "hr"):
+        (tmp_path / name).mkdir()
+        Image.fromarray(pair(0)[key]).save(f"{name}/0.png")
+    section = (ROOT / "docs/samples.md").read_text().partition("## Paired pictures")[2]
+    (_, command), (_, code) = BLOCK.findall(section)[:2]
+    shardkit_command(*command.split()[1:])
+    exec(code, names := {})
+    assert names["small"].shape == (1, 3, 16, 16) and names["large"].shape == (1, 3, 64, 64)
 
 
 def test_migrating(folder):
