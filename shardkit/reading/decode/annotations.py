@@ -41,13 +41,13 @@ class AnnotationDecoder(Decoder):
     def __init__(self, spec: BatchSpec, thread_count: int, mask_type: type = np.int64) -> None:
         self.spec, self.threads = spec, thread_count
         self.pool, self.seconds = threads.ThreadPool("annotate", thread_count), 0.0
-        self._stacks = [
-            [_Stacks(spec, overlay, view, mask_type) for view in range(len(spec.shapes))]
+        self._memory = [
+            [_OverlayMemory(spec, overlay, view, mask_type) for view in range(len(spec.shapes))]
             for overlay in [OverlaySpec.of_mask(spec.mask_fill)] * spec.masks + spec.twins
         ]
 
     def begin(self, count: int) -> BatchBuilder:
-        tracks: list[_Track] = [_OverlayTrack(each, count) for each in self._stacks]
+        tracks: list[_Track] = [_OverlayTrack(each, count) for each in self._memory]
         if self.spec.boxes:
             tracks.append(_BoxTrack(self.spec, count))
         return _AnnotationBuilder(self, tracks)
@@ -57,7 +57,7 @@ class AnnotationDecoder(Decoder):
 
     def close(self) -> None:
         self.pool.close()
-        for each in itertools.chain(*self._stacks):
+        for each in itertools.chain(*self._memory):
             each.recycler.clear()
 
 
@@ -157,7 +157,7 @@ class _AnnotationBuilder(BatchBuilder):
         self._decoder.seconds += time.perf_counter() - started
 
 
-class _Stacks:
+class _OverlayMemory:
     """Where one view's batches of an overlay come from."""
 
     def __init__(self, spec: BatchSpec, overlay: OverlaySpec, view: int, mask_type: type) -> None:
@@ -178,7 +178,7 @@ class _Stacks:
 
 
 class _OverlayTrack(_Track):
-    def __init__(self, views: list[_Stacks], count: int) -> None:
+    def __init__(self, views: list[_OverlayMemory], count: int) -> None:
         self._views, self._count, self._overlay = views, count, views[0].overlay
         self._scale = self._overlay.shape(1, 1)[0]
         # For each view: a list where sizes differ, else a stack, once its bucket is known.
@@ -221,11 +221,11 @@ class _OverlayTrack(_Track):
                 planes.move(pixels, program, out, fill=self._overlay.fill, levels=levels)
 
     def outputs(self, view: int) -> Outputs:
-        stacks, pictures = self._views[view], self._pictures[view]
-        if stacks.shape is None:
-            return {self._overlay.output: list(map(stacks.hand_over, pictures))}
-        stack = pictures if self._count else stacks.take(0, stacks.shape)
-        return {self._overlay.output: stacks.hand_over(stack)}
+        memory, pictures = self._views[view], self._pictures[view]
+        if memory.shape is None:
+            return {self._overlay.output: list(map(memory.hand_over, pictures))}
+        stack = pictures if self._count else memory.take(0, memory.shape)
+        return {self._overlay.output: memory.hand_over(stack)}
 
 
 class _BoxTrack(_Track):
