@@ -20,10 +20,13 @@ from shardkit.plan.selection import Selection
 SAMPLE_BYTES, BUFFER_BYTES, CLASSES, BATCH = 30_000, 512 << 20, 1000, 256
 
 
-def planned(count: int, ranks: int, epoch: int, selection: Selection | None = None) -> np.ndarray:
+def planned(
+    count: int, ranks: int, epoch: int, selection: Selection | None = None, by_class: bool = False
+) -> np.ndarray:
     """Sample numbers by rank, step and place in the batch."""
     marks = np.arange(count + 1)
-    extents, setup = Extents(marks, marks * SAMPLE_BYTES), Setup(ranks, BATCH, BUFFER_BYTES)
+    extents = Extents(marks, marks * SAMPLE_BYTES, by_class)
+    setup = Setup(ranks, BATCH, BUFFER_BYTES)
     shares = []
     for rank in range(ranks):
         windows = Schedule(extents, Order(True, 0, True), setup, rank, selection).windows
@@ -61,7 +64,7 @@ def main() -> None:
         rows = [
             ("shardkit", ours, packed),
             ("perfect", ideal, in_order),
-            ("unshuffled", ours, in_order),
+            ("unshuffled", [planned(count, ranks, e, by_class=True) for e in range(6)], in_order),
         ]
         for name, epochs, labels in rows:
             classes, mates, stayed = measure(epochs, labels)
