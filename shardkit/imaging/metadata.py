@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+from shardkit.imaging import blanking
 from shardkit.imaging.headers import UPRIGHT, exif_orientation, png_chunks, png_orientation
 
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # but for those that lie within a scan
@@ -16,16 +17,23 @@ _PNG_KEPT = {b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS", b"acTL", b"fcTL", b"fd
 _PNG_KEPT |= {b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP", b"sBIT", b"bKGD", b"pHYs"}
 _WEBP_KEPT = {b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF", b"ICCP"}
 _WEBP_HAS_EXIF, _WEBP_HAS_XMP = 8, 4
+_GIF_KEPT = (b"NETSCAPE2.0", b"ANIMEXTS1.0", b"ICCRGBG1012")
 
 
 def without_metadata(data: bytes) -> bytes:
-    """Of a JPEG, a PNG or a WebP. Any other bytes return as they are."""
+    """Of a JPEG, PNG, WebP, GIF, TIFF, AVIF or HEIC. Any other bytes return as they are."""
     if data[:3] == b"\xff\xd8\xff":
         return b"".join(_jpeg(data))
     if data[:16] == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR":
         return b"".join(_png(data))
     if data[:4] == b"RIFF" and data[8:15] == b"WEBPVP8" and len(data) > 20:
         return _webp(data)
+    if data[:6] in (b"GIF87a", b"GIF89a") and len(data) > 13:
+        return b"".join(_gif(data))
+    if data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+        return blanking.tiff(data)
+    if data[4:8] == b"ftyp":
+        return blanking.heif(data)
     return data
 
 
@@ -86,6 +94,23 @@ def _webp(data: bytes) -> bytes:
             kept[8] |= _WEBP_HAS_EXIF
             kept += b"EXIF" + len(exif := _exif(orientation)).to_bytes(4, "little") + exif
     return b"RIFF" + (4 + len(kept)).to_bytes(4, "little") + b"WEBP" + kept
+
+
+def _gif(data: bytes) -> Iterator[bytes]:
+    def palette(flags: bytes) -> int:
+        return 6 << (flags[0] & 7) if flags >= b"\x80" else 0
+
+    yield data[: (position := 13 + palette(data[10:11]))]
+    while (kind := data[position : position + 2])[:1] in (b"!", b","):
+        start = position
+        position += 2 if kind[:1] == b"!" else 11 + palette(data[start + 9 : start + 10])
+        while position < len(data) and data[position]:
+            position += 1 + data[position]
+        position += 1
+        is_remark = kind in (b"!\xfe", b"!\xff")
+        if not is_remark or data[start + 3 : start + 14] in _GIF_KEPT:
+            yield data[start:position]
+    yield kind[:1] if kind[:1] == b";" else data[position:]
 
 
 def _exif(orientation: int) -> bytes:

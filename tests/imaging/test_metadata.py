@@ -62,6 +62,38 @@ def test_only_the_picture_is_left(form, orientation):
     assert without_metadata(bare) == bare
 
 
+def private_field(form):
+    options = {"save_all": True, "append_images": [Image.fromarray(PIXELS[::-1])]}
+    if form == "GIF":
+        return encode(PIXELS, form, comment=SECRET, loop=2, **options) + SECRET
+    if form == "pages":
+        return encode(PIXELS, "TIFF", artist=SECRET.decode(), **options)
+    (tags := Image.Exif()).load(exif(6))
+    tags.get_ifd(0x8825)[27] = SECRET * 2
+    tags.get_ifd(0x8769).update({0x9286: SECRET * 2, 0x8827: 400})
+    if form == "AVIF":
+        return encode(PIXELS, form, exif=tags.tobytes(), xmp=SECRET * 9)
+    tags[700] = SECRET * 2
+    return encode(PIXELS, "TIFF", exif=tags.tobytes(), big_tiff=form == "BigTIFF")
+
+
+FIELD_FORMS = ["GIF", "TIFF", "BigTIFF", "pages", *["AVIF"] * ("avif" in features.get_supported())]
+
+
+@pytest.mark.parametrize("form", FIELD_FORMS)
+def test_a_field_in_another_format_keeps_only_its_picture(form, tmp_path):
+    data = private_field(form)
+    pack([{"image": PIXELS, "twin.bin": data}], tmp_path)
+    bare = Dataset(tmp_path)[0].fields["twin.bin"]
+    assert SECRET in data and SECRET not in bare
+    before, after = (Image.open(io.BytesIO(each)) for each in (data, bare))
+    assert not after.getexif().get_ifd(0x8825) and after.info.get("loop") == before.info.get("loop")
+    assert np.array_equal(decode_rgb(bare), decode_rgb(data))
+    for each in before, after:
+        each.seek(before.n_frames - 1)
+    assert np.array_equal(after, before)
+
+
 def test_images_and_pictures_in_fields_are_stored_so(tmp_path):
     samples = [{"image": private(form), "twin": private("PNG")} for form in FORMS]
     pack(samples, tmp_path, format="jpeg", shuffle=False)
@@ -75,6 +107,14 @@ def test_damage_is_no_error(form, at, piece, cut):
     data = private(form, 6)
     data = data[:at] + piece + (b"" if cut else data[at + 1 :])
     assert len(without_metadata(data)) <= len(data) + 38
+
+
+@pytest.mark.parametrize("form", FIELD_FORMS)
+def test_nor_is_damage_to_a_field(form):
+    data = private_field(form)
+    for at in range(min(len(data), 500)):
+        for damaged in data[:at], *(data[:at] + bytes([n]) + data[at + 1 :] for n in (0, 8, 255)):
+            assert len(without_metadata(damaged)) <= len(damaged)
 
 
 @pytest.mark.parametrize("zip", [False, True])
