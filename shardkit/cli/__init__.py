@@ -12,17 +12,14 @@ from shardkit.cli.export import export
 from shardkit.cli.index import index
 from shardkit.cli.info import info
 from shardkit.cli.pack import pack
+from shardkit.cli.shared import DiscreetCommand
 from shardkit.cli.verify import verify
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.text import lines
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(pack)
-app.command()(bench_io)
-app.command()(info)
-app.command()(verify)
-app.command()(index)
-app.command()(export)
+for _command in pack, bench_io, info, verify, index, export:
+    app.command(cls=DiscreetCommand)(_command)
 
 
 @app.callback()

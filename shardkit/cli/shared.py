@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.option import Option, SwitchOption, flag
 from shardkit.packing.options import OPTIONS
 from shardkit.storage.waiting import TIMEOUT, with_timeout
-from shardkit.text import lines
+from shardkit.text import counted, lines
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 QuietFlag = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
@@ -33,6 +34,20 @@ TimeoutFlag = Annotated[
     ),
 ]
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "username", "profile", "project")
+
+
+class DiscreetCommand(TyperCommand):
+    """It does not quote a stray argument, which may be a storage option that lacks its flag."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if extra := super().parse_args(ctx, args):
+            ctx.fail(
+                f"Got {counted(len(extra), 'extra argument')}. Quote a pattern or a path with "
+                "spaces, and repeat --storage-options for each KEY=VALUE."
+            )
+        return extra
 
 
 def with_flags(names: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:

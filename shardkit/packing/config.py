@@ -94,6 +94,9 @@ def _yaml(text: str) -> Pairs:
             special = value.tag.endswith((":bool", ":null"))
             pairs.append((key.value, loader.construct_object(value) if special else value.value))
         return pairs
+    except yaml.MarkedYAMLError as error:  # its text quotes the lines, which may hold a secret
+        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise ValueError(f"{where} is not YAML. Check its indent, quotes and colons.") from None
     except (yaml.YAMLError, KeyError) as error:
         raise ValueError(" ".join(str(error).split())) from None
 

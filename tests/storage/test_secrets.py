@@ -129,6 +129,14 @@ def test_a_url_in_place_of_a_file_is_named_without_them(guarded, tmp_path, flag)
     assert "/a.jpg" in shown and SECRET not in shown
 
 
+def test_nor_does_a_mistyped_command_or_config(tmp_path):
+    (config := tmp_path / "pack.yaml").write_text(f"size: 64\nsecret: '{SECRET}\n")
+    shown = shardkit_command("pack", "in", "out", "--config", config).err
+    assert "is not YAML" in shown and SECRET not in shown
+    shown = shardkit_command("info", "set", "--storage-options", "key=me", f"secret={SECRET}").err
+    assert "1 extra argument" in shown and SECRET not in shown
+
+
 RAY_JOB = """
 import pathlib, pickle, sys, ray, shardkit, torch
 from support.servers import Front, files
