@@ -83,8 +83,9 @@ class Repair:
             *earlier, last = manifest.earlier
             as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
             base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
-        now, then = self._build(None).settings.with_earlier()
-        for settings, by_names in [(now, False), (then, False), (then, True)]:
+        ways = self._build(None).settings.with_earlier()
+        attempts = [(way, False) for way in ways] + [(way, True) for way in ways if way.as_acf97a0]
+        for settings, by_names in attempts:
             build = self._build(base)
             build.settings = settings
             if by_names:

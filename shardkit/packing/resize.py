@@ -82,10 +82,12 @@ class ResizeSettings:
     as_acf97a0: bool = False
 
     def with_earlier(self) -> list["ResizeSettings"]:
-        """Itself, and what else may have made a stored sample: a release, or a pack before an
-        append gave the range."""
-        options = dataclasses.replace(self.options, range=None)
-        return [self, dataclasses.replace(self, options=options, as_acf97a0=True)]
+        """Itself, and what else may have made a stored sample of its dataset."""
+        first = dataclasses.replace(self, options=dataclasses.replace(self.options, range=None))
+        ways = [self, first] if self.options.range else [self]  # an append may have given it
+        if self.restart_mcus is None:  # as in no later version's dataset
+            ways.append(dataclasses.replace(first, as_acf97a0=True))
+        return ways
 
 
 def resize(
