@@ -18,6 +18,7 @@ from packing.offline import confined, offline
 from packing.support import PACK, class_folder, contents, skipped, wait_for
 
 from shardkit import pack
+from shardkit.sources.base import EXAMPLES
 
 pytestmark = pytest.mark.ray
 
@@ -232,5 +233,5 @@ def test_a_cluster_that_loses_a_node_gives_the_same_bytes(env, tmp_path):
     pack(source, tmp_path / "local", size=32, shard_size="1MB", workers=0)
     script = [sys.executable, Path(__file__).with_name("two_nodes.py"), source, tmp_path / "dest"]
     result = json.loads(run(script, env | confined(tmp_path)).splitlines()[-1])
-    assert (result["tasks_lost"], result["opened"]) == (1, 0)
+    assert (result["tasks_lost"], result["opened"]) == (1, EXAMPLES)  # those tell the format
     assert contents(tmp_path / "dest") == contents(tmp_path / "local")

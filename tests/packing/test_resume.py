@@ -186,7 +186,8 @@ def test_a_run_with_a_hole_never_reaches_a_shard(unfinished):
 
 
 @pytest.mark.parametrize("limit", [100, 20_000, 70_000])  # stops the job's file, a run, a shard
-def test_a_write_that_finds_no_room(tmp_path, limit):
+def test_a_write_that_finds_no_room(tmp_path, limit, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a cut .pyc file
     source, dest = class_folder(tmp_path / "source"), tmp_path / "dest"
     done = run_pack(
         source, dest, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
