@@ -87,6 +87,7 @@ from shardkit.workers.pool import WorkerPool
 
 # How skipped.jsonl tells of an image that a table did not choose.
 _NOT_CHOSEN = re.compile(r"it has no label in .+|.+ does not list it")
+FOLDER_KINDS = ("folder", "archive", "classes", "flat")  # of source: they give every image
 
 
 @dataclass(frozen=True)
@@ -358,6 +359,8 @@ class Build:
         resized, base, where = self.resized, self._base, self.store.location
         if conflicts := self.conflicts():
             raise UsageError(refusal(conflicts, where))
+        if base and resized.samples:
+            self._check_list_is_heeded(base)
         if not (resized.samples or base):
             self._context.dest.workspace.end()  # there is nothing to carry on from
             title = self._context.opened.title + (work.split and f"/{work.split}")
@@ -376,6 +379,19 @@ class Build:
             if self._options.max_errors is None:
                 raise ShardkitError(f"{problem}\nMend them, or allow them with --max-errors.")
             warn(problem)
+
+    def _check_list_is_heeded(self, base: Manifest) -> None:
+        """A folder that has the samples of a list also has those that the list left out."""
+        options, met = self._options, self._comparison.lowest_met
+        listed = min(base.earlier_samples.values(), default=base.samples)
+        takes_all = self._context.opened.kind in FOLDER_KINDS and not options.labels
+        has_listed = met is not None and met < listed
+        if base.origin["options"].get("kind") == "list" and takes_all and has_listed:
+            raise UsageError(
+                f"{self.store.location} was packed from a list, and this source may have images "
+                "that the list left out, such as a test set. Give the list as the source, with "
+                "rows for the images to add, or a folder of new images only."
+            )
 
     def _check_annotations(self, notes: Notes) -> None:
         if self._base and sorted(notes.annotations) != self._base.annotations:

@@ -35,6 +35,7 @@ class Comparison:
         self._labels, self._own, self._others = labels, own, others
         self.folder: keys.CommonFolder = None
         self.copies, self.first_copy = 0, ""  # of stored samples, under other file names
+        self.lowest_met: int | None = None  # of the stored samples that the source has
         self._conflicts: list[tuple[str, str]] = []  # a name and a clause
         self._met = np.zeros(own.index.samples if own else 0, np.uint32)  # by a key's first row
         self._namesakes: list[str] = []  # of samples that may be changed ones
@@ -72,6 +73,8 @@ class Comparison:
         return {keys.key_of(name, self.folder): clause for name, clause in found.items()}
 
     def _meet(self, own: KnownSamples, item: Item, twin: Twin) -> None:
+        if self.lowest_met is None or twin.number < self.lowest_met:
+            self.lowest_met = twin.number
         rows = own.keys.of_sample(twin.number)
         if item.keyless or rows.start in own.keys.namesakes(item.name):
             self._met[rows.start] += 1

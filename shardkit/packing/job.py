@@ -15,7 +15,7 @@ from shardkit.format.index import Index
 from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing import stamps
-from shardkit.packing.build import Build, BuildContext
+from shardkit.packing.build import FOLDER_KINDS, Build, BuildContext
 from shardkit.packing.destination import Destination, Staged, Target
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
@@ -50,7 +50,7 @@ from shardkit.workers.ray_pool import RayPool
 # Work, in bytes of source, that one core does in about the time that Ray takes to start twice.
 _SMALL_JOB = 400 << 20
 _BYTES_PER_ENTRY = 16 << 10  # what a file costs however small it is
-_TAKE_LABELS = ("folder", "archive", "classes", "flat", "arrays")  # kinds of source
+_TAKE_LABELS = (*FOLDER_KINDS, "arrays")  # kinds of source
 
 
 @dataclass(frozen=True)
@@ -248,6 +248,7 @@ class _PackJob:
             self._replaced = dest.begin_once(job, overwrite)
 
     def _publish(self) -> None:
+        """All splits together, so that a refusal of one leaves none in DEST."""
         if not (staged := list(self._staged.values())):
             return
         self._siblings = self._find_siblings()  # one may have been packed meanwhile
@@ -260,7 +261,6 @@ class _PackJob:
             if self._siblings and not self._target:
                 index = Index(self._dest.folder.child(split := each.work.split), each.manifest)
                 warn_of_untrained_classes(index, self._sources[split].classes or (), self._siblings)
-        self._staged.clear()
 
     def _find_siblings(self) -> Siblings:
         """Those that will stay. Splits that already disagree do not hinder an append."""
@@ -321,8 +321,6 @@ class _PackJob:
         build = self._build(split)
         if staged := build.run():
             self._staged[split], self._datasets[split] = staged, staged.manifest
-        if not (self._appending or self._replaced):  # else all splits change at one moment
-            self._publish()
         manifest = self._datasets[split]
         resized, status = build.resized, "packed"
         if old:

@@ -55,7 +55,10 @@ def open_iterable(samples: Any, options: SourceOptions, keep_stored: bool) -> De
     if (iterator := one_shot.behind(samples)) is None:
         return _open(samples, options, keep_stored, None)
     begun = one_shot.begin(iterator, samples, (replace(options, exclude=None), keep_stored))
-    begun.opened = begun.opened or _open(samples, options, keep_stored, begun)
+    if not begun.opened:
+        with begun.taking():
+            opened = _open(samples, options, keep_stored, begun)
+        begun.opened = opened
     return begun.opened
 
 

@@ -194,6 +194,18 @@ def test_a_table_that_chose_the_samples_is_asked_for_again(tmp_path):
     assert append("in", labels="train.txt").added == 1
 
 
+def test_so_is_a_list_that_was_the_source(tmp_path):
+    photos(tmp_path / "in", range(4))
+    write_files(tmp_path, {"in/train.csv": "file,label\ncat/0.jpg,cat\ndog/1.jpg,dog\n"})
+    pack("in/train.csv")
+    (tmp_path / "in/train.csv").unlink()
+    with pytest.raises(UsageError, match="packed from a list"):
+        append("in")
+    for n in 10, 11:
+        files = {f"cat/{n}.jpg": jpeg(n), f"dog/{n}.jpg": jpeg(n + 10)}
+        assert append(write_files(tmp_path / "new", files)).added == 2
+
+
 def test_an_unlabelled_split_beside_labelled_ones(tmp_path):
     photos(tmp_path / "in/train", range(4))
     pack(write_files(tmp_path / "in", {"test/a.jpg": jpeg(7)}))

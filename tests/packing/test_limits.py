@@ -1,6 +1,7 @@
 """Samples do not vanish from a pack that succeeds."""
 
 import errno
+import itertools
 import warnings
 
 import pytest
@@ -54,6 +55,37 @@ def test_a_refusal_takes_nothing_from_an_iterator():
     with pytest.raises(ShardkitError, match="overwrite=True"):
         pack(samples := pairs())
     assert len(list(samples)) == 20
+
+
+@pytest.mark.parametrize("count", [9, 40])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda each: (pair for pair in each),
+        lambda each: (pair for _, pair in zip(itertools.count(), map(tuple, each))),
+        lambda each: iter(Wrapper(each)),
+    ],
+)
+def test_a_new_wrapper_does_not_hide_what_a_dry_run_took(wrap, count):
+    pack(first := wrap(samples := pairs(count)), dry_run=True)
+    for again in wrap(samples), first:
+        with pytest.raises(UsageError, match="Make it anew"):
+            pack(again)
+
+
+def test_an_iterator_may_be_packed_in_pieces():
+    samples = pairs(25)
+    assert [pack(itertools.islice(samples, 10), f"out{n}").samples for n in range(3)] == [10, 10, 5]
+
+
+def test_a_refusal_of_one_split_publishes_none(tmp_path):
+    folders = itertools.product(("train", "val"), ("cat", "dog", "owl"))
+    files = {f"{split}/{name}/{n}.jpg": jpeg(n) for n, (split, name) in enumerate(folders)}
+    write_files(tmp_path / "in", files | {"val/cat/x.jpg": b"", "val/cat/y.jpg": b""})
+    with pytest.raises(ShardkitError, match="--max-errors"):
+        pack("in")
+    assert not (tmp_path / "out/train").exists()
+    assert [each.resumed for each in pack("in", max_errors=2).datasets] == [3, 3]
 
 
 def test_an_iterator_that_has_lost_samples_is_refused(monkeypatch):
