@@ -225,9 +225,7 @@ class Destination:
         if "" not in new:
             plan.append(self._describe_splits(new, replaced, removals.pop("", Change(""))))
         plan += removals.values()
-        for split in links:  # what it leads to may be shared, so only the link goes
-            self.folder.remove(split)
-        self._publisher.commit(plan)
+        self._publisher.commit(plan, links)
 
     def publish_files(self, work: SplitWork, names: Sequence[str]) -> None:
         """Files that leave the manifest as it is."""

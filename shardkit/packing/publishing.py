@@ -13,13 +13,13 @@ there is no old dataset to keep, the new manifest is the commitment, and steps 2
 import contextlib
 import errno
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format.changing import JOURNAL_NAME, Change, Journal, Signpost
 from shardkit.format.manifest import MANIFEST_NAME
-from shardkit.format.permissions import dataset_permissions
+from shardkit.format.permissions import dataset_permissions, folder_mode
 from shardkit.packing.workspace import Origins, Workspace
 from shardkit.storage import Folder, LocalStore
 
@@ -48,11 +48,17 @@ class Publisher:
                         self._recover()
                 raise
 
-    def commit(self, changes: Sequence[Change]) -> None:
-        """Manifests are written in this order."""
-        old = {each.split: self._old(each.split) for each in changes if each.manifest is not None}
+    def commit(self, changes: Sequence[Change], links: Collection[str] = ()) -> None:
+        """Manifests are written in this order. Of the splits that are `links`, only those go."""
         for each in changes:  # while the old files are there to tell
             self._give_permissions(each.staging(self._root), each.files.values(), each.split)
+        modes = {c.split: folder_mode(self._root, c.split) for c in changes if c.manifest}
+        for split in links:  # what it leads to may be shared
+            self._root.remove(split)
+        for split, mode in modes.items():
+            if mode is not None:
+                Path(self._root.location, split).mkdir(mode, exist_ok=True)
+        old = {each.split: self._old(each.split) for each in changes if each.manifest is not None}
         self._note(Journal(changes))
         if any(old.values()):
             for split, before in old.items():

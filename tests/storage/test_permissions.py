@@ -79,3 +79,20 @@ def test_an_access_list_is_copied_with_the_mode_that_is_its_mask(tmp_path):
         pytest.skip("this file system has no access lists")
     Permissions.of(old).give_to(new)
     assert os.getxattr(new, "system.posix_acl_access") == acl
+
+
+def test_a_replacement_opens_no_split_that_was_closed(tmp_path):
+    source, out, linked = tmp_path / "source", tmp_path / "out", tmp_path / "linked"
+    for split, side in ("train", 16), ("val", 24):
+        write_folder(source / split, 6, (side, side))
+    pack(source, out, workers=0)
+    (out / "val").rename(linked).chmod(0o700)
+    (out / "val").symlink_to(linked)
+    for path in linked.iterdir():
+        path.chmod(0o600)
+    pack(source, out, workers=0, overwrite=True)
+    assert (mode(out / "train"), mode(out / "val")) == (0o755, 0o700)
+    assert mode(out / "val/shard-000000.tar") == mode(out / "val/index.bin") == 0o600
+    (source / "val").rename(source / "test")
+    pack(source, out, workers=0, overwrite=True)
+    assert mode(out / "test") == 0o700
