@@ -1,8 +1,11 @@
 """`--pixels native`: every band and value is kept, or the pack says why not."""
 
 import io
+import re
+import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -219,3 +222,17 @@ def test_a_stored_picture_is_never_taken_for_planes(tmp_path):
     assert index_of(Dataset(tmp_path / "out")).manifest.fields == ["npy"]
     for name in ("out", "shards", "samples"):
         assert Dataset(tmp_path / name)[0].image().shape == (4, 9, 13)
+
+
+def test_the_examples_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path / "tiles", {f"{'ab'[n % 2]}/{n}.tif": tiff(*PLANES + n) for n in range(4)})
+    pack([{"image": picture(64, 64)}], "packed/train", workers=0)
+    page, names = (Path(__file__).parents[2] / "docs/samples.md").read_text(), {}
+    for section in re.findall(r"^## (?:16 bits|One channel).*?(?=^## |\Z)", page, re.S | re.M):
+        for language, code in re.findall(r"```(sh|python)\n(.*?)```", section, re.S):
+            if language == "sh":
+                subprocess.run([sys.executable, "-m", *code.split()], check=True, timeout=100)
+            else:
+                exec(code, names)
+    assert (names["images"].shape, names["grey"].shape) == ((4, 13, 56, 56), (1, 1, 56, 56))
