@@ -96,9 +96,7 @@ def encode_array(array: np.ndarray) -> bytes:
 
 def view_array(data: bytes | memoryview) -> np.ndarray:
     """It shares the bytes' memory, so no header can make it allocate. Raises ValueError."""
-    start = 10 if data[6:7] == b"\1" else 12
-    end = start + int.from_bytes(data[8:start], "little")
-    if end > start + _LONGEST_HEADER:
+    if (end := _header_size(data)) > _LONGEST_HEADER:
         raise ValueError("is not a NumPy file")
     shape, dtype, order, size = _parse(bytes(data[:end]))
     if end + size > len(data):
@@ -106,10 +104,25 @@ def view_array(data: bytes | memoryview) -> np.ndarray:
     return np.ndarray(shape, dtype, data, end, None, order)
 
 
+def view_rows(rows: np.ndarray) -> np.ndarray:
+    """The arrays in the rows of N,size bytes, as a stack. Raises ValueError unless alike."""
+    rows = np.ascontiguousarray(rows)
+    first, end = view_array(rows[0].data), _header_size(rows[0].data)
+    if not first.size or (rows[:, :end] != rows[0, :end]).any():
+        raise ValueError("their headers differ")
+    strides = rows.shape[1], *first.strides
+    return np.ndarray((len(rows), *first.shape), first.dtype, rows, end, strides)
+
+
 def own_copy(array: np.ndarray) -> np.ndarray:
     """In memory of its own, as NumPy can best hold it."""
     array = for_numpy(array)
     return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _header_size(data: bytes | memoryview) -> int:
+    start = 10 if data[6:7] == b"\1" else 12
+    return start + int.from_bytes(data[8:start], "little")
 
 
 def _is_bfloat16(dtype: np.dtype) -> bool:

@@ -4,7 +4,7 @@
 size a long name claims, and takes 3.6 times as long over a header.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,11 +29,6 @@ ReadAt = Callable[[int, int], bytes]  # takes an offset and a size; gives less o
 
 class DamagedTar(ValueError):
     """The text is the cause, as a clause: "it is cut short"."""
-
-
-class DamagedSpan(ValueError):
-    def __init__(self, row: int) -> None:
-        self.row = row
 
 
 class TarEntry(NamedTuple):
@@ -101,14 +96,15 @@ def read_fields(span: memoryview, wanted: Container[str] | None = None) -> dict[
 
 
 def locate(
-    buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, places: Mapping[str, int]
-) -> np.ndarray:
-    """The offsets and the sizes of some members of many samples, as 2,P,N. Raises DamagedSpan.
+    buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, wanted: Iterable[str]
+) -> dict[str, np.ndarray]:
+    """For each wanted extension, its offset and size in many samples, as 2,N.
 
-    `places` has each wanted extension's row. Headers like those that we write are read for all
-    samples at once, several times as fast as `members`, which takes any sample with another.
+    The size is 0 in a sample that lacks it, and -1 in one whose headers are damaged. Headers like
+    those that we write are read for all samples at once, several times as fast as by `members`,
+    which takes any sample that has another.
     """
-    found = np.zeros((2, max(places.values()) + 1, len(starts)), np.int64)
+    found = {extension: np.zeros((2, len(starts)), np.int64) for extension in wanted}
     at, ends = starts.astype(np.int64), (starts + sizes).astype(np.int64)
     rows = np.flatnonzero(at + BLOCK <= ends)
     while len(rows):
@@ -121,19 +117,20 @@ def locate(
         tails = np.ascontiguousarray(heads[:, 10:100]).view("S90")[:, 0]
         for tail in set(tails.tolist()):
             name = tail.partition(b"\0")[0].decode("utf-8", "surrogateescape")
-            if (place := places.get(split_name(name)[1])) is not None:
+            if (places := found.get(split_name(name)[1])) is not None:
                 own = plain & (tails == tail)
-                found[:, place, rows[own]] = at[rows[own]] + BLOCK, size[own]
+                places[:, rows[own]] = at[rows[own]] + BLOCK, size[own]
         at[rows[plain]] = stop[plain]
         rows = rows[plain & (stop + BLOCK <= ends[rows])]
     for row in np.flatnonzero(at != ends).tolist():
         start = int(starts[row])
         try:
             for name, offset, length in members(buffer.data[start : ends[row]]):
-                if (place := places.get(split_name(name)[1])) is not None:
-                    found[:, place, row] = start + offset, length
+                if (places := found.get(split_name(name)[1])) is not None:
+                    places[:, row] = start + offset, length
         except ValueError:
-            raise DamagedSpan(row) from None
+            for places in found.values():
+                places[1, row] = -1
     return found
 
 

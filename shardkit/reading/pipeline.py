@@ -25,6 +25,7 @@ from shardkit.reading import threads
 from shardkit.reading.carry import CarryingFetcher
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.interface import Decoder, Encoded, Wait
+from shardkit.reading.decode.members import with_places
 from shardkit.reading.deliver import Batch, PendingBatch
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.options import BatchSpec, FetchOptions
@@ -241,6 +242,7 @@ class Prefetcher:
 
     def _samples(self) -> Iterator[tuple[Encoded, list[Wait], WindowSlot | None]]:
         """Samples with views, who is decoding from their slot, and that slot if they end it."""
+        members = {member for each in self._decoders for member in each.members}
         while True:
             slot, fetched = self._take(self._windows)
             users: list[Wait] = []
@@ -248,7 +250,7 @@ class Prefetcher:
             augmentations = self._spec.augmentations if self._spec.has_images else ()
             for samples in with_views(fetched, self._source, augmentations):
                 left -= len(samples)
-                yield samples, users, None if left else slot
+                yield with_places(samples, members), users, None if left else slot
 
     def _next_pending(self) -> PendingBatch:
         timeout, warned, waited = self._timeout, False, 0.0

@@ -72,13 +72,12 @@ def test_members_are_located_as_the_tar_parser_finds_them():
             spans.append(file.getvalue())
     sizes = np.array(list(map(len, spans)), np.uint32)
     starts, buffer = sizes.cumsum(dtype=np.uint64) - sizes, np.frombuffer(b"".join(spans), "u1")
-    places = {"txt": 0, "a.npy": 1, "absent": 2}
-    offsets, lengths = tar.locate(buffer, starts, sizes, places)
+    wanted = "txt", "a.npy", "absent"
+    places = tar.locate(buffer, starts, sizes, wanted)
     for row, span in enumerate(spans):
-        for name, place in places.items():
-            found = buffer[offsets[place, row] :][: lengths[place, row]].tobytes()
+        for name in wanted:
+            offset, size = places[name][:, row]
+            found = buffer[offset : offset + size].tobytes()
             assert found == tar.read_fields(memoryview(span)).get(name, b"")
     sizes[1] -= 512
-    with pytest.raises(tar.DamagedSpan) as caught:
-        tar.locate(buffer, starts, sizes, places)
-    assert caught.value.row == 1
+    assert tar.locate(buffer, starts, sizes, wanted)["absent"][1].tolist() == [0, -1, 0, 0, 0]

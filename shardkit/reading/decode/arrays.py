@@ -22,8 +22,7 @@ from shardkit.reading.decode.interface import (
     Outputs,
     hand_over,
 )
-from shardkit.reading.decode.members import member_values
-from shardkit.reading.decode.pool import check_checksum
+from shardkit.reading.decode.members import find_values
 from shardkit.reading.memory import Recycler
 from shardkit.reading.options import FieldOptions
 
@@ -38,6 +37,7 @@ class ArrayDecoder(Decoder):
     def __init__(self, options: FieldOptions, device: Any) -> None:
         self.source, self.device, self.seconds = options.source, device, 0.0
         self.stackers = {name: _Stacker(name, options.members[name]) for name in options.on_device}
+        self.members = tuple(m for each in self.stackers.values() for m in each.members)
 
     def begin(self, count: int) -> BatchBuilder:
         return _ArrayBuilder(self, count)
@@ -50,19 +50,6 @@ class ArrayDecoder(Decoder):
             stacker.recycler.clear()
 
 
-def as_array(value: Any, name: str, part: Encoded, row: int) -> np.ndarray:
-    """What `member_values` gave for a row, without a copy. Raises BadSample."""
-    try:
-        if isinstance(value, np.ndarray):
-            return value
-        if not value:
-            raise ValueError("is missing")
-        return view_array(value)
-    except ValueError as error:
-        check_checksum(part, row)  # the likelier cause
-        raise BadSample(int(part.indices[row]), f"its array {name!r} {error}") from None
-
-
 class _Stacker:
     """What lasts from batch to batch for one name."""
 
@@ -71,13 +58,13 @@ class _Stacker:
         self.dtype: np.dtype | None = None  # that of the first array with values
         self.recycler, self._size = Recycler(0, BATCHES_HELD), 0
 
-    def fitting_type(self, array: np.ndarray, number: int) -> np.dtype:
-        dtype = array.dtype.newbyteorder("=")
+    def fitting_type(self, stored: np.dtype, shape: tuple[int, ...], number: int) -> np.dtype:
+        dtype = stored.newbyteorder("=")
         if not holds_numbers(dtype) or dtype.char in "gG":
             raise BadSample(number, f"its array {self.name!r} holds {dtype}, which no batch can")
-        if array.size and self.dtype is None:
+        if all(shape) and self.dtype is None:
             self.dtype = dtype
-        if array.size and dtype != self.dtype:
+        if all(shape) and dtype != self.dtype:
             assert self.dtype is not None
             types = f"{type_name(dtype)}, and those before it {type_name(self.dtype)}"
             raise BadSample(number, f"its array {self.name!r} is {types}")
@@ -100,12 +87,9 @@ class _ArrayBuilder(BatchBuilder):
 
     def add(self, part: Encoded) -> None:
         started, stackers = time.perf_counter(), self._decoder.stackers
-        found = member_values(
-            self._decoder.source, part, [each.members for each in stackers.values()]
-        )
-        for stacker, values in zip(stackers.values(), found, strict=True):
-            arrays = [as_array(each, stacker.name, part, row) for row, each in enumerate(values)]
-            self._put(stacker, arrays, part.indices.tolist())
+        for stacker in stackers.values():
+            values = find_values(self._decoder.source, part, stacker.members)
+            self._put(stacker, values.as_arrays(stacker.name), part.indices.tolist())
         self._added += len(part)
         self._decoder.seconds += time.perf_counter() - started
 
@@ -124,22 +108,26 @@ class _ArrayBuilder(BatchBuilder):
     def cancel(self) -> None:
         pass
 
-    def _put(self, stacker: _Stacker, arrays: list[np.ndarray], numbers: list[int]) -> None:
-        alike = len({(each.dtype, each.shape) for each in arrays}) == 1
-        pairs = zip(arrays[:1] if alike else arrays, numbers, strict=False)
-        *_, dtype = (stacker.fitting_type(*pair) for pair in pairs)
-        shape, values = arrays[0].shape, self._values.get(stacker.name)
-        fits = alike or all(each.shape == shape for each in arrays)
-        if fits and values is None:
+    def _put(self, stacker: _Stacker, arrays: Any, numbers: list[int]) -> None:
+        """`arrays` is a stack or a list."""
+        is_stack = isinstance(arrays, np.ndarray)
+        kinds: dict[tuple[Any, ...], int] = {}  # the first sample of each type and shape
+        for array, number in zip([arrays[0, ...]] if is_stack else arrays, numbers, strict=False):
+            kinds.setdefault((array.dtype, array.shape), number)
+        *_, dtype = (stacker.fitting_type(*kind, number) for kind, number in kinds.items())
+        shape, *others = {shape for _, shape in kinds}
+        values = self._values.get(stacker.name)
+        if values is None and not others:
             values = self._values[stacker.name] = stacker.stack((self._count, *shape), dtype)
-        if fits and isinstance(values, np.ndarray) and values.shape[1:] == shape:
-            for row, array in enumerate(arrays, self._added):
-                values[row] = array
+        if isinstance(values, np.ndarray) and not others and values.shape[1:] == shape:
+            rows = values[self._added : self._added + len(arrays)]
+            for row, array in [(..., arrays)] if is_stack else enumerate(arrays):
+                rows[row] = array
             return
         if not isinstance(values, list):
             done = () if values is None else values[: self._added]
             values = self._values[stacker.name] = list(map(np.array, done))
-        values += (each.astype(dtype, order="C") for each in arrays)
+        values += (np.array(each, dtype, order="C") for each in arrays)
 
     def _empty(self, stacker: _Stacker) -> np.ndarray:
         """With the type and the shape of the dataset's first array."""
@@ -150,7 +138,7 @@ class _ArrayBuilder(BatchBuilder):
             first = view_array(next(filter(None, map(fields.get, stacker.members)), b""))
         except ValueError:  # the rank that gets it will say so
             first = np.empty(0, np.float32)
-        return np.empty((0, *first.shape), stacker.fitting_type(first[None][:0], 0))
+        return np.empty((0, *first.shape), stacker.fitting_type(first.dtype, (0,), 0))
 
     def _handed(self, array: np.ndarray) -> Any:
         if (device := self._decoder.device) is None:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import ShardkitError
-from shardkit.format.arrays import encode_array, own_copy
-from shardkit.reading.decode.arrays import as_array
+from shardkit.format.arrays import own_copy
 from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs
-from shardkit.reading.decode.members import member_values
+from shardkit.reading.decode.members import find_values
 from shardkit.reading.options import FieldOptions
 from shardkit.reading.threads import Call, ThreadPool
 
@@ -29,6 +28,7 @@ class FieldDecoder(Decoder):
     def __init__(self, options: FieldOptions) -> None:
         self._options = weakref.proxy(options)  # the caller's functions may refer to the reader
         self._pool = ThreadPool("fields", self.threads)
+        self.members = tuple(each for name in options.on_host for each in options.members[name])
 
     def begin(self, count: int) -> BatchBuilder:
         return _FieldBuilder(self._options, self._pool, count)
@@ -52,12 +52,12 @@ class _FieldBuilder(BatchBuilder):
     def add(self, part: Encoded) -> None:
         """The first decoder checks these bytes before the batch is delivered."""
         options = self._options
-        found = member_values(options.source, part, [options.members[n] for n in self._values])
-        for (name, values), new in zip(self._values.items(), found, strict=True):
+        for name, values in self._values.items():
+            new = find_values(options.source, part, options.members[name])
             if name in options.arrays:
-                values += (own_copy(as_array(v, name, part, row)) for row, v in enumerate(new))
+                values += (own_copy(np.asarray(each)) for each in new.as_arrays(name))
             else:
-                values += [encode_array(v) if type(v) is np.ndarray else bytes(v) for v in new]
+                values += new.as_bytes()
         self._numbers += part.indices.tolist()
         self._start_if_complete()
 

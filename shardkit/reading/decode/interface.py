@@ -32,6 +32,8 @@ class Encoded:
     # What seeds a `transform`, with the epoch: a number for each sample, and for each copy of one.
     seed: int = field(default=0, kw_only=True)
     draws: np.ndarray | None = field(default=None, kw_only=True)
+    # Where the decoders' `members` lie, as `tar.locate` gives it.
+    places: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.tasks)
@@ -40,7 +42,10 @@ class Encoded:
         columns = self.tasks[rows], self.indices[rows], self.labels[rows]
         programs = tuple(each[rows] for each in self.programs)
         draws = None if self.draws is None else self.draws[rows]
-        return Encoded(self.epoch, self.buffer, *columns, programs, seed=self.seed, draws=draws)
+        places = {member: each[:, rows] for member, each in self.places.items()}
+        return Encoded(
+            self.epoch, self.buffer, *columns, programs, seed=self.seed, draws=draws, places=places
+        )
 
     def span(self, row: int) -> memoryview:
         """All of one sample's bytes."""
@@ -92,6 +97,7 @@ class Decoder(ABC):
 
     name = "cpu"  # for `reader.decoder`
     threads: int
+    members: tuple[str, ...] = ()  # those that it needs the `places` of
     batches_ahead = BATCHES_AHEAD  # the most that have begun, and are not delivered or cancelled
 
     @abstractmethod

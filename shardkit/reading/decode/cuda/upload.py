@@ -27,6 +27,7 @@ class Uploader(Decoder):
 
     def __init__(self, host: Decoder, open_gpu: Callable[[], Gpu], widen: bool = False) -> None:
         self._host, self.threads, self._widen = host, host.threads, widen
+        self.members = host.members
         try:  # a slot's first batch sizes it
             self.slots = DeviceSlots(open_gpu, self.batches_ahead, PINNED_BYTES)
         except BaseException:
