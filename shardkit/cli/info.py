@@ -18,7 +18,7 @@ from shardkit.cli.shared import (
 )
 from shardkit.errors import UsageError
 from shardkit.format.index import index_in
-from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.format.manifest import SKIPPED_NAME, Pixels
 from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
@@ -82,6 +82,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
     mean = byte_size(summary["mean_image_bytes"])
     yield "Images", f"{_sizes(summary)}; {mean} on average" if summary["images"] else "none"
+    if pixels := summary["pixels"]:
+        yield "Pixels", f"native: {Pixels(**pixels)}"
     if arrays := summary["arrays"]:
         listed = ", ".join(f"{name} {outline or ''}".strip() for name, outline in arrays.items())
         yield "Arrays", f"{listed}, in the first sample"

@@ -52,6 +52,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "arrays": _arrays(index),
         "width": _spread(images.min_width, sides["width"], images.max_width),
         "height": _spread(images.min_height, sides["height"], images.max_height),
+        "pixels": vars(pixels) if (pixels := manifest.native_pixels) else None,
         "mean_image_bytes": image_bytes / counted,
         "shards": [
             {"name": shard.name, "samples": shard.samples, "bytes": shard.size}
@@ -72,7 +73,8 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
 
 def _arrays(index: Index) -> dict[str, str | None]:
     """By name: the type and shape in the first sample, if that has it and can be read."""
-    names = [name_of(member) for member in index.manifest.fields if is_array_member(member)]
+    members = index.manifest.fields[bool(index.manifest.native_pixels) :]  # less the image
+    names = [name_of(member) for member in members if is_array_member(member)]
     try:
         first = outlines(index.fields(0)) if names else {}
     except DataError:

@@ -73,7 +73,7 @@ class OpenSource:
         remote = is_url(self.title) or is_url(options.masks or "")
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
         for each in () if options.format else self.detected.splits.values():
-            if each.main_member:
+            if each.main_member or options.pixels == "native":
                 continue
             if each.default_format != "png" and are_kept_by_png(_examples(each), options.size):
                 each.default_format = "png"

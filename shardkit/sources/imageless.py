@@ -52,6 +52,8 @@ def mark(source: Source, options: SourceOptions) -> Source:
     """The source, with the items that its `main_member` calls for."""
     if not source.main_member:
         return source
+    if options.pixels == "native":
+        return _with_arrays_as_pictures(source, options)
     if options.masks or options.boxes:
         raise UsageError("Masks and boxes lie on an image, and these samples have none.")
     sure = is_asked(options) or bool(options.main_member) or source.is_packed
@@ -60,6 +62,22 @@ def mark(source: Source, options: SourceOptions) -> Source:
         for part in source.parts
     ]
     return replace(source, parts=parts, examples=())
+
+
+def _with_arrays_as_pictures(source: Source, options: SourceOptions) -> Source:
+    main = source.main_member
+    if is_asked(options) or source.is_packed:
+        raise UsageError("--pixels native is for images, and these samples are to have none.")
+    if not (main == "npy" or _PICTURE.search(name_of(main))):
+        raise UsageError(
+            f"--pixels native needs an image, and {main} has no image's name. Name the image with "
+            "--image-column, or leave --pixels out to pack arrays without images."
+        )
+    parts = [
+        part if isinstance(part, SkipsPart) else ArrayPicturesPart(part, main, sure=True)
+        for part in source.parts
+    ]
+    return replace(source, parts=parts, examples=(), main_member="")
 
 
 @dataclass
@@ -82,6 +100,14 @@ class ImagelessPart(Part):
             if isinstance(entry, Item) and not self.sure:
                 check_no_picture(entry, f"The sample {entry.name}")
             yield entry
+
+
+class ArrayPicturesPart(ImagelessPart):
+    """With `--pixels native`, the main member is an image after all."""
+
+    def read(self, start: int = 0) -> Iterator[Item | Skip]:
+        for entry in super().read(start):
+            yield replace(entry, main_member="") if isinstance(entry, Item) else entry
 
 
 def _as_picture(member: str, data: bytes) -> str:

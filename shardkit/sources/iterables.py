@@ -193,12 +193,13 @@ class _Converter:
             fields = objects.fields_of(values, caption, where, self._options.typed_cells)
             fields |= stored.fields if stored else {}
             data, findings = (
-                objects.picture(image, where, self._options.range) if image_name else (b"", [])
+                objects.picture(image, where, self._options) if image_name else (b"", [])
             )
             extension = stored.extension if stored and self._keep_stored else ""
             item = Item(position, name, data, label, fields, title, extension, turned_by=turned_by)
             keyless = key is None or bool(stored and keys.looks_like_a_position(name))
             item = replace(item, findings=findings, keyless=keyless, key_given=key_given)
+            item = replace(item, arranged=bool(stored) or objects.is_array(image))
             if not image_name:
                 return self._without_image(item, where, sure=bool(stored))
             if stored and stored.place:

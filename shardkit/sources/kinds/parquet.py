@@ -17,7 +17,7 @@ from shardkit.format.arrays import member_for
 from shardkit.format.classes import ClassTable
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import MAX_NAME_BYTES
-from shardkit.imaging.depth import Findings, Range
+from shardkit.imaging.depth import Findings
 from shardkit.sources import imageless, names, objects
 from shardkit.sources.annotations.members import without_masks
 from shardkit.sources.array_values import ArrowArrays, array_columns, take_arrays
@@ -65,7 +65,7 @@ class Columns:
     mask: str | None = None
     scalars: tuple[str, ...] = ()  # the others with one value a row
     arrays: Mapping[str, ArrowArrays] = field(default_factory=dict)
-    range: Range | None = None  # for an image column of arrays
+    options: SourceOptions = field(default_factory=SourceOptions)  # for an image column of arrays
 
 
 def open_files(found: Found, options: SourceOptions, kind: str = "parquet") -> Detected:
@@ -226,9 +226,9 @@ class RowGroupPart(Part):
     def _entry(self, row: int, values: dict[str, Any]) -> Item | Skip:
         image = values.pop(self.columns.image) if self.columns.image else b""
         findings: Findings = []
-        if isinstance(image, np.ndarray):
+        if arranged := isinstance(image, np.ndarray):
             image, findings = objects.picture(
-                image, f"Row {row} of {self.path}", self.columns.range
+                image, f"Row {row} of {self.path}", self.columns.options
             )
         data, path = _bytes_and_path(image)
         name = path if path and len(path) <= MAX_NAME_BYTES else f"{self.name}/{row}"
@@ -256,6 +256,7 @@ class RowGroupPart(Part):
             fields,
             annotations=annotations,
             findings=findings,
+            arranged=arranged,
             keyless=keyless,
         )
 
@@ -310,7 +311,7 @@ def _columns(schema: Any, path: str, options: SourceOptions, classes: ClassTable
     caption = caption_column([name for name in textual if name not in (image, label)])
     numbering = Numbering.of(named.get(label or ""), classes, path)
     others = tuple(name for name in scalars if name not in (label, caption))
-    return Columns(image, label, caption, numbering, mask, others, arrays, options.range)
+    return Columns(image, label, caption, numbering, mask, others, arrays, options)
 
 
 def _image_column(

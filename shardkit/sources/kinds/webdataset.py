@@ -178,7 +178,8 @@ class ShardPart(TarPart):
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         for entry in super().read(start):
             if isinstance(entry, Item):
-                item = replace(self._labelled(entry), original_size=self._sizes.get(entry.number))
+                size = self._sizes.get(entry.number)  # which only a stored image has
+                item = replace(self._labelled(entry), original_size=size, arranged=bool(size))
                 if self.has_keys and looks_like_a_position(item.name):
                     item = replace(item, keyless=True)
                 yield self.geometry.restore(item, self.box_classes)

@@ -78,7 +78,9 @@ def _stem(path: str) -> str:
     """`a.jpg.txt` counts as `a.txt` does."""
     base = fold(names.base_name(path))
     stem = (
-        base.rpartition(".")[0] if names.is_image(base) or base[-4:] in (".txt", ".xml") else base
+        base.rpartition(".")[0]
+        if names.is_image(base) or base[-4:] in (".txt", ".xml", ".npy")
+        else base
     )
     return stem.rpartition(".")[0] if names.is_image(stem) else stem
 
