@@ -81,7 +81,7 @@ class ShardWriter:
         self._file.write(span)
         stored_label = NO_LABEL if label is None else label
         self._index.add(name, stored_label, self._offset, span, tar.BLOCK, image)
-        self._columns.add(fields.get(FIELD, b""))
+        self._columns.add(bytes(members.get(FIELD, b"")))
         self._originals.append(image.original or (image.height, image.width))
         self._offset += len(span)
         self._number += 1

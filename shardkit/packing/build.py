@@ -407,6 +407,11 @@ class Build:
                 f"{self.store.location} has {had}, and the new samples have {has}. Check "
                 "--image-column, or pack them apart."
             )
+        if self._base and self._base.main_member != self._source.main_member:
+            raise UsageError(
+                f"{self.store.location} knows its samples by their {self._base.main_member}, and "
+                "another split does not. Give this split's own source, and name it as DEST."
+            )
 
     @functools.cached_property
     def _stored_array_types(self) -> dict[str, dict[str, str]]:

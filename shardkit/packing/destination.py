@@ -368,9 +368,13 @@ class Target:
     named_split: str = ""  # if DEST was given as DEST/train
 
     @property
+    def model(self) -> Manifest:
+        """The dataset that says how the source is to be read."""
+        return self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
+
+    @property
     def has_typed_fields(self) -> bool:
-        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
-        return TYPED_FIELDS in manifest.origin
+        return TYPED_FIELDS in self.model.origin
 
     def stored_columns(self) -> dict[str, bool]:
         """Whether each key of the `json` fields is numbers, where it is that or text."""
@@ -405,8 +409,8 @@ class Target:
         return cls(dest, manifests)
 
     def own_options(self, given: Mapping[str, Any]) -> PackOptions:
-        manifest = self.manifests.get(self.named_split) or next(iter(self.manifests.values()))
-        return with_own_options(given, manifest.origin, self._location(manifest.origin["split"]))
+        origin = self.model.origin
+        return with_own_options(given, origin, self._location(origin["split"]))
 
     def sources(self, detected: Detected) -> dict[str, Source]:
         """By the split of DEST that each goes to."""

@@ -132,7 +132,7 @@ def _source_options(
         shared |= {
             "typed_cells": target.has_typed_fields,
             "stored_columns": target.stored_columns(),
-            "main_member": next(iter(target.manifests.values())).main_member,
+            "main_member": target.model.main_member,
         }
     return SourceOptions(exclude=exclude, **shared)
 

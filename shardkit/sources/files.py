@@ -97,7 +97,7 @@ def left_out(name: str, stems: Container[str] = ()) -> Skip:
 
     `stems` are the images', as a camera may save each picture in two formats.
     """
-    if extension(name) in (*SIDECAR_EXTENSIONS, "npy"):
+    if extension(name) in SIDECAR_EXTENSIONS:
         return Skip(name, "no image has this name", error=False)
     if extension(name) in UNREAD_PICTURES and name.rpartition(".")[0] not in stems:
         return Skip(name, f"pictures in .{extension(name)} files are not read: convert them")

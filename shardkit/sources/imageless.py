@@ -44,7 +44,8 @@ def check_no_picture(item: Item, where: str) -> None:
         if what := _as_picture(member, data):
             raise UsageError(
                 f"{where} has no image by a usual name, and {what} may be one. Name it with "
-                "--image-column, or pass --image-column none to pack without images."
+                "--image-column, or pass --image-column none to pack without images. --pixels "
+                "native takes .npy files for images."
             )
 
 

@@ -24,6 +24,7 @@ from shardkit.sources.volumes.folder import NO_SUCH_FILE
 _BINARY = bytes | bytearray | memoryview
 _ABSENT = FileNotFoundError | IsADirectoryError | NotADirectoryError
 _CHANNELS = (1, 3, 4)
+_NO_IMAGE = "If it is no picture, --image-column none keeps it as an array."
 
 
 def picture(image: Any, where: str, options: SourceOptions) -> tuple[bytes, Findings]:
@@ -204,7 +205,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
         raise UsageError(
             f"{where} has an image of the shape {tuple(array.shape)}. Give H,W or H,W,C or C,H,W, "
-            "with 1, 3 or 4 channels. For other bands pass --pixels native."
+            "with 1, 3 or 4 channels. For other bands pass --pixels native. " + _NO_IMAGE
         )
     # By type alone: a range guessed from one picture would brighten the dark ones.
     top = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
@@ -213,7 +214,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
         raise UsageError(
             f"{where} has an image of {pixels.dtype} whose values do not run from 0 to {top}. Give "
             "the values that become black and white in all images as range=(LOW, HIGH), which is "
-            "--range. Or pass --pixels native, which keeps them as they are."
+            "--range. Or pass --pixels native, which keeps them as they are. " + _NO_IMAGE
         )
     levels, findings = array_to_eight_bits(pixels, top, range)
     return wrap_pixels(levels), findings

@@ -2,7 +2,9 @@
 
 import io
 import json
+import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +21,8 @@ from shardkit.cli import app
 from shardkit.inspection.verify import verify
 from shardkit.reading.dataset import index_of
 from shardkit.storage import LocalStore
+
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def pack(source, dest, **options):
@@ -286,3 +290,21 @@ def test_the_rows_of_stacks(tmp_path):
     (batch,) = Reader(dataset, 3, fields=("latents", "scale"))
     assert same(batch.fields["latents"], stack) and same(batch.fields["scale"], np.arange(3.0))
     assert batch.labels.tolist() == [1, 0, 1]
+
+
+def test_plain_values_alone_are_a_dataset_if_asked(tmp_path):
+    dataset = pack(({"n": n} for n in range(3)), tmp_path, image_column="none")
+    assert (dataset.column("n").tolist(), dataset[2].fields) == ([0, 1, 2], {"json": b'{"n": 2}'})
+
+
+@pytest.mark.filterwarnings("ignore:The new samples")
+def test_a_released_dataset_gains_no_arrays_from_an_append(tmp_path):
+    """Or its own samples would differ from their source."""
+    source, dest = tmp_path / "source", shutil.copytree(GOLDEN / "v1", tmp_path / "dest")
+    for sample in Dataset(dest):
+        stem = sample.key.removesuffix(".jpg")
+        write(source, {f"{stem}.{name}": sample.fields[name] for name in ("jpg", "txt")})
+        write(source, {f"{stem}.npy": saved(latent(0))})
+    assert shardkit.pack(source, dest, append=True, workers=0).datasets[0].status == "nothing new"
+    shardkit.pack([{"image": png(0), "label": "a", "z": np.ones(20)}], dest, append=True, workers=0)
+    assert json.loads(Dataset(dest)[-1].fields["json"]) == {"z": [1] * 20}

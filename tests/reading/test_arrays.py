@@ -149,7 +149,7 @@ def test_given_fields_are_not_copied(photos, mapped):
     dataset = Dataset(photos).with_fields(txt=captions, score=scores, latent=mapped).select([5, 1])
     captions[5], scores[1] = "b", 0.5
     assert (dataset[0].fields["txt"], dataset.column("score").tolist()) == (b"b", [0, 0.5])
-    assert len(pickle.dumps(dataset)) < latent(0).nbytes
+    assert len(pickle.dumps(pickle.loads(pickle.dumps(dataset)))) < latent(0).nbytes
     changed = np.load(mapped.filename, mmap_mode="c")[2:]
     changed[0] = 99  # which its file does not have
     copy = pickle.loads(pickle.dumps(Dataset(photos).with_fields(latent=changed)))

@@ -1,5 +1,6 @@
 """A batch's arrays: each name's in one stack, or in a list if their shapes differ."""
 
+import contextlib
 import math
 import time
 from typing import Any
@@ -132,13 +133,13 @@ class _ArrayBuilder(BatchBuilder):
     def _empty(self, stacker: _Stacker) -> np.ndarray:
         """With the type and the shape of the dataset's first array."""
         source = self._decoder.source
-        component, sample = source.locate(0)
-        fields = component.index.fields(sample) | component.given_fields(sample)
-        try:
-            first = view_array(next(filter(None, map(fields.get, stacker.members)), b""))
-        except ValueError:  # the rank that gets it will say so
-            first = np.empty(0, np.float32)
-        return np.empty((0, *first.shape), stacker.fitting_type(first.dtype, (0,), 0))
+        if source.selection.count:
+            component, sample = source.locate(0)
+            fields = component.index.fields(sample) | component.given_fields(sample)
+            with contextlib.suppress(ValueError, BadSample):  # the rank that gets it will say so
+                first = view_array(next(filter(None, map(fields.get, stacker.members)), b""))
+                return np.empty((0, *first.shape), stacker.fitting_type(first.dtype, (0,), 0))
+        return np.empty(0, np.float32)
 
     def _handed(self, array: np.ndarray) -> Any:
         if (device := self._decoder.device) is None:

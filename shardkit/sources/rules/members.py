@@ -29,8 +29,9 @@ def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
     """
     fields = {split_name(member.name)[1] for member in members}
     if not any(map(_is_image_field, fields)):
-        folders = {member.name.rpartition("/")[0] for member in members}
-        grouped = numbered or len(folders) == 1 or not fields.isdisjoint(LABEL_FIELDS)
+        in_one_folder = len({member.name.rpartition("/")[0] for member in members}) == 1
+        several = in_one_folder and len(members) >= 1.5 * len(_group(members, ()))
+        grouped = numbered or several or not fields.isdisjoint(LABEL_FIELDS)
         return grouped and any(map(is_array_member, fields))
     if not fields.isdisjoint(LABEL_FIELDS) or have_labels(members):
         return True
