@@ -17,6 +17,7 @@ from shardkit.bench.findings import BATCH_SIZE, Findings, Measurement, RecipeRat
 from shardkit.bench.probe.eviction import evict_files
 from shardkit.bench.probe.runner import Probe, ProbeRunner, Tally
 from shardkit.bench.recipes.recipe import Workload
+from shardkit.errors import UsageError
 from shardkit.format.index import Index
 from shardkit.format.manifest import Shard
 from shardkit.imaging.crops import Buckets
@@ -46,6 +47,11 @@ _SCATTERED_AT_ONCE = 128  # or a hard disk would overrun the probe's time by far
 def measure_dataset(dataset: Dataset, work: Workload, runner: ProbeRunner) -> Findings:
     index, options = index_of(dataset), runner.options
     store, manifest = index.store, index.manifest
+    if not manifest.has_images:
+        raise UsageError(
+            f"{store.location} has no images, which bench-io's recipes decode. `reader.stats()` "
+            "tells whether a loop waits for its arrays."
+        )
     extents = composition_of(dataset).read_extents(shuffled=True)
     local = isinstance(store, LocalStore)
 
