@@ -17,6 +17,7 @@ import numpy as np
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format import tar
 from shardkit.format.changing import Arriving, Signpost
+from shardkit.format.paired import Paired
 from shardkit.format.record import MAX_PIXELS, MAX_SIDE
 from shardkit.storage import Folder, Store
 
@@ -30,7 +31,7 @@ MAX_BANDS = 64
 # the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
 _OPTIONAL: dict[str, Any] = {"original_sizes": "", "annotations": [], "box_classes": []}
-_OPTIONAL |= {"earlier": [], "pixels": None}
+_OPTIONAL |= {"earlier": [], "pixels": None, "paired": []}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
 
@@ -156,6 +157,7 @@ class Manifest:
     # These are left out of the file when they are empty.
     original_sizes: str = ""  # the SHA-256 of their file
     annotations: list[str] = field(default_factory=list)  # the fields that fit the stored image
+    paired: list[Paired] = field(default_factory=list)  # the twins among those, by name
     box_classes: list[str] = field(default_factory=list)  # in label order
     earlier: list[Earlier] = field(default_factory=list)  # one for each append, oldest first
     pixels: Pixels | None = None

@@ -38,7 +38,7 @@ def is_npy(data: bytes | memoryview) -> bool:
 
 def decode_npy(data: bytes | memoryview) -> np.ndarray:
     """A stored picture, which shares `data`. Raises BadImage."""
-    pixels = _read_npy(data)
+    pixels = read_npy(data)
     if pixels.ndim != 3 or pixels.dtype.name not in PIXEL_TYPES:
         raise BadImage(f"an array of {pixels.dtype} in the shape {pixels.shape} is no picture")
     return pixels
@@ -51,7 +51,7 @@ def decode_native(data: bytes, rules: PixelRules = USUAL, arranged: bool = False
     """
     with failures_as_bad_image():
         if is_npy(data):
-            pixels = _read_npy(data)
+            pixels = read_npy(data)
             pixels = pixels if arranged and pixels.ndim == 3 else _as_picture(pixels)
         elif data.startswith(TIFF_MAGIC):
             pixels = turn(_read_tiff(data), tiff_orientation(data))
@@ -97,7 +97,7 @@ def tiff_orientation(data: bytes) -> int:
     return found if found in TURNS else UPRIGHT
 
 
-def _read_npy(data: bytes | memoryview) -> np.ndarray:
+def read_npy(data: bytes | memoryview) -> np.ndarray:
     try:
         return for_numpy(view_array(data))
     except ValueError as error:
@@ -206,4 +206,4 @@ def _tifffile() -> Any:
     try:
         return importlib.import_module("tifffile")
     except ImportError:
-        raise ShardkitError(f"--pixels native needs tifffile to read a TIFF. {_INSTALL}") from None
+        raise ShardkitError(f"Keeping a TIFF's bands and type needs tifffile. {_INSTALL}") from None

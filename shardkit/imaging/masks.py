@@ -22,17 +22,17 @@ _JPEG_BLOCK = 8
 _PNG_BITS = 24  # where its header has them
 
 
-class ReadMask(NamedTuple):
-    values: np.ndarray  # H,W uint8 or uint16
+class ReadOverlay(NamedTuple):
+    values: np.ndarray  # a mask's H,W uint8 or uint16, or a twin's H,W,C
     turned: bool  # by an EXIF orientation of its own
     lossy: bool  # so that its true values are lost
 
 
 class OtherSize(BadImage):
-    """Its argument is the mask's width and height."""
+    """Its argument is the picture's width and height."""
 
 
-def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) -> ReadMask:
+def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) -> ReadOverlay:
     """Palette indices and grey values stay the numbers that the file holds. Raises BadImage.
 
     It is decoded only if it has its image's `sides`, in either order.
@@ -57,7 +57,7 @@ def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) ->
         values, lossy = np.where(values < 128, np.uint8(0), np.uint8(255)), False
     if image.format != "TIFF":  # which Pillow has turned already
         values = turn(values, orientation)
-    return ReadMask(values, orientation != UPRIGHT, lossy)
+    return ReadOverlay(values, orientation != UPRIGHT, lossy)
 
 
 def _was_black_and_white(values: np.ndarray) -> bool:
@@ -105,10 +105,10 @@ def orientation_of(data: bytes, rules: PixelRules = USUAL) -> int:
         return orientation_in(open_image(data), data, rules)
 
 
-def resize_mask(values: np.ndarray, width: int, height: int) -> np.ndarray:
+def resize_nearest(values: np.ndarray, width: int, height: int) -> np.ndarray:
     """Each new pixel takes the value that lies under its centre."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(values.shape, (height, width), strict=True)
+        for old, new in zip(values.shape[:2], (height, width), strict=True)
     )
     return values.take(rows, axis=0).take(columns, axis=1)

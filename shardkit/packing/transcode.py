@@ -97,13 +97,19 @@ def keep_native(
     if max(width, height) > MAX_SIDE:
         raise BadImage(f"{width} x {height} pixels is too long: the limit is {MAX_SIDE:,} a side")
     if (width, height) != (old_width, old_height):
-        view = make_views(1, (0, old_width, width, 0, width), (0, old_height, height, 0, height))
-        whole, pixels = pixels, np.empty((height, width, bands), pixels.dtype)
-        planes.move(whole, plain_programs(view, interpolation)[0], pixels)
+        pixels = resize_native(pixels, width, height, interpolation)
     rules.note(f"{NATIVE} {pixels.dtype} {bands}", "")
     return StoredImage(
         encode_array(pixels), "npy", width, height, Codec.NPY, (old_height, old_width)
     )
+
+
+def resize_native(pixels: np.ndarray, width: int, height: int, interpolation: str) -> np.ndarray:
+    old_height, old_width, bands = pixels.shape
+    view = make_views(1, (0, old_width, width, 0, width), (0, old_height, height, 0, height))
+    out = np.empty((height, width, bands), pixels.dtype)
+    planes.move(pixels, plain_programs(view, interpolation)[0], out)
+    return out
 
 
 def fit_to_store(data: bytes, rules: PixelRules) -> bytes:
@@ -150,6 +156,10 @@ def target_size(width: int, height: int, size: int) -> tuple[int, int]:
     if width <= height:
         return size, int(size * height / width)
     return int(size * width / height), size
+
+
+def is_plain_jpeg(data: bytes) -> bool:
+    return bool((header := jpeg_header(data)) and header.baseline and _is_plain(header))
 
 
 def _is_plain(header: JpegHeader) -> bool:

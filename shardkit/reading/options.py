@@ -21,6 +21,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
@@ -65,6 +66,7 @@ class BatchSpec:
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
     channels: int | None = None
     images: bool | None = None  # by default, if the dataset has any
+    paired: Any = ()
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
@@ -85,6 +87,11 @@ class BatchSpec:
         self.transform_levels = self._transform_levels()  # of the PIL images that it returns
         self._check_form()
         self._check_annotations(source)
+        self.paired = snapshot(self.paired or ())
+        levels = [
+            self.transform_levels if self.has_transform else v.levels for v in self.augmentations
+        ]
+        self.twins = twin_specs(self.paired, source, levels)
         self.size = self._fitting_size(source, opening)
         self.largest_batch = self.size
         if self.sampler:
@@ -100,6 +107,10 @@ class BatchSpec:
     @property
     def on_cuda(self) -> bool:
         return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def has_annotations(self) -> bool:
+        return self.masks or self.boxes or bool(self.paired)
 
     @property
     def is_ragged(self) -> bool:
@@ -130,7 +141,7 @@ class BatchSpec:
             raise UsageError(f"{without[0]} has no images. Pass images=False.")
         given = {name: getattr(self, name) is not None for name in _OF_IMAGES}
         given |= {"layout": self.layout != "NCHW", "transform": self.has_transform}
-        given |= {"masks": self.masks, "boxes": self.boxes}
+        given |= {"masks": self.masks, "boxes": self.boxes, "paired": bool(self.paired)}
         if not wanted and (name := next(filter(given.get, given), None)):
             cause = f"{without[0]} has none" if without else "images=False delivers none"
             raise UsageError(f"`{name}` applies to images, and {cause}. Leave it out.")

@@ -1,5 +1,6 @@
 """`Sample`, and the plain reads that give samples as they are stored."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,13 +8,16 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError
 from shardkit.format import tar
+from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.arrays import UNNAMED, find_member, outlines, own_copy, view_array
 from shardkit.format.index import Index
+from shardkit.format.paired import members_of
 from shardkit.format.record import Codec
 from shardkit.format.stored import StoredSample
 from shardkit.imaging.bands import decode_npy, is_npy
 from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
+from shardkit.imaging.paired import decode_twin
 from shardkit.plan.extents import SEEK_BYTES
 from shardkit.reading.composition import Component
 
@@ -38,6 +42,32 @@ class Sample(StoredSample):
             raise DataError(
                 f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
             ) from error
+
+    def mask(self) -> np.ndarray:
+        """H,W uint8 or uint16: the number of each of the image's pixels."""
+        with self._reading("mask", MASK in self.fields, "--masks"):
+            return np.require(decode_mask(self.fields[MASK]), requirements="W")
+
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """K,4 float32 as x1, y1, x2, y2 in the image's pixels, and their K int64 labels."""
+        with self._reading("list of boxes", BOXES in self.fields, "--boxes"):
+            return decode_boxes(self.fields[BOXES])
+
+    def paired(self, name: str) -> np.ndarray:
+        """The paired picture as H,W,C, in its own type and at its own scale."""
+        is_there = any(member in self.fields for member in members_of(name))
+        with self._reading(f"paired picture {name!r}", is_there, f"--paired {name}=WHERE"):
+            return np.require(decode_twin(self.fields, name), requirements=["C", "W"])
+
+    @contextlib.contextmanager
+    def _reading(self, what: str, is_there: bool, flag: str) -> Iterator[None]:
+        sample = f"sample {self.index} ({self.key!r}) in shard {self.shard}"
+        if not is_there:
+            raise UsageError(f"There is no {what} in {sample}. Pack it with {flag}.")
+        try:
+            yield
+        except ValueError as error:
+            raise DataError(f"Cannot decode {sample}: {error}.") from error
 
     def array(self, name: str = UNNAMED) -> np.ndarray:
         """The array of this name, in its own type and shape. bfloat16 comes as float32."""

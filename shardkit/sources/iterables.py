@@ -225,8 +225,9 @@ class _Converter:
     def _without_image(self, item: Item, where: str, sure: bool) -> Item | Skip:
         options, sizes = self._options, {name: len(data) for name, data in item.fields.items()}
         self.main_member = self.main_member or imageless.main_member(sizes, options)
-        if options.masks:
-            raise UsageError("masks= names what lies on an image, and these samples have none.")
+        if options.overlays:
+            name = "masks" if options.masks else "paired"
+            raise UsageError(f"{name}= names what lies on an image, and these samples have none.")
         if not self.main_member:
             raise UsageError(f"{where} has nothing to store besides a key and a label.")
         entry = imageless.without_image(item, self.main_member)
