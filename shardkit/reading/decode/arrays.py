@@ -112,7 +112,7 @@ class _ArrayBuilder(BatchBuilder):
     def _put(self, stacker: _Stacker, arrays: Any, numbers: list[int]) -> None:
         """`arrays` is a stack or a list."""
         is_stack = isinstance(arrays, np.ndarray)
-        kinds: dict[tuple[Any, ...], int] = {}  # the first sample of each type and shape
+        kinds: dict[tuple[np.dtype, tuple[int, ...]], int] = {}  # the first sample of each
         for array, number in zip([arrays[0, ...]] if is_stack else arrays, numbers, strict=False):
             kinds.setdefault((array.dtype, array.shape), number)
         *_, dtype = (stacker.fitting_type(*kind, number) for kind, number in kinds.items())
