@@ -69,7 +69,7 @@ def decode_mask(data: bytes | memoryview, shape: tuple[int, int] | None = None) 
             return np.asarray(PngImagePlugin.PngImageFile(io.BytesIO(data)), f"u{depth}")
     except (zlib.error, OSError, SyntaxError, struct.error) as error:
         raise ValueError(f"its mask is damaged: {error}") from None
-    return rows[:, 1:].view(f">u{depth}").astype(f"u{depth}", order="C")
+    return rows[:, 1:].view(f">u{depth}").astype(f"u{depth}", copy=False)
 
 
 def encode_boxes(boxes: np.ndarray, labels: Sequence[int | str]) -> bytes:

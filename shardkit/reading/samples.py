@@ -46,7 +46,7 @@ class Sample(StoredSample):
     def mask(self) -> np.ndarray:
         """H,W uint8 or uint16: the number of each of the image's pixels."""
         with self._reading("mask", MASK in self.fields, "--masks"):
-            return np.require(decode_mask(self.fields[MASK]), requirements="W")
+            return np.require(decode_mask(self.fields[MASK]), requirements=["C", "W"])
 
     def boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """K,4 float32 as x1, y1, x2, y2 in the image's pixels, and their K int64 labels."""

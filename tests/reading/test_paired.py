@@ -27,6 +27,7 @@ from shardkit import (
     augment,
     pack,
 )
+from shardkit.imaging import native
 
 BOTH = {"hr": "hr", "depth": "depth"}
 
@@ -232,3 +233,32 @@ def test_source_indices_are_the_stored_numbers(data):
     with Reader(dataset, 5, shuffle=True, crop=CenterCrop(8)) as reader:
         (batch,) = reader
     assert np.array_equal(batch.source_indices, np.array([1, 5, 6, 4, 2])[batch.indices])
+
+
+def test_a_twin_like_native_or_grey_images_is_treated_as_they_are(tmp_path):
+    deep = (pair(0)["depth"] * 800).astype(np.uint16)
+    grey, paired = pair(0)["hr"][..., 0], {"same": "same"}
+    pack([{"image": deep, "same": deep}], tmp_path / "a", paired=paired, pixels="native", size=30)
+    pack([{"image": grey, "same": grey}], tmp_path / "b", paired=paired)
+    steps = [RandomResizedCrop(20), augment.RandomRotation(30, "bilinear")]
+    for name, normalize, error in ("a", (3e4, 1e4), 0), ("b", (0.5, 0.25), 0.04):
+        options = {"augment": steps, "normalize": normalize, "channels": 1, "paired": "same"}
+        with Reader(tmp_path / name, 1, seed=0, **options) as reader:
+            (batch,) = reader
+        np.testing.assert_allclose(batch.paired["same"], batch.images, atol=error)
+
+
+def test_lossy_and_lossless_twins_mix_in_any_order_and_without_the_kernel(tmp_path, monkeypatch):
+    given = [pair(number) for number in range(3)]
+    Image.fromarray(given[1]["hr"]).save(tmp_path / "hr.jpg")
+    given[1]["hr"] = tmp_path / "hr.jpg"
+    pack(given, tmp_path / "out", paired=BOTH, shuffle=False)
+    dataset, order = Dataset(tmp_path / "out"), [2, 1, 1, 0]
+    for kernel in (native.kernel, None):
+        monkeypatch.setattr(native, "kernel", kernel)
+        monkeypatch.setattr(native, "warn_if_slow", lambda: None)
+        with Reader(dataset, 4, sampler=order, crop=RandomCrop(9), paired=BOTH.keys()) as reader:
+            (batch,) = reader
+        for number, box, twin in zip(order, batch.crop_boxes, batch.paired["hr"], strict=True):
+            whole = tensor(dataset[number].paired("hr"))
+            assert np.array_equal(twin, functional.crop(whole, *(4 * box.astype(int)).tolist()))

@@ -420,6 +420,69 @@ SIMD static void move_avx2(Move *move, const Operation *first, const Operation *
 }
 #endif
 
+/* A mask without warps needs no arithmetic: each number is picked, and widened. */
+static bool only_picks(const Output *output, const Program *program, int *edge) {
+    const Planes *planes = &output->planes;
+    *edge = EDGE_CONSTANT;
+    for (size_t i = 0; i < output->length; i++) {
+        if (program->operations[i].code == OP_WARP)
+            return false;
+        if (program->operations[i].code == OP_PAD)
+            *edge = program->operations[i].pad.edge;
+    }
+    return program->filter == NEAREST && planes->bands == 1 && planes->has_fill &&
+           planes->scale[0] == 1 && planes->bias[0] == 0 &&
+           (planes->source == FORMAT_UINT8 || planes->source == FORMAT_UINT16) &&
+           (output->format == FORMAT_INT32 || output->format == FORMAT_INT64);
+}
+
+INLINE void put_number(int format, void *out, size_t at, int number) {
+    if (format == FORMAT_INT32)
+        ((int32_t *)out)[at] = number;
+    else
+        ((int64_t *)out)[at] = number;
+}
+
+INLINE int number_at(int source, const uint8_t *row, size_t i) {
+    uint16_t wide;
+    return source == FORMAT_UINT8 ? row[i] : *(uint16_t *)memcpy(&wide, row + 2 * i, sizeof wide);
+}
+
+INLINE void pick_as(int source, int format, const Move *move, int edge) {
+    const FloatTaps x = move->x;
+    int fill = rounded(move->planes->fill[0], -2e9f, 2e9f);
+    for (int y = 0; y < move->height; y++) {
+        void *restrict out = move->out + (size_t)y * move->width * item_size_of(format);
+        int from = y - move->y.before;
+        if (edge == EDGE_CONSTANT && (from < 0 || from >= move->y.count)) {
+            for (int at = 0; at < move->width; at++)
+                put_number(format, out, at, fill);
+            continue;
+        }
+        from = move->y.inputs[source_of(from, move->y.count, edge)];
+        const uint8_t *restrict row = move->pixels + from * move->stride * item_size_of(source);
+        for (int at = 0; at < x.count; at++)
+            put_number(format, out, x.before + at, number_at(source, row, x.inputs[at]));
+        for (int margin = 0; margin < move->width - x.count; margin++) {
+            int at = margin < x.before ? margin : margin + x.count;
+            int number = fill;
+            if (edge != EDGE_CONSTANT)
+                number = number_at(source, row, x.inputs[source_of(at - x.before, x.count, edge)]);
+            put_number(format, out, at, number);
+        }
+    }
+}
+
+static void pick(const Move *move, int edge) {
+    bool narrow = move->planes->source == FORMAT_UINT8;
+    if (move->format == FORMAT_INT32)
+        narrow ? pick_as(FORMAT_UINT8, FORMAT_INT32, move, edge)
+               : pick_as(FORMAT_UINT16, FORMAT_INT32, move, edge);
+    else
+        narrow ? pick_as(FORMAT_UINT8, FORMAT_INT64, move, edge)
+               : pick_as(FORMAT_UINT16, FORMAT_INT64, move, edge);
+}
+
 static void lay_tile(Tile *tile, const Planes *planes) {
     int bands = planes->bands;
     tile->length = bands * (bands <= 4 ? 64 : 16);
@@ -461,6 +524,11 @@ const char *move_planes(Worker *worker, const Output *output, size_t index, cons
     memset(move.line + line, 0, MAX_BANDS * sizeof(float));
     for (int32_t *input = x->inputs; input < x->inputs + (size_t)x->taps * x->count; input++)
         *input = *input == NO_INPUT ? line : (*input - x->first) * bands;
+    int edge;
+    if (only_picks(output, program, &edge)) {
+        pick(&move, edge);
+        return NULL;
+    }
     lay_tile(&move.tile, planes);
 #ifdef SIMD
     if (use_simd) {
