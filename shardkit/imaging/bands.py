@@ -119,6 +119,10 @@ def _read_tiff(data: bytes) -> np.ndarray:
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         check_size(page.imagewidth, page.imagelength)
+        # tifffile only logs that the chain of pages breaks off, and gives the bands before that.
+        end, size = file.pages.next_page_offset, file.tiff.offsetsize
+        if data[end : end + size] != bytes(size):
+            raise BadImage("the image is truncated")
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
             colours = page.colormap.T  # of 16 bits, though some programs write 8
             return (colours >> 8 * int(colours.max() > 255)).astype(np.uint8)[page.asarray()]
@@ -145,6 +149,8 @@ def _read_tiff(data: bytes) -> np.ndarray:
 
 
 def _tiff_bands(series: Any) -> np.ndarray:
+    if any(page is None for page in series):  # which tifffile would fill with zeros
+        raise BadImage("some of its pages are missing, or are in other files")
     values, axes = series.asarray(maxworkers=1), series.axes
     for axis in reversed(range(len(axes))):
         if axes[axis] not in "YX" and values.shape[axis] == 1:

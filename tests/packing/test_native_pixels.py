@@ -1,5 +1,6 @@
 """`--pixels native`: every band and value is kept, or the pack says why not."""
 
+import importlib.util
 import io
 import re
 import subprocess
@@ -236,3 +237,19 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
             else:
                 exec(code, names)
     assert (names["images"].shape, names["grey"].shape) == ((4, 13, 56, 56), (1, 1, 56, 56))
+
+
+def test_a_tiff_that_has_lost_pages_is_a_bad_file(tmp_path):
+    whole = tiff(PLANES, **GREY, metadata=None)
+    with pytest.raises(ShardkitError, match="truncated"):
+        pack([{"image": whole[: len(whole) // 2]}], tmp_path / "out", **NATIVE)
+
+
+def test_lzw_is_read_or_its_library_is_named(tmp_path):
+    samples = [{"image": encode(TILE[..., 0], "TIFF", compression="tiff_lzw")}]
+    if importlib.util.find_spec("imagecodecs"):
+        pack(samples, tmp_path / "out", **NATIVE)
+        assert (Dataset(tmp_path / "out")[0].image() == TILE[..., :1]).all()
+    else:
+        with pytest.raises(ShardkitError, match=r"needs imagecodecs.*shardkit\[tiff\]"):
+            pack(samples, tmp_path / "out", **NATIVE)

@@ -80,6 +80,18 @@ def test_views_on_a_cuda_device_are_the_cpus(tiles):
             assert reader.decoder == "cpu" and all(map(torch.equal, found, expected))
 
 
+def test_pictures_of_many_sizes_and_an_empty_batch(tmp_path):
+    samples = [{"image": tile[: 16 + n]} for n, tile in enumerate(TILES[:3])]
+    pack(samples, tmp_path / "out", pixels="native", shuffle=False, workers=0)
+    with simulate() as cuda, Reader(tmp_path / "out", 3, device="cuda", layout="NHWC") as reader:
+        found = next(iter(reader)).images
+        cuda.current_stream(0).synchronize()
+        assert [each.tolist() for each in found] == [each["image"].tolist() for each in samples]
+    for more in ({}, {"transform": np.asarray, "threads": 1}):
+        (batch,) = Reader(tmp_path / "out", 1, crop=CenterCrop(13), rank=3, world_size=4, **more)
+        assert (batch.images.shape, batch.images.dtype) == ((0, 13, 13, 13), np.uint16)
+
+
 def last_bands(pixels):
     return pixels[..., -2:]
 
