@@ -44,7 +44,8 @@ def check_no_picture(item: Item, where: str) -> None:
         if what := _as_picture(member, data):
             raise UsageError(
                 f"{where} has no image by a usual name, and {what} may be one. Name it with "
-                "--image-column, or pass --image-column none to pack without images."
+                "--image-column, or pass --image-column none to pack without images. --pixels "
+                "native takes .npy files for images."
             )
 
 
@@ -54,8 +55,8 @@ def mark(source: Source, options: SourceOptions) -> Source:
         return source
     if options.pixels == "native":
         return _with_arrays_as_pictures(source, options)
-    if options.masks or options.boxes:
-        raise UsageError("Masks and boxes lie on an image, and these samples have none.")
+    if options.overlays or options.boxes:
+        raise UsageError("Masks, twins and boxes lie on an image, and these samples have none.")
     sure = is_asked(options) or bool(options.main_member) or source.is_packed
     parts = [
         part if isinstance(part, SkipsPart) else ImagelessPart(part, source.main_member, sure)
