@@ -3,8 +3,8 @@
     python scripts/fuzz/parsers.py PARSER [-max_total_time=600] [FILE]
 
 These forge a packed dataset, and read it: index, manifest, state, tar.
-These change a file's bytes: annotations, arrays, classes, columns, config, recordio, shard-table,
-source-tar, table, tfrecord, zip.
+These change a file's bytes: annotations, array-member, arrays, classes, columns, config, recordio,
+shard-table, source-tar, table, tfrecord, zip.
 
 Other flags are libFuzzer's too. An input fails if it takes 20 s or 512 MiB of address space. It is
 then saved in the current folder, and naming that file runs it again.
