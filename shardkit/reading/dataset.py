@@ -1,7 +1,6 @@
 """`Dataset`: samples one at a time, and new datasets chosen and combined from others."""
 
 import copy
-import dataclasses
 import functools
 import math
 import operator
@@ -28,10 +27,10 @@ from shardkit.reading.arguments import (
     whole_number,
 )
 from shardkit.reading.columns import read_column
-from shardkit.reading.composition import Component, Composition
+from shardkit.reading.composition import Composition
 from shardkit.reading.items import NATIVE_ARGUMENTS, ItemMaker, ItemMemory
 from shardkit.reading.keys import Keys
-from shardkit.reading.samples import Sample, chosen_samples, read_samples
+from shardkit.reading.samples import Sample, as_own, chosen_samples, sample_at
 from shardkit.storage import StorageOptions
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 
@@ -188,11 +187,7 @@ class Dataset(StoredDataset):
         number = self._number(index)
         if native_arguments(self):
             return self._maker().items([number])[0]
-        component, stored = self._source.locate(number)
-        (sample,) = read_samples(
-            component.index, stored, component.index.records(stored, stored + 1)
-        )
-        return self._item(self._as_own(sample, number, component))
+        return self._item(sample_at(self._source, number))
 
     @property
     def __getitems__(self) -> Callable[[Iterable[int]], list[Any]]:
@@ -219,7 +214,8 @@ class Dataset(StoredDataset):
             return
         samples = ((each, c) for c in self._source.components for each in chosen_samples(c))
         for number, (sample, component) in enumerate(samples):
-            yield self._item(self._as_own(sample, number, component))
+            label = component.labels(np.array(sample.label)).item()
+            yield self._item(as_own(sample, self._source, number, label))
 
     def _with(self, source: Composition) -> Self:
         derived = copy.copy(self)
@@ -241,15 +237,6 @@ class Dataset(StoredDataset):
 
     def _items(self, indices: Iterable[int]) -> list[Any]:
         return self._maker().items([self._number(index) for index in indices])
-
-    def _as_own(self, sample: Sample, number: int, component: Component) -> Sample:
-        """A stored sample with the number and label that it has here."""
-        label = sample.label
-        if self._source.given_labels is not None:
-            label = self._source.given_label(number)
-        elif component.renumbering is not None:
-            label = component.labels(np.array(label)).item()
-        return dataclasses.replace(sample, index=number, label=label)
 
     def _item(self, sample: Sample) -> Any:
         if self.transform is None and self.target_transform is None:

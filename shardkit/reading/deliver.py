@@ -194,4 +194,4 @@ class PendingBatch:
         if not isinstance(error, FailedTransform):
             return source.sample_error(error.index, error.cause)
         what = source.describe(error.index) if error.index >= 0 else "an empty batch"
-        return ShardkitError(f"`transform` failed on {what}: {error.cause}")
+        return ShardkitError(f"`{self._spec.function_name}` failed on {what}: {error.cause}")

@@ -40,7 +40,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.passes = Passes(Position(self.sampling.sampler.first_epoch if self.sampling else 0))
-        self._transform_print = fingerprint(self.decode.transform)
+        self._transform_print = fingerprint(self.decode.function)
         _ALL[id(self)] = self
         idle = *self.spec.idle_arguments(), *self.fields.idle_arguments()
         for concern in (*idle, *self._concerns(self.spec, self.planner)):
@@ -100,7 +100,7 @@ class Engine:
 
     def follow_transform(self) -> None:
         """Workers have copies of it, so a change needs new ones, as a DataLoader would start."""
-        before, self._transform_print = self._transform_print, fingerprint(self.decode.transform)
+        before, self._transform_print = self._transform_print, fingerprint(self.decode.function)
         if self.pipeline and before != self._transform_print:
             with self.pipeline.turn:
                 self._drop_pipeline()
@@ -111,7 +111,9 @@ class Engine:
             self.check_open()
             with deferring_interrupts():
                 planner, (_, world_size) = self.planner, self.planner.ranks.find()
-                decoders = open_decoders(self.spec, self.decode, self.fields, world_size)
+                decoders = open_decoders(
+                    planner.source, self.spec, self.decode, self.fields, world_size
+                )
                 self.pipeline = Pipeline(planner.source, planner.fetch, self.spec, decoders)
                 self.pipeline.close_with(self)
         return self.pipeline

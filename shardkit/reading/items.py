@@ -25,6 +25,7 @@ from shardkit.reading.decode.interface import BadSample, Encoded, hand_over
 from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform.results import Leaf, take_apart
 from shardkit.reading.fetch import Fetcher, WindowSlot
+from shardkit.reading.functions import Takes
 from shardkit.reading.memory import Recycler
 from shardkit.reading.options import MASK_FILL, BatchSpec
 from shardkit.reading.stats import Meter
@@ -79,7 +80,7 @@ class ItemMaker:
             mask_fill=MASK_FILL,
             boxes=False,
             device="cpu",
-            has_transform=self.transform is not None,
+            takes=None if self.transform is None else Takes.IMAGE,
             **self.arguments,
         )
 

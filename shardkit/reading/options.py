@@ -20,6 +20,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.functions import Takes
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
@@ -59,13 +60,14 @@ class BatchSpec:
     mask_fill: int
     boxes: bool
     device: Any  # None for NumPy; else it becomes a torch.device
-    has_transform: bool
+    takes: Takes | None  # of the function that workers call, if there is one
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
         self.normalize, self.device = snapshot(self.normalize), _torch_device(self.device)
         self.mask_fill = whole_number("mask_fill", self.mask_fill, -math.inf)
+        self._check_map()
         self.stored = source.images  # the sizes of the stored pictures
         self.has_views = self.views is not None  # whether an output is a list of views
         self.augmentations = self._gather(source)  # one for each view, and always at least one
@@ -95,6 +97,24 @@ class BatchSpec:
     @property
     def on_cuda(self) -> bool:
         return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def has_transform(self) -> bool:
+        """Or a `map`, whose results are treated alike."""
+        return self.takes is not None
+
+    @property
+    def function_name(self) -> str:
+        return "map" if self.takes is Takes.SAMPLE else "transform"
+
+    @property
+    def has_annotations(self) -> bool:
+        return self.masks or self.boxes
+
+    @property
+    def moves_annotations(self) -> bool:
+        """Whether the workers deliver them, with the images."""
+        return self.takes is Takes.KEYWORDS
 
     @property
     def is_ragged(self) -> bool:
@@ -137,11 +157,22 @@ class BatchSpec:
         for each in found:
             if self.has_transform and each.converts:
                 raise UsageError(
-                    "A `transform` takes PIL images, so the pipeline before it cannot make floats. "
-                    "Move ToTensor, ToDtype and Normalize to the end of the `transform`."
+                    "A `transform` takes plain pixels, so the pipeline before it cannot make "
+                    "floats. Move ToTensor, ToDtype and Normalize to the end of the `transform`."
                 )
             _check_crop_fits(each.crop, source)
         return found
+
+    def _check_map(self) -> None:
+        if self.takes is not Takes.SAMPLE:
+            return
+        for name in ("crop", "augment", "views", "masks", "boxes"):
+            if getattr(self, name) not in (None, False):
+                raise UsageError(
+                    f"`map` gets each sample as it is stored, so `{name}` cannot apply. Do that in "
+                    "the function, with sample.image(), mask(), boxes() or paired(), or use "
+                    "`transform`."
+                )
 
     def _check_sampling(self, source: Composition) -> None:
         for name, is_given in {
@@ -154,10 +185,10 @@ class BatchSpec:
 
     def _check_form(self) -> None:
         _choice("layout", self.layout, ("NCHW", "NHWC"))
-        if self.layout != "NCHW" and self.has_transform:
+        if self.layout != "NCHW" and self.has_transform and self.takes is not Takes.KEYWORDS:
             raise UsageError(
-                "A `transform` decides the layout of what it returns, so leave `layout` out. For "
-                "H,W,C, end it with numpy.asarray."
+                f"A `{self.function_name}` decides the layout of what it returns, so leave "
+                "`layout` out. For H,W,C, end it with numpy.asarray."
             )
         dtypes = {self.transform_levels.dtype, *(each.levels.dtype for each in self.augmentations)}
         if "bfloat16" in dtypes and self.device is None:
@@ -202,15 +233,16 @@ class DecodeOptions:
     decoder: str
     threads: int | None
     gpu_bytes: int
-    transform: Callable[[Any], Any] | None
+    transform: Callable[..., Any] | None
+    map: Callable[[Any], Any] | None
     timeout: float | None
 
     def __post_init__(self, spec: BatchSpec) -> None:
         if self.threads is not None:
             self.threads = whole_number("threads", self.threads)
         self.gpu_bytes = whole_number("gpu_bytes", self.gpu_bytes, 1 << 20)
-        if self.transform is not None and not callable(self.transform):
-            raise UsageError(f"`transform` must be callable, not {self.transform!r}.")
+        if spec.has_transform and not callable(self.function):
+            raise UsageError(f"`{spec.function_name}` must be callable, not {self.function!r}.")
         _choice("decoder", self.decoder, ("auto", "cpu", "gpu"))
         emulated = spec.device is not None and os.environ.get(EMULATE, "") not in ("", "0")
         if self.decoder == "gpu" and not (spec.on_cuda or emulated):
@@ -218,19 +250,24 @@ class DecodeOptions:
                 f'decoder="gpu" needs device="cuda". To try it without a GPU, set {EMULATE}=1 and '
                 'pass device="cpu".'
             )
-        if self.decoder == "gpu" and self.transform is not None:
+        if self.decoder == "gpu" and spec.has_transform:
             raise UsageError(
-                'A `transform` takes PIL images, so it cannot follow decoder="gpu". Leave '
-                "`decoder` out, or use `augment`, which runs on the GPU."
+                f'A `{spec.function_name}` runs on the CPU, so it cannot follow decoder="gpu". '
+                "Leave `decoder` out, or use `augment`, which runs on the GPU."
             )
         if spec.on_cuda:
             from shardkit.imaging.cuda.gpu import count_devices, require_device
 
             require_device(spec.device, count_devices())
 
+    @property
+    def function(self) -> Any:
+        """The one that workers call, or None."""
+        return self.transform if self.map is None else self.map
+
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
-        if self.transform is not None and _could_run_natively(self.transform, spec):
+        if spec.takes is Takes.IMAGE and _could_run_natively(self.transform, spec):
             yield (
                 "This `transform` can run natively, several times as fast and on the GPU too: pass "
                 "it as `augment=` instead."

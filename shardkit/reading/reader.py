@@ -18,10 +18,12 @@ from shardkit.reading.arguments import check_reader_assignment, whole_number
 from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.deliver import Batch
 from shardkit.reading.engine import Engine
+from shardkit.reading.functions import what_it_takes
 from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
 from shardkit.reading.ranks import Ranks
+from shardkit.reading.samples import Sample
 from shardkit.reading.sampling.resuming import Sampling
 from shardkit.reading.sampling.samplers import callers_sampler
 from shardkit.reading.sampling.stand_ins import EpochSetter, NoBatchSampler
@@ -67,6 +69,8 @@ class Reader:
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
+            An albumentations pipeline gets arrays, and moves masks, boxes and pairs too.
+        map: Called with each whole `Sample`, in worker processes. `images` holds its results.
         fields: Other members to deliver, such as ("txt",). In {"txt": tokenize}, the function gets
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
@@ -106,7 +110,8 @@ class Reader:
         normalize: Normalize | None = None,
         dtype: Any = None,
         layout: str = "NCHW",
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
+        map: Callable[[Sample], Any] | None = None,
         fields: Iterable[str] | Mapping[str, Callable[[list[bytes]], Any] | None] = (),
         masks: bool = False,
         mask_fill: int = MASK_FILL,
@@ -156,11 +161,11 @@ class Reader:
             mask_fill=mask_fill,
             boxes=bool(boxes),
             device=device,
-            has_transform=transform is not None,
+            takes=what_it_takes(transform, map),
             sampler=own.name if own else None,
         )
         field_options = FieldOptions(source, fields, timeout)
-        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
+        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, map, timeout)
         shuffle = SAMPLER if own else shuffle_of(shuffle)
         order = OrderOptions(source, shuffle, seed, drop_last, drawn)
         ranks, size = Ranks(rank, world_size, group), spec.planned_size

@@ -1,5 +1,6 @@
 """`Sample`, and the plain reads that give samples as they are stored."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from shardkit.format.stored import StoredSample
 from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.plan.extents import SEEK_BYTES
-from shardkit.reading.composition import Component
+from shardkit.reading.composition import Component, Composition
 
 _RECORDS_PER_READ = 4096
 _BYTES_PER_READ = 8 << 20
@@ -49,6 +50,18 @@ def check_largest_picture(index: Index) -> None:
         raise index.sample_error(number, "the image's size differs from the index's")
 
 
+def sample_at(source: Composition, number: int) -> Sample:
+    component, stored = source.locate(number)
+    (sample,) = read_samples(component.index, stored, component.index.records(stored, stored + 1))
+    return as_own(sample, source, number, component.labels(np.array(sample.label)).item())
+
+
+def as_own(sample: Sample, source: Composition, number: int, label: int) -> Sample:
+    """A stored sample as `source` has it. `label` is its stored one, in the classes of `source`."""
+    own = label if source.given_labels is None else source.given_label(number)
+    return dataclasses.replace(sample, index=number, label=own)
+
+
 def chosen_samples(component: Component) -> Iterator[Sample]:
     for first, records, rows in component.blocks(_RECORDS_PER_READ):
         offsets = records["offset"][rows].astype(np.int64)
@@ -68,10 +81,18 @@ def read_samples(
     shard = index.shard_of(first)
     start, end = int(records[0]["offset"]), int(records[-1]["offset"] + records[-1]["size"])
     data = memoryview(index.read_shard(shard, start, end - start))
-    names, where = list(index.names(first, records)), index.store.describe(shard.name)
+    names = list(index.names(first, records))
     for row in map(int, rows):
-        number, record, name = first + row, records[row], names[row]
+        record = records[row]
         span = data[int(record["offset"]) - start :][: int(record["size"])]
-        fields = index.parse_checked(number, span, int(record["checksum"]), tar.read_fields)
-        image = bytes(span[int(record["image_offset"]) :][: int(record["image_size"])])
-        yield Sample(number, name, int(record["label"]), fields, image, where, (index, number))
+        yield parse_sample(index, first + row, names[row], int(record["label"]), record, span)
+
+
+def parse_sample(
+    index: Index, number: int, key: str, label: int, entry: np.void, span: memoryview
+) -> Sample:
+    """From its bytes, which it checks. `entry` is its record or its task."""
+    fields = index.parse_checked(number, span, int(entry["checksum"]), tar.read_fields)
+    image = bytes(span[int(entry["image_offset"]) :][: int(entry["image_size"])])
+    where = index.store.describe(index.shard_of(number).name)
+    return Sample(number, key, label, fields, image, where, (index, number))

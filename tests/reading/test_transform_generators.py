@@ -97,8 +97,7 @@ def test_one_that_the_transform_seeds_itself_is_left_to_it(data):
 
 
 @pytest.mark.lengthy
-def test_albumentations_and_opencv(data, monkeypatch):
-    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it asks PyPI for its newest version
+def test_albumentations_and_opencv(data):
     A, cv2 = pytest.importorskip("albumentations"), sys.modules["cv2"]
     pipeline = A.Compose([A.OneOf([A.GaussNoise(), A.CoarseDropout()], p=1), A.GaussNoise(p=1)])
 

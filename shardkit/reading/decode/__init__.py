@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardkit.reading.composition import Composition
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.fields import FieldDecoder
@@ -14,24 +15,30 @@ from shardkit.reading.ranks import share_of_cores
 
 
 def open_decoders(
-    spec: BatchSpec, options: DecodeOptions, fields: FieldOptions, world_size: int
+    source: Composition,
+    spec: BatchSpec,
+    options: DecodeOptions,
+    fields: FieldOptions,
+    world_size: int,
 ) -> list[Decoder]:
     """One for each kind of output that is asked for. The first is that of the images."""
     threads = options.threads or share_of_cores(world_size)
-    decoders = [_open_image_decoder(spec, options, threads)]
+    decoders = [_open_image_decoder(source, spec, options, threads)]
     with _closed_on_failure(decoders[0]):
-        if spec.masks or spec.boxes:
+        if spec.has_annotations and not spec.moves_annotations:
             decoders.append(_open_annotation_decoder(spec, options, threads))
     if fields.names:
         decoders.append(FieldDecoder(fields))
     return decoders
 
 
-def _open_image_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
-    if options.transform is not None:
+def _open_image_decoder(
+    source: Composition, spec: BatchSpec, options: DecodeOptions, threads: int
+) -> Decoder:
+    if spec.has_transform:
         from shardkit.reading.decode.transform.decoder import TransformDecoder
 
-        on_host = TransformDecoder(spec, options.transform, threads, options.timeout)
+        on_host = TransformDecoder(spec, options, source, threads)
         if not spec.on_cuda:
             return on_host
         from shardkit.reading.decode.cuda import open_uploader

@@ -390,7 +390,7 @@ def test_pytorch_still_says_which_devices_have_a_context():
 def test_wrong_arguments_fail_at_construction(cuda, data):
     with pytest.raises(UsageError, match="the last is cuda:0"):
         Reader(data, 8, device="cuda:1")
-    with pytest.raises(UsageError, match="takes PIL images"):
+    with pytest.raises(UsageError, match="runs on the CPU"):
         Reader(data, 8, device="cuda", decoder="gpu", transform=two_views)
     with pytest.raises(UsageError, match="gpu_bytes"):
         Reader(data, 8, device="cuda", gpu_bytes=512)

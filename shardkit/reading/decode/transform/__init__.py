@@ -1,6 +1,7 @@
-"""The caller's `transform`, run in worker processes because it holds the GIL.
+"""The caller's `transform` or `map`, run in worker processes because it holds the GIL.
 
-    decoder -> pool -> process | worker: decode, crop, seed, transform -> results -> decoder
+    decoder -> pool -> process | worker: inputs, seed, call -> results -> decoder
 
-Samples and results cross a socket (`wire`), so nothing needs /dev/shm.
+`calls`, `targets` and `albumentations` are the ways to call it. Samples and results cross
+a socket (`wire`), so nothing needs /dev/shm.
 """

@@ -3,20 +3,24 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shardkit.imaging.augment.programs import value_counts
+from shardkit.reading.composition import Composition
 from shardkit.reading.decode.cpu import BATCHES_HELD
 from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs, hand_over
+from shardkit.reading.decode.transform.albumentations import AlbumentationsCalls
+from shardkit.reading.decode.transform.calls import Calls, ImageCalls, SampleCalls
 from shardkit.reading.decode.transform.pool import ProcessPool, TransformJob
 from shardkit.reading.decode.transform.results import Leaf, collate, join_plain
-from shardkit.reading.decode.transform.worker import NO_SAMPLE, TransformOptions
+from shardkit.reading.decode.transform.worker import NO_SAMPLE
+from shardkit.reading.functions import Takes
 from shardkit.reading.memory import Recycler
-from shardkit.reading.options import BatchSpec
+from shardkit.reading.options import BatchSpec, DecodeOptions
 
 # A job costs as much as decoding a few small pictures, and large ones should stay in the cache.
 _SAMPLES_PER_JOB, _PIXELS_PER_JOB = (8, 64), 1 << 20
@@ -26,23 +30,10 @@ _NOTHING = np.empty(0, np.int64)
 
 class TransformDecoder(Decoder):
     def __init__(
-        self,
-        spec: BatchSpec,
-        function: Callable[[Any], Any],
-        threads: int,
-        timeout: float | None,
+        self, spec: BatchSpec, options: DecodeOptions, source: Composition, threads: int
     ) -> None:
         self._spec, self.threads = spec, threads
-        shapes = [each or (spec.stored.max_height, spec.stored.max_width) for each in spec.shapes]
-        options = TransformOptions(
-            function,
-            spec.transform_levels,
-            spec.device is not None,
-            spec.has_views,
-            spec.masks or spec.boxes,
-            shapes,
-        )
-        self._pool = ProcessPool(options, threads, timeout)
+        self._pool = ProcessPool(_calls(options.function, spec, source), threads, options.timeout)
         self._memory = _Memory(spec.largest_batch)
 
     def begin(self, count: int) -> BatchBuilder:
@@ -54,6 +45,14 @@ class TransformDecoder(Decoder):
     def close(self) -> None:
         self._pool.close()
         self._memory.clear()
+
+
+def _calls(function: Any, spec: BatchSpec, source: Composition) -> Calls:
+    if spec.takes is Takes.SAMPLE:
+        return SampleCalls(function, spec, source)
+    if spec.takes is Takes.KEYWORDS:
+        return AlbumentationsCalls(function, spec)
+    return ImageCalls(function, spec)
 
 
 class _Memory:
@@ -130,14 +129,25 @@ class _Transformed(BatchBuilder):
         return True
 
     def result(self) -> Outputs:
+        return self.unpack(self.packed())
+
+    def packed(self) -> Outputs:
         for job in self._jobs:
             if job.failure:
                 raise job.failure.exception()
         indices = [index for job in self._jobs for index in job.part.indices.tolist()]
         outlines = [outline for job in self._jobs for outline in job.outlines]
         labels = np.concatenate([job.part.labels for job in self._jobs])
-        images = collate(outlines, indices or [NO_SAMPLE], self._join)
-        return {"images": images, "labels": hand_over(labels, self._spec.device)}
+        results = collate(outlines, indices or [NO_SAMPLE], self._join)
+        outputs = results if self._spec.moves_annotations else {"images": results}
+        return outputs | {"labels": hand_over(labels, self._spec.device)}
+
+    def unpack(self, packed: Outputs) -> Outputs:
+        """Boxes are a list even where all samples have equally many."""
+        for name in packed.keys() & {"boxes", "box_labels"}:
+            views = packed[name]
+            packed[name] = list(map(list, views)) if self._spec.has_views else list(views)
+        return packed
 
     def cancel(self) -> None:
         for job in self._jobs:

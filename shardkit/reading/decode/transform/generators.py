@@ -55,6 +55,8 @@ class Generators:
         self._torch, self._opencv = found
         if self._torch:
             self._torch.set_num_threads(1)
+        if self._opencv:
+            self._opencv.setNumThreads(0)  # 1 would wait for threads that a fork has left behind
         return True
 
 

@@ -19,9 +19,10 @@ from shardkit.errors import ShardkitError
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import Encoded, FailedTransform
 from shardkit.reading.decode.transform import wire
+from shardkit.reading.decode.transform.calls import Calls
 from shardkit.reading.decode.transform.process import Process, pickled_for_spawning
 from shardkit.reading.decode.transform.results import Leaf
-from shardkit.reading.decode.transform.worker import NO_SAMPLE, TransformOptions, WorkerFailure
+from shardkit.reading.decode.transform.worker import NO_SAMPLE, WorkerFailure
 
 _JOBS_IN_FLIGHT = 2  # a worker goes on to the next while its answer is being taken
 
@@ -40,26 +41,26 @@ class TransformJob:
 
 
 class ProcessPool:
-    """It does not keep `options`, as the caller's function may refer to the reader."""
+    """It does not keep `calls`, as the caller's function may refer to the reader."""
 
-    def __init__(self, options: TransformOptions, size: int, timeout: float | None) -> None:
+    def __init__(self, calls: Calls, size: int, timeout: float | None) -> None:
         self.size, self._timeout = size, timeout
         self._jobs: SimpleQueue[TransformJob | None] = SimpleQueue()
         self._feeders: list[_Feeder] = []
         self._threads: list[threading.Thread] = []
-        pickled = pickled_for_spawning(options)
+        pickled = pickled_for_spawning(calls)
         Image.init()  # an import that another thread is in the middle of never ends in a fork
         try:
             try:
                 for _ in range(size):
-                    self._feeders.append(_Feeder(Process(options, pickled), self._jobs))
+                    self._feeders.append(_Feeder(Process(calls, pickled), self._jobs))
             finally:  # only now, so that these threads are not there at any fork
                 self._threads += [threads.start("feed", each.run) for each in self._feeders]
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
                 raise ShardkitError(
-                    f"Cannot start {size} processes for `transform`: {error}. "
+                    f"Cannot start {size} processes for `{calls.spec.function_name}`: {error}. "
                     "Lower `threads`, or raise the limit on processes, files or memory."
                 ) from error
             raise

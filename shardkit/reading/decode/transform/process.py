@@ -22,8 +22,8 @@ from typing import IO, Any, NoReturn
 
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform import wire, worker
+from shardkit.reading.decode.transform.calls import Calls
 from shardkit.reading.decode.transform.generators import reduce_if_global
-from shardkit.reading.decode.transform.worker import TransformOptions
 from shardkit.storage.access import sending_secrets
 
 START_METHOD = "SHARDKIT_START_METHOD"
@@ -45,7 +45,7 @@ def _close_private() -> None:
 os.register_at_fork(after_in_child=_close_private)
 
 
-def pickled_for_spawning(options: TransformOptions) -> bytes | None:
+def pickled_for_spawning(calls: Calls) -> bytes | None:
     """What a fresh interpreter needs; or None where workers are forked."""
     method = os.environ.get(START_METHOD) or ("fork" if sys.platform == "linux" else "spawn")
     if method == "fork":
@@ -60,17 +60,17 @@ def pickled_for_spawning(options: TransformOptions) -> bytes | None:
 
     try:
         with sending_secrets():  # the transform may read a Dataset of its own
-            Pickler(stream := io.BytesIO()).dump(options)
+            Pickler(stream := io.BytesIO()).dump(calls)
         return stream.getvalue()
     except Exception as error:
         raise UsageError(
-            f"`transform` cannot be sent to a new process: {error}. "
+            f"`{calls.spec.function_name}` cannot be sent to a new process: {error}. "
             f"Let it open such things on first use, or set {START_METHOD}=fork."
         ) from error
 
 
 class Process:
-    def __init__(self, options: TransformOptions, pickled: bytes | None) -> None:
+    def __init__(self, calls: Calls, pickled: bytes | None) -> None:
         self._pickled = pickled
         self._spawned: subprocess.Popen[bytes] | None = None
         self.channel, their_channel = socket.socketpair()
@@ -82,7 +82,7 @@ class Process:
             for end in (self.channel, their_channel):
                 end.setblocking(True)  # whatever socket.setdefaulttimeout says
             if pickled is None:
-                self.pid = _fork(options, their_channel, self._notes.fileno())
+                self.pid = _fork(calls, their_channel, self._notes.fileno())
             else:
                 self._spawned = _spawn(their_channel, self._notes.fileno(), their_lifeline)
                 self.pid = self._spawned.pid
@@ -128,7 +128,7 @@ def run_spawned(descriptor: int, notes: int) -> NoReturn:
     _run(lambda: wire.receive(channel), channel, notes)
 
 
-def _fork(options: TransformOptions, channel: socket.socket, notes: int) -> int:
+def _fork(calls: Calls, channel: socket.socket, notes: int) -> int:
     worker.flush_output()  # or the worker would print it again
     # Until the worker has its own handlers, a signal would run the caller's code in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -145,7 +145,7 @@ def _fork(options: TransformOptions, channel: socket.socket, notes: int) -> int:
                 gc.enable()
                 _leave_signals_to_parent()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                _run(lambda: options, channel, notes)
+                _run(lambda: calls, channel, notes)
             finally:
                 os._exit(1)
         return pid
@@ -160,6 +160,7 @@ def _spawn(channel: socket.socket, notes: int, lifeline: socket.socket) -> subpr
     return subprocess.Popen(
         [sys.executable, "-c", _SPAWNED, *arguments],
         stdin=subprocess.DEVNULL,
+        env={**os.environ, "NO_ALBUMENTATIONS_UPDATE": "1"},  # or its import asks the internet
         pass_fds=[channel.fileno(), notes, lifeline.fileno()],
     )
 

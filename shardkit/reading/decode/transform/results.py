@@ -26,7 +26,7 @@ class Leaf:
     number: int  # among its result's arrays
     shape: tuple[int, ...]
     storage: str
-    picture: bool = False  # travels as H,W,3 and is delivered as 3,H,W
+    picture: bool = False  # travels as H,W,C and is delivered as C,H,W
     bfloat16: bool = False  # travels as its bits
 
     def deliver(self, values: np.ndarray, device: Any) -> Any:
@@ -36,13 +36,35 @@ class Leaf:
         return hand_over(values, device, bfloat16=self.bfloat16)
 
 
+@dataclass(frozen=True)
+class Picture:
+    """H,W,C values that have their levels."""
+
+    values: np.ndarray
+    bfloat16: bool
+
+
+# A result's outline, its leaves and their contiguous arrays.
+Parts = tuple[Any, list[Leaf], list[np.ndarray]]
+
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
 
 
-def take_apart(
-    result: Any, levels: Levels, as_tensors: bool
-) -> tuple[Any, list[Leaf], list[np.ndarray]]:
-    """A result's outline, its leaves and their contiguous arrays."""
+def as_picture(image: Any, levels: Levels) -> Any:
+    """An H,W,C or H,W array as a picture. A tensor has its channels first, and stays as it is."""
+    is_array = isinstance(image, np.ndarray)
+    if levels.dtype != "uint8" and not (is_array and image.dtype == np.uint8):
+        raise UsageError(
+            "it has converted its picture already, so `normalize` and `dtype` cannot. Leave them "
+            "out, or leave out its own Normalize, ToFloat and ToTensorV2"
+        )
+    if not is_array:
+        return image
+    pixels = np.array(np.atleast_3d(image), order="C")
+    return Picture(_with_levels(pixels, levels), levels.dtype == "bfloat16")
+
+
+def take_apart(result: Any, levels: Levels, as_tensors: bool) -> Parts:
     leaves: list[Leaf] = []
     arrays: list[np.ndarray] = []
 
@@ -101,6 +123,8 @@ def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | Non
     """
     if isinstance(value, Image.Image):
         return _values_of(value, levels), True, levels.dtype == "bfloat16"
+    if isinstance(value, Picture):
+        return value.values, True, value.bfloat16
     torch, bfloat16 = sys.modules.get("torch"), False
     if torch and isinstance(value, torch.Tensor):
         if bfloat16 := value.dtype == torch.bfloat16:
@@ -114,9 +138,13 @@ def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | Non
 def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
     width, height = image.size
     data = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
-    pixels: np.ndarray = np.ndarray((height, width, 3), np.uint8, data)
+    return _with_levels(np.ndarray((height, width, 3), np.uint8, data), levels)
+
+
+def _with_levels(pixels: np.ndarray, levels: Levels) -> np.ndarray:
     if levels.dtype == "uint8":
         return pixels
+    height, width = pixels.shape[:2]
     whole = make_views(1, (0, width, width, 0, width), (0, height, height, 0, height))
     values = np.empty(pixels.shape, levels.storage)
     render(pixels, whole.tobytes(), "bilinear", levels, values)

@@ -19,18 +19,15 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from shardkit.errors import UsageError
-from shardkit.imaging.augment.programs import Output
-from shardkit.imaging.levels import Levels
+from shardkit.errors import DataError, UsageError
 from shardkit.plan import randomness
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransform
-from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform import alignment, wire
+from shardkit.reading.decode.transform.calls import Calls, ImageCalls
 from shardkit.reading.decode.transform.generators import Generators
-from shardkit.reading.decode.transform.results import Leaf, take_apart
+from shardkit.reading.decode.transform.results import Leaf
 
 # A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
 PROGRESS = struct.Struct("qq")
@@ -40,20 +37,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
-class TransformOptions:
-    function: Callable[[Any], Any]
-    levels: Levels  # of the PIL images that it returns
-    as_tensors: bool
-    has_views: bool
-    has_annotations: bool  # masks or boxes, which must still fit its results
-    blank_shapes: list[tuple[int, int]]  # for each view
-
-
-@dataclass(frozen=True)
 class WorkerFailure:
     """An exception on its way to the reader."""
 
-    kind: type[BadSample]
+    kind: type[BadSample] | type[DataError]
     index: int
     cause: str
     traceback: str = ""
@@ -69,7 +56,9 @@ class WorkerFailure:
         ours = isinstance(error, UsageError)
         return cls(FailedTransform, index, str(error) if ours else cause, text, original)
 
-    def exception(self) -> BadSample:
+    def exception(self) -> BadSample | DataError:
+        if issubclass(self.kind, DataError):  # which names its sample already
+            return DataError(self.cause)
         error = self.kind(self.index, self.cause)
         if self.traceback:
             origin: BaseException = WorkerTraceback("\n" + self.traceback.rstrip())
@@ -84,7 +73,7 @@ class WorkerTraceback(Exception):
     """Where in the worker process the exception arose."""
 
 
-def serve(load: Callable[[], TransformOptions], channel: socket.socket, notes: int) -> None:
+def serve(load: Callable[[], Calls], channel: socket.socket, notes: int) -> None:
     """Answer requests until the reader has gone."""
     faulthandler.enable(notes)
     faulthandler.register(DUMP_SIGNAL, notes)
@@ -125,31 +114,35 @@ def flush_output() -> None:
 
 
 class _Worker:
-    def __init__(self, options: TransformOptions, notes: int) -> None:
-        self._options, self._transform = options, options.function
+    def __init__(self, calls: Calls, notes: int) -> None:
+        calls.start()
+        self._calls = calls
+        self._must_not_move = calls.spec.has_annotations and isinstance(calls, ImageCalls)
         self._notes = mmap.mmap(notes, PROGRESS.size)  # which spares two system calls a sample
-        self._pool = DecodePool(1)
-        self._calls = itertools.count(1)
-        self._generators = Generators(options.function)
+        self._count = itertools.count(1)
+        self._generators = Generators(calls.function)
         self._first_probes = range(alignment.FIRST_PROBES)
 
     def answer(self, part: Encoded) -> tuple[bytes, list[np.ndarray]]:
         """Each sample's leaf or its pickled outline and leaves, and arrays; or a WorkerFailure."""
-        indices = part.indices.tolist() or [NO_SAMPLE]
+        indices, calls = part.indices.tolist() or [NO_SAMPLE], self._calls
         try:
-            pictures = self._decode(part)
+            inputs = calls.inputs(part)
         except BadSample as error:
             return pickle.dumps(WorkerFailure(BadSample, error.index, error.cause)), []
+        except DataError as error:
+            return pickle.dumps(WorkerFailure(DataError, indices[0], str(error))), []
+        except Exception as error:  # as from a sequence that `with_fields` was given
+            return pickle.dumps(WorkerFailure.of_transform(indices[0], error)), []
         header: list[Leaf | bytes] = []
-        arrays, options = [], self._options
+        arrays = []
         draws = indices if part.draws is None else part.draws.tolist()
-        for index, draw, *views in zip(indices, draws, *pictures, strict=True):
+        for index, draw, views in zip(indices, draws, inputs, strict=True):
             self._note(index)
             try:
                 results = self._call(views, part.seed, part.epoch, draw)
-                result = results if options.has_views else results[0]
-                outline, leaves, values = take_apart(result, options.levels, options.as_tensors)
-                if options.has_annotations:
+                outline, leaves, values = calls.take_apart(results)
+                if self._must_not_move:
                     self._check_alignment(views, results, part.seed, part.epoch, draw)
                 lone = isinstance(outline, Leaf)  # and most likely the one object for all samples
                 header.append(outline if lone else pickle.dumps((outline, leaves)))
@@ -160,21 +153,13 @@ class _Worker:
             arrays += values
         return pickle.dumps(header), arrays
 
-    def _decode(self, part: Encoded) -> list[list[np.ndarray]]:
-        """For each view, each sample's picture."""
-        if not len(part):  # an empty batch takes its form from a blank picture's result
-            return [[np.zeros((*shape, 3), np.uint8)] for shape in self._options.blank_shapes]
-        outputs = [Output.in_new_memory(programs, Levels()) for programs in part.programs]
-        self._pool.decode_now(part, outputs)
-        return [output.pictures() for output in outputs]
-
-    def _call(self, views: list[np.ndarray], *draw: int | str) -> list[Any]:
+    def _call(self, views: list[Any], *draw: int | str) -> list[Any]:
         """Each view's result."""
         self._generators.seed(*draw)
-        results = [self._transform(_as_image(view)) for view in views]
-        if self._generators.notice_new():  # which the transform has just drawn from unseeded
+        results = list(map(self._calls.call, views))
+        if self._generators.notice_new():  # which the function has just drawn from unseeded
             self._generators.seed(*draw)
-            results = [self._transform(_as_image(view)) for view in views]
+            results = list(map(self._calls.call, views))
         return results
 
     def _check_alignment(self, views: list[np.ndarray], results: list[Any], *draw: int) -> None:
@@ -193,10 +178,4 @@ class _Worker:
 
     def _note(self, index: int) -> None:
         self._index = index
-        PROGRESS.pack_into(self._notes, 0, index, next(self._calls))
-
-
-def _as_image(pixels: np.ndarray) -> Image.Image:
-    image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
-    image.frombytes(pixels.data)
-    return image
+        PROGRESS.pack_into(self._notes, 0, index, next(self._count))

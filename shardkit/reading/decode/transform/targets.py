@@ -1,0 +1,53 @@
+"""A `transform` that moves masks, boxes and paired pictures along with their image."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.imaging.augment.translate import LeastBox
+from shardkit.imaging.levels import Levels
+from shardkit.reading.decode.interface import Encoded, Outputs
+from shardkit.reading.decode.transform.calls import Calls, Decoding
+from shardkit.reading.decode.transform.results import Parts, take_apart
+
+
+class TargetCalls(Calls):
+    """A result holds the sample's share of several outputs, by their names."""
+
+    def start(self) -> None:
+        self._decoding = Decoding(self.spec, self.spec.has_annotations)
+
+    def inputs(self, part: Encoded) -> list[list[Any]]:
+        return self._decoding.samples(part)
+
+    def call(self, given: Outputs) -> Outputs:
+        moved = self.move(given)
+        if self.spec.masks:
+            moved["masks"] = _whole_numbers(np.asarray(moved["masks"]))
+        if self.spec.boxes:
+            boxes = np.asarray(moved["boxes"], np.float32)
+            kept = LeastBox(0, 0).keeps(boxes)
+            moved["boxes"], moved["box_labels"] = boxes[kept], np.asarray(moved["box_labels"])[kept]
+        return moved
+
+    @abstractmethod
+    def move(self, given: Outputs) -> Outputs:
+        """The same outputs, as the library leaves them. Pictures have their levels."""
+
+    def take_apart(self, results: list[Outputs]) -> Parts:
+        result = results[0]
+        if self.spec.has_views:
+            result = {name: [each[name] for each in results] for name in result}
+        return take_apart(result, Levels(), self.spec.device is not None)
+
+
+def _whole_numbers(mask: np.ndarray) -> np.ndarray:
+    numbers = mask.astype(np.int64)
+    if mask.ndim != 2 or (mask.dtype.kind == "f" and not np.array_equal(numbers, mask)):
+        raise UsageError(
+            f"it made a mask of {mask.dtype}{list(mask.shape)}, and a mask has one whole number "
+            "for each pixel. For other targets, use `map`"
+        )
+    return numbers
