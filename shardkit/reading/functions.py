@@ -10,11 +10,12 @@ from shardkit.errors import UsageError
 class Takes(enum.Enum):
     IMAGE = enum.auto()  # any other `transform`
     KEYWORDS = enum.auto()  # albumentations': an array for each target
+    TV_TENSORS = enum.auto()  # torchvision's: an image, and a dict of its mask and boxes
     SAMPLE = enum.auto()  # a `map`
 
 
-def what_it_takes(transform: Any, map: Any = None) -> Takes | None:
-    """None if there is no function."""
+def what_it_takes(transform: Any, map: Any, has_tv_targets: bool) -> Takes | None:
+    """None if there is no function. `has_tv_targets`: masks or boxes, and nothing else to move."""
     if map is not None:
         if transform is not None:
             raise UsageError("Give `map` or `transform`, not both: call the one inside the other.")
@@ -24,4 +25,14 @@ def what_it_takes(transform: Any, map: Any = None) -> Takes | None:
     library = sys.modules.get("albumentations")
     if library and isinstance(transform, library.BasicTransform | library.BaseCompose):
         return Takes.KEYWORDS
-    return Takes.IMAGE
+    return Takes.TV_TENSORS if has_tv_targets and _is_all_v2(transform) else Takes.IMAGE
+
+
+def _is_all_v2(step: Any) -> bool:
+    """Whether each step is sure to know a mask from an image, and to leave boxes their format."""
+    v2 = sys.modules.get("torchvision.transforms.v2")
+    if not (v2 and type(step).__module__.startswith(v2.__name__)):
+        return False
+    if isinstance(step, v2.Lambda | v2.ConvertBoundingBoxFormat):
+        return False
+    return all(_is_all_v2(each) for each in getattr(step, "transforms", ()))

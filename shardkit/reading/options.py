@@ -114,7 +114,7 @@ class BatchSpec:
     @property
     def moves_annotations(self) -> bool:
         """Whether the workers deliver them, with the images."""
-        return self.takes is Takes.KEYWORDS
+        return self.takes in (Takes.KEYWORDS, Takes.TV_TENSORS)
 
     @property
     def is_ragged(self) -> bool:
@@ -267,7 +267,8 @@ class DecodeOptions:
 
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
-        if spec.takes is Takes.IMAGE and _could_run_natively(self.transform, spec):
+        takes_images = spec.takes in (Takes.IMAGE, Takes.TV_TENSORS)
+        if takes_images and _could_run_natively(self.transform, spec):
             yield (
                 "This `transform` can run natively, several times as fast and on the GPU too: pass "
                 "it as `augment=` instead."

@@ -161,7 +161,7 @@ class Reader:
             mask_fill=mask_fill,
             boxes=bool(boxes),
             device=device,
-            takes=what_it_takes(transform, map),
+            takes=what_it_takes(transform, map, (masks or boxes) and mask_fill == MASK_FILL),
             sampler=own.name if own else None,
         )
         field_options = FieldOptions(source, fields, timeout)

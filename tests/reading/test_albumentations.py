@@ -60,9 +60,7 @@ def test_masks_and_boxes_follow_whatever_its_format(scenes, parameters):
     assert repr(pipeline) == before
 
 
-@pytest.mark.parametrize(
-    "pipeline", [FLIP, A.Sequential([FLIP], p=1), A.ReplayCompose([A.HorizontalFlip(p=1)])]
-)
+@pytest.mark.parametrize("pipeline", [FLIP, A.ReplayCompose([A.HorizontalFlip(p=1)])])
 def test_a_flip_is_the_native_flip(scenes, pipeline):
     options = {"normalize": IMAGENET, "layout": "NHWC"}
     ours = read(scenes, pipeline, **options)

@@ -60,7 +60,20 @@ def test_a_transform_that_moves_no_pixel_keeps_its_masks(scenes, name):
 @pytest.mark.parametrize("name", MOVING)
 def test_one_that_does_is_refused(scenes, name):
     with pytest.raises(ShardkitError, match=r"do not follow a `transform`.*`augment=`"):
-        read(scenes, MOVING[name], boxes=True, **OPTIONS)
+        read(scenes, lambda image: MOVING[name](image), boxes=True, **OPTIONS)
+
+
+@pytest.mark.parametrize("end", [[], TENSOR], ids=["PIL", "tensor"])
+def test_a_pipeline_of_v2_steps_moves_them(scenes, end):
+    steps = [v2.RandomVerticalFlip(1), v2.CenterCrop((40, 30)), v2.SanitizeBoundingBoxes(), *end]
+    options = {"masks": True, "boxes": True, **OPTIONS}
+    (plain,), (batch,) = (read(scenes, each, **options) for each in (None, v2.Compose(steps)))
+    assert batch.images.shape == (4, 3, 40, 30)
+    assert np.array_equal(batch.masks, plain.masks[:, ::-1][:, 4:44, 17:47])
+    for mask, boxes, labels in zip(batch.masks, batch.boxes, batch.box_labels, strict=True):
+        assert labels.tolist() == np.unique(mask)[1:].tolist()
+        for (left, top, right, bottom), label in zip(boxes.astype(int), labels, strict=True):
+            assert (mask[top:bottom, left:right] == label).all()
 
 
 def test_the_remedy_works(scenes):

@@ -2,6 +2,6 @@
 
     decoder -> pool -> process | worker: inputs, seed, call -> results -> decoder
 
-`calls`, `targets` and `albumentations` are the ways to call it. Samples and results cross
-a socket (`wire`), so nothing needs /dev/shm.
+`calls` and `targets` have the ways to call it, and each library that moves targets has a file.
+Samples and results cross a socket (`wire`), so nothing needs /dev/shm.
 """

@@ -20,8 +20,8 @@ _CORNERS = (0.08, 0.15), (0.22, 0.74), (0.68, 0.05), (0.8, 0.58)  # which no fli
 _GROUND, _MARK = (48, 56, 40), (150, 176, 136)
 _STRONG = 0.75  # of the largest difference: a blur spreads only weaker ones
 _REMEDY = (
-    "Masks and boxes do not follow a `transform`. Put steps that crop, resize, flip or warp in "
-    "`crop=` or `augment=`"
+    "Masks, boxes and pairs do not follow a `transform` like this one. Put steps that crop, "
+    "resize, flip or warp in `crop=` or `augment=`, or use an albumentations pipeline"
 )
 
 Shape = tuple[int, ...]

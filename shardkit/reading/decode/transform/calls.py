@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.interface import Decoder, Encoded, Outputs
-from shardkit.reading.decode.transform.results import Parts, take_apart
+from shardkit.reading.decode.transform.results import Parts, as_given, take_apart
 from shardkit.reading.keys import keys_of
 from shardkit.reading.options import BatchSpec
 from shardkit.reading.samples import Sample, as_own, parse_sample, sample_at
@@ -55,9 +54,7 @@ class ImageCalls(Calls):
         return [[view["images"] for view in views] for views in self._decoding.samples(part)]
 
     def call(self, given: np.ndarray) -> Any:
-        image = Image.new("RGB", (given.shape[1], given.shape[0]), None)  # `fromarray` fills it
-        image.frombytes(given.data)
-        return self.function(image)
+        return self.function(as_given(given))
 
 
 class SampleCalls(Calls):

@@ -17,6 +17,7 @@ from shardkit.reading.decode.transform.albumentations import AlbumentationsCalls
 from shardkit.reading.decode.transform.calls import Calls, ImageCalls, SampleCalls
 from shardkit.reading.decode.transform.pool import ProcessPool, TransformJob
 from shardkit.reading.decode.transform.results import Leaf, collate, join_plain
+from shardkit.reading.decode.transform.torchvision import TorchvisionCalls
 from shardkit.reading.decode.transform.worker import NO_SAMPLE
 from shardkit.reading.functions import Takes
 from shardkit.reading.memory import Recycler
@@ -52,6 +53,8 @@ def _calls(function: Any, spec: BatchSpec, source: Composition) -> Calls:
         return SampleCalls(function, spec, source)
     if spec.takes is Takes.KEYWORDS:
         return AlbumentationsCalls(function, spec)
+    if spec.takes is Takes.TV_TENSORS:
+        return TorchvisionCalls(function, spec)
     return ImageCalls(function, spec)
 
 

@@ -50,13 +50,21 @@ Parts = tuple[Any, list[Leaf], list[np.ndarray]]
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
 
 
+def as_given(pixels: np.ndarray) -> Image.Image:
+    image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
+    image.frombytes(pixels.data)
+    return image
+
+
 def as_picture(image: Any, levels: Levels) -> Any:
-    """An H,W,C or H,W array as a picture. A tensor has its channels first, and stays as it is."""
+    """Of a PIL image or an H,W,C array. A tensor has its channels first, and stays as it is."""
+    if isinstance(image, Image.Image):
+        return Picture(_values_of(image, levels), levels.dtype == "bfloat16")
     is_array = isinstance(image, np.ndarray)
     if levels.dtype != "uint8" and not (is_array and image.dtype == np.uint8):
         raise UsageError(
             "it has converted its picture already, so `normalize` and `dtype` cannot. Leave them "
-            "out, or leave out its own Normalize, ToFloat and ToTensorV2"
+            "out, or leave out its own steps that make floats or tensors"
         )
     if not is_array:
         return image

@@ -10,7 +10,7 @@ from shardkit.imaging.augment.translate import LeastBox
 from shardkit.imaging.levels import Levels
 from shardkit.reading.decode.interface import Encoded, Outputs
 from shardkit.reading.decode.transform.calls import Calls, Decoding
-from shardkit.reading.decode.transform.results import Parts, take_apart
+from shardkit.reading.decode.transform.results import Parts, Picture, take_apart
 
 
 class TargetCalls(Calls):
@@ -24,10 +24,14 @@ class TargetCalls(Calls):
 
     def call(self, given: Outputs) -> Outputs:
         moved = self.move(given)
+        image = moved["images"]
+        size = image.values.shape[:2] if isinstance(image, Picture) else tuple(image.shape[-2:])
         if self.spec.masks:
-            moved["masks"] = _whole_numbers(np.asarray(moved["masks"]))
+            moved["masks"] = _checked_mask(np.asarray(moved["masks"]), size)
         if self.spec.boxes:
-            boxes = np.asarray(moved["boxes"], np.float32)
+            boxes = np.asarray(moved["boxes"], np.float32).clip(
+                0, np.array(size[::-1] * 2, np.float32)
+            )
             kept = LeastBox(0, 0).keeps(boxes)
             moved["boxes"], moved["box_labels"] = boxes[kept], np.asarray(moved["box_labels"])[kept]
         return moved
@@ -43,11 +47,11 @@ class TargetCalls(Calls):
         return take_apart(result, Levels(), self.spec.device is not None)
 
 
-def _whole_numbers(mask: np.ndarray) -> np.ndarray:
+def _checked_mask(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     numbers = mask.astype(np.int64)
-    if mask.ndim != 2 or (mask.dtype.kind == "f" and not np.array_equal(numbers, mask)):
+    if mask.shape != size or (mask.dtype.kind == "f" and not np.array_equal(numbers, mask)):
         raise UsageError(
-            f"it made a mask of {mask.dtype}{list(mask.shape)}, and a mask has one whole number "
-            "for each pixel. For other targets, use `map`"
+            f"it made a mask of {mask.dtype}{list(mask.shape)} for a picture of {size}, and a mask "
+            "has one whole number for each pixel. For other targets, use `map`"
         )
     return numbers
