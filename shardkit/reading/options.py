@@ -21,6 +21,7 @@ from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
 from shardkit.reading.functions import Takes
+from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
@@ -62,6 +63,7 @@ class BatchSpec:
     device: Any  # None for NumPy; else it becomes a torch.device
     takes: Takes | None  # of the function that workers call, if there is one
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
+    paired: Any = ()
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
@@ -83,6 +85,11 @@ class BatchSpec:
         )
         self._check_form()
         self._check_annotations(source)
+        self.paired = snapshot(self.paired or ())
+        levels = [view.levels for view in self.augmentations]
+        if self.has_transform and not self.moves_annotations:  # else workers convert them last
+            levels = [self.transform_levels] * len(levels)
+        self.twins = twin_specs(self.paired, source, levels)
         self.size = self._fitting_size(source, opening)
         self.largest_batch = self.size
         if self.sampler:
@@ -109,7 +116,7 @@ class BatchSpec:
 
     @property
     def has_annotations(self) -> bool:
-        return self.masks or self.boxes
+        return self.masks or self.boxes or bool(self.paired)
 
     @property
     def moves_annotations(self) -> bool:
@@ -166,8 +173,8 @@ class BatchSpec:
     def _check_map(self) -> None:
         if self.takes is not Takes.SAMPLE:
             return
-        for name in ("crop", "augment", "views", "masks", "boxes"):
-            if getattr(self, name) not in (None, False):
+        for name in ("crop", "augment", "views", "masks", "boxes", "paired"):
+            if getattr(self, name):
                 raise UsageError(
                     f"`map` gets each sample as it is stored, so `{name}` cannot apply. Do that in "
                     "the function, with sample.image(), mask(), boxes() or paired(), or use "

@@ -75,6 +75,8 @@ class Reader:
             each batch's list of bytes on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
+        paired: Names of paired pictures, such as ("hr",), to deliver likewise, each at its own
+            scale. {"depth": "bilinear"} also chooses a filter.
         device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
         threads: Decode threads. By default, this rank's share of the usable cores.
@@ -116,6 +118,7 @@ class Reader:
         masks: bool = False,
         mask_fill: int = MASK_FILL,
         boxes: bool = False,
+        paired: Iterable[str] | Mapping[str, Any] = (),
         device: Any = None,
         decoder: str = "auto",
         threads: int | None = None,
@@ -146,6 +149,7 @@ class Reader:
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
         own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
+        has_tv_targets = (masks or boxes) and not paired and mask_fill == MASK_FILL
         spec = BatchSpec(
             source,
             opening,
@@ -160,8 +164,9 @@ class Reader:
             masks=bool(masks),
             mask_fill=mask_fill,
             boxes=bool(boxes),
+            paired=paired,
             device=device,
-            takes=what_it_takes(transform, map, (masks or boxes) and mask_fill == MASK_FILL),
+            takes=what_it_takes(transform, map, has_tv_targets),
             sampler=own.name if own else None,
         )
         field_options = FieldOptions(source, fields, timeout)

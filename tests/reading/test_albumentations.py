@@ -136,3 +136,68 @@ def test_draws_are_the_same_in_any_worker(scenes, monkeypatch):
         assert np.array_equal(first.images, other.images)
         assert np.array_equal(first.masks, other.masks)
     assert len({image.tobytes() for image in first.images}) == 4
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    def row(number):
+        own = scene(number, 60, 90)
+        large = own["image"].repeat(2, 0).repeat(2, 1)
+        depth, grey = 1000.5 + own["mask"].astype(np.float32), own["image"][..., 0]
+        return own | {"clean": own["image"], "depth": depth, "grey": grey, "large": large}
+
+    folder = tmp_path_factory.mktemp("twins") / "data"
+    paired = {name: name for name in ("clean", "depth", "grey", "large")}
+    pack(map(row, range(4)), folder, workers=0, shuffle=False, format="png", paired=paired)
+    return folder
+
+
+def test_twins_move_and_get_no_colour_step(twins):
+    turn = A.Affine(rotate=(10, 40), fill=90, fill_mask=255, p=1)
+    moving = [A.RandomResizedCrop((40, 50)), A.OneOf([turn], p=1)]
+    spoiling = [A.InvertImg(p=1), A.CoarseDropout(p=1), A.Morphological(p=1)]
+    paired, end = ("clean", "depth", "grey"), [A.Normalize(), A.ToTensorV2()]
+    plain = read(twins, A.Compose([*moving, *end]), paired=paired)
+    assert np.array_equal(plain.paired["clean"], plain.images)
+    depths = np.where(plain.masks == 255, 0, 1000.5 + plain.masks)
+    assert np.array_equal(plain.paired["depth"][:, 0], depths) and not depths.all()
+    assert plain.paired["grey"].shape == (4, 1, 40, 50) and 0.9 < plain.paired["grey"].max() < 1
+    assert plain.matrices is None
+    spoilt = read(twins, A.Compose([*moving, *spoiling, *end]), paired=paired)
+    torch.testing.assert_close(spoilt.paired, plain.paired, atol=0, rtol=0)
+    assert not np.array_equal(spoilt.images, plain.images)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_twins_have_the_form_of_a_native_readers(twins, rank):
+    options = {"paired": ("clean", "depth", "grey"), "normalize": IMAGENET, "layout": "NHWC"}
+    options |= {"rank": rank, "world_size": 5, "device": "cpu", "dtype": "bfloat16"}
+    views = [[CenterCrop(40)], [CenterCrop(20)]]
+    ours = read(twins, FLIP, views=views, **options)
+    flipped = [[*view, augment.RandomHorizontalFlip(1)] for view in views]
+    torch.testing.assert_close(ours.paired, read(twins, None, views=flipped, **options).paired)
+    assert len(ours.paired["depth"][0]) == (rank == 0)
+
+
+def test_a_twin_that_the_pipeline_names_gets_all_its_steps(twins):
+    def upside_down(image, **_):
+        return image[::-1].copy()
+
+    steps = [A.Lambda(upside_down), A.InvertImg(p=1), A.ToTensorV2()]
+    pipeline = A.Compose(steps, additional_targets={"clean": "image"})
+    batch = read(twins, pipeline, paired="clean")
+    assert np.array_equal(batch.paired["clean"], batch.images)
+
+
+@pytest.mark.parametrize(
+    "name, step, message",
+    [
+        ("large", FLIP, "2 times its image's"),
+        ("depth", A.Lambda(), "Cannot tell what Lambda"),
+        ("depth", A.Resize(9, 9, mask_interpolation=1), "blend"),
+        ("clean", A.Normalize(normalization="min_max"), "Cannot tell what Normalize"),
+    ],
+)
+def test_what_would_spoil_a_twin_is_refused(twins, name, step, message):
+    with pytest.raises(UsageError, match=message):
+        read(twins, step, paired=name, masks=False)

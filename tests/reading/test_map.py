@@ -139,6 +139,7 @@ def test_a_new_dataset_reaches_the_workers(scenes):
         {"transform": np.asarray},
         {"masks": True},
         {"boxes": True},
+        {"paired": "hr"},
         {"layout": "NHWC"},
     ],
     ids=lambda option: next(iter(option)),

@@ -135,8 +135,6 @@ def _share(outputs: Outputs, view: int, row: int) -> Outputs:
     def of(values: Any) -> Any:
         if isinstance(values, dict):
             return {name: of(each) for name, each in values.items()}
-        if isinstance(values, list) and not isinstance(values[0], np.ndarray | list):
-            return of(values[view])
         rows = values[view]
         value = rows[row] if len(rows) else np.zeros(rows.shape[1:], rows.dtype)
         return np.ascontiguousarray(value.transpose(1, 2, 0)) if value.ndim == 3 else value

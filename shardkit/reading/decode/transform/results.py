@@ -152,7 +152,10 @@ def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
 def _with_levels(pixels: np.ndarray, levels: Levels) -> np.ndarray:
     if levels.dtype == "uint8":
         return pixels
-    height, width = pixels.shape[:2]
+    height, width, channels = pixels.shape
+    if channels != 3:
+        scale, bias = np.array([levels.scale, levels.bias], np.float32)
+        return levels.stored(pixels * scale + bias)
     whole = make_views(1, (0, width, width, 0, width), (0, height, height, 0, height))
     values = np.empty(pixels.shape, levels.storage)
     render(pixels, whole.tobytes(), "bilinear", levels, values)

@@ -43,8 +43,14 @@ class TargetCalls(Calls):
     def take_apart(self, results: list[Outputs]) -> Parts:
         result = results[0]
         if self.spec.has_views:
-            result = {name: [each[name] for each in results] for name in result}
+            result = _by_name(results)
         return take_apart(result, Levels(), self.spec.device is not None)
+
+
+def _by_name(views: list[Any]) -> Any:
+    if not isinstance(views[0], dict):
+        return views
+    return {name: _by_name([view[name] for view in views]) for name in views[0]}
 
 
 def _checked_mask(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
