@@ -40,9 +40,10 @@ class Paired:
     def is_rgb(self) -> bool:
         return (self.channels, self.dtype) == (3, "uint8")
 
-    def is_measured(self, image_type: str) -> bool:
-        """Whether it holds depths or the like, which a filter would blend into false ones."""
-        return self.channels == 1 and self.dtype not in ("uint8", image_type)
+    def is_measured(self, native: str | None) -> bool:
+        """Whether it holds depths or the like, which a filter would blend into false ones. Not so
+        if it has the type of the images, which is `native` or else uint8."""
+        return self.channels == 1 and self.dtype not in ("uint8", native)
 
 
 def annotation_of(name: str) -> str:

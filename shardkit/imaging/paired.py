@@ -1,113 +1,90 @@
 """A twin's pixels: from a source's file, and as a dataset stores them."""
 
 import contextlib
-import io
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
+from shardkit.format.arrays import encode_array
 from shardkit.format.paired import Paired, stored_twin
-from shardkit.format.tiles import MOST_BANDS, TYPES, Tiles, is_tiled
-from shardkit.imaging import depth, planes
-from shardkit.imaging.augment.programs import plain_programs
+from shardkit.format.record import Codec
+from shardkit.format.tiles import Tiles, is_tiled
+from shardkit.imaging import native
+from shardkit.imaging.augment.programs import Output, plain_programs
+from shardkit.imaging.bands import TIFF_MAGIC, decode_native, is_npy, read_npy
 from shardkit.imaging.convert import (
     BadImage,
     PixelRules,
     check_size,
+    decode_rgb,
     failures_as_bad_image,
     is_lossless,
     open_image,
-    orientation_in,
 )
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.headers import UPRIGHT, jpeg_header
-from shardkit.imaging.masks import ReadOverlay, turn
-from shardkit.imaging.resize import crop_jpeg, resize
+from shardkit.imaging.levels import Levels
+from shardkit.imaging.masks import ReadOverlay, orientation_of
+from shardkit.imaging.tasks import TASK
 
-_USUAL_BANDS = (1, 3, 4)
+_PLAIN_TIFFS = {("L", (8,)), ("RGB", (8, 8, 8)), ("I;16", (16,)), ("I;16B", (16,)), ("F", (32,))}
 
 
 def read_twin(data: bytes, rules: PixelRules) -> ReadOverlay:
-    """Its values are H,W,C of one of `TYPES`, as the file has them. Raises BadImage."""
-    orientation, lossy = UPRIGHT, False
+    """Its values are H,W,C of a native type, as the file has them. Raises BadImage."""
     with failures_as_bad_image():
-        if data.startswith(b"\x93NUMPY"):
-            values = _channels_last(np.load(io.BytesIO(data), allow_pickle=False))
-        elif tiles := _as_tiles(data):
-            values = tiles.read()
+        if tiles := as_tiles(data):
+            return ReadOverlay(tiles.read(), False, False)
+        if is_npy(data):
+            return ReadOverlay(decode_native(_without_doubles(data, rules), rules), False, False)
+        is_tiff = data.startswith(TIFF_MAGIC)
+        image = _plain_tiff(data) if is_tiff else open_image(data)
+        if image and image.mode == "CMYK":
+            values = decode_rgb(data)
+        elif image and is_tiff:
+            values = np.atleast_3d(np.asarray(image))
+            values = values.astype(values.dtype.name, copy=False)  # in this machine's byte order
         else:
-            image = open_image(data)
-            check_size(*image.size)
-            orientation, lossy = orientation_in(image, data, rules), not is_lossless(image, data)
-            tags = getattr(image, "tag_v2", {})
-            if tags.get(ExifTags.Base.SamplesPerPixel, 1) > len(image.getbands()):
-                raise BadImage("it has a band that cannot be read: save it as an .npy")
-            if depth.has_deep_colour(image, data):
-                if (
-                    image.mode != "RGB"
-                    or image.format == "JPEG2000"
-                    or depth.has_deep_planes(image)
-                ):
-                    raise BadImage("its deep channels cannot be read in full: save it as an .npy")
-                values = depth.deep_colours(lambda: open_image(data))
-            elif image.mode[0] in "IF":
-                values = np.atleast_3d(np.asarray(image))
-                if image.mode == "I" and tags.get(ExifTags.Base.BitsPerSample) != (32,):
-                    values = values.astype(np.int16 if tags else np.uint16)  # Pillow widened them
-            else:
-                mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-                mode += "A" * image.has_transparency_data
-                values = np.atleast_3d(np.asarray(image.convert(mode)))
-                if image.has_transparency_data and (values[..., -1] == 255).all():
-                    values = values[..., :-1]
-            if image.format != "TIFF":  # which Pillow has turned already
-                values = turn(values, orientation)
-    return ReadOverlay(_storable(values, rules), orientation != UPRIGHT, lossy)
+            values = decode_native(data, rules)
+        has_alpha = values.shape[2] in (2, 4) and values.dtype.kind == "u"
+        if has_alpha and (values[..., -1] == np.iinfo(values.dtype).max).all():
+            values = values[..., :-1]
+        lossy = bool(image and not is_lossless(image, data))
+    return ReadOverlay(values, orientation_of(data, rules) != UPRIGHT, lossy)
 
 
-def _as_tiles(data: bytes) -> Tiles | None:
+def _plain_tiff(data: bytes) -> Image.Image | None:
+    """If Pillow reads it in full, as it does photos and depth maps, tifffile need not be there."""
+    try:
+        image = open_image(data)
+    except (BadImage, SyntaxError):
+        return None
+    check_size(*image.size)
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
+    is_plain = (image.mode, bits) in _PLAIN_TIFFS and not getattr(image, "is_animated", False)
+    return image if is_plain else None
+
+
+def _without_doubles(data: bytes, rules: PixelRules) -> bytes:
+    """float64 is NumPy's default, and no sign that a depth map is so exact."""
+    values = read_npy(data)
+    if values.dtype.name != "float64":
+        return data
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32)
+    if (np.isinf(floats) & np.isfinite(values)).any():
+        return data
+    if not np.array_equal(floats, values, equal_nan=True):
+        rules.note("rounded", "")
+    return encode_array(floats)
+
+
+def as_tiles(data: bytes) -> Tiles | None:
     try:
         return Tiles(data) if is_tiled(data) else None
     except ValueError:  # another program's TIFF
         return None
-
-
-def _channels_last(values: np.ndarray) -> np.ndarray:
-    if values.ndim not in (2, 3) or values.dtype.kind not in "biuf":
-        raise BadImage(f"it is {values.dtype} in the shape {values.shape}, and no picture")
-    values = np.atleast_3d(values)
-    if values.shape[2] not in _USUAL_BANDS and len(values) < min(values.shape[1:]):
-        values = values.transpose(1, 2, 0) if len(values) <= MOST_BANDS else values
-    if not 0 < values.shape[2] <= MOST_BANDS:
-        raise BadImage(f"it has {values.shape[2]:,} channels, and the limit is {MOST_BANDS}")
-    check_size(values.shape[1], len(values))
-    return values
-
-
-def _storable(values: np.ndarray, rules: PixelRules) -> np.ndarray:
-    if values.dtype.name in TYPES:
-        return values.astype(values.dtype.name, copy=False)  # in this machine's byte order
-    if values.dtype == bool:
-        return values * np.uint8(255)
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32)
-    if not np.array_equal(floats, values, equal_nan=True):
-        if values.dtype.kind != "f" or (np.isinf(floats) & np.isfinite(values)).any():
-            raise BadImage(f"its {values.dtype} values are too large for float32")
-        rules.note("rounded", "")
-    return floats
-
-
-def resize_any(values: np.ndarray, width: int, height: int, interpolation: str) -> np.ndarray:
-    """A whole H,W,C picture. RGB is resized just as an image is."""
-    (old_height, old_width, channels), dtype = values.shape, values.dtype
-    if (channels, dtype) == (3, "uint8"):
-        return resize(values, width, height, interpolation)
-    views = make_views(1, (0, old_width, width, 0, width), (0, old_height, height, 0, height))
-    out = np.empty((height, width, channels), dtype)
-    planes.move(values, plain_programs(views, interpolation)[0], out)
-    return out
 
 
 def stored_form(name: str, data: bytes | memoryview, height: int, width: int) -> Paired:
@@ -155,7 +132,21 @@ def _decode_jpeg(
         raise ValueError("it is neither a TIFF nor a JPEG")
     check_size(header.width, header.height)
     rows, columns = rows or range(header.height), columns or range(header.width)
-    return crop_jpeg(data, (header.width, header.height), rows, columns)[..., : header.components]
+    if native.kernel is None:
+        pixels = decode_rgb(data)[rows.start : rows.stop, columns.start : columns.stop]
+        return pixels[..., : header.components]
+    x, y = ((each.start, len(each), len(each), 0, len(each)) for each in (columns, rows))
+    output = Output.in_new_memory(plain_programs(make_views(1, x, y), "nearest"), Levels())
+    task = np.zeros(1, TASK)
+    task["size"] = task["image_size"] = len(data)
+    task[["checksum", "codec"]] = native.crc32(data), Codec.JPEG.value
+    task[["width", "height"]] = header.width, header.height
+    queue = native.kernel.Queue()  # of its own, which decodes only that part, without the GIL
+    job = queue.submit(np.frombuffer(data, np.uint8), task.tobytes(), (output.for_kernel(),))
+    queue.work(False)
+    if failure := job.failure():
+        raise ValueError(failure[1])
+    return output.pictures()[0][..., : header.components]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What a dataset holds, from its manifest and index alone."""
+"""What a dataset holds, from its manifest and index, and for arrays from its first sample."""
 
 import dataclasses
 import json
@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.errors import DataError
 from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.arrays import is_array_member, name_of, outlines
 from shardkit.format.index import Index
 from shardkit.format.manifest import SKIPPED_NAME
 from shardkit.format.record import MAX_SIDE, NO_LABEL
@@ -47,8 +49,11 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
             for label in sorted({*names, *labels})
         ],
         "unlabelled": unlabelled,
+        "images": manifest.has_images,
+        "arrays": _arrays(index),
         "width": _spread(images.min_width, sides["width"], images.max_width),
         "height": _spread(images.min_height, sides["height"], images.max_height),
+        "pixels": vars(pixels) if (pixels := manifest.native_pixels) else None,
         "mean_image_bytes": image_bytes / counted,
         "shards": [
             {"name": shard.name, "samples": shard.samples, "bytes": shard.size}
@@ -66,6 +71,17 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "skipped": manifest.skipped,
         "skipped_examples": _skips(index) if manifest.skipped else [],
     }
+
+
+def _arrays(index: Index) -> dict[str, str | None]:
+    """By name: the type and shape in the first sample, if that has it and can be read."""
+    members = index.manifest.fields[bool(index.manifest.native_pixels) :]  # less the image
+    names = [name_of(member) for member in members if is_array_member(member)]
+    try:
+        first = outlines(index.fields(0)) if names else {}
+    except DataError:
+        first = {}
+    return {name: first.get(name) for name in names}
 
 
 def _records(index: Index, exact: bool) -> Iterator[np.ndarray]:

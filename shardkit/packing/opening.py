@@ -74,9 +74,9 @@ class OpenSource:
         remote = is_url(self.title) or any(map(is_url, options.overlays.values()))
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
         for each in () if options.format else self.detected.splits.values():
-            if each.default_format != "png" and are_kept_by_png(
-                [item.image for item in examples_of(each)], options.size
-            ):
+            if each.main_member or options.pixels == "native" or each.default_format == "png":
+                continue
+            if are_kept_by_png([item.image for item in examples_of(each)], options.size):
                 each.default_format = "png"
         for each in self.detected.splits.values():
             if twins := sorted(filter(twin_name, each.overlays_from)):
@@ -112,6 +112,8 @@ class OpenSource:
     def _warn_if_unused(self, options: PackOptions) -> None:
         sources = self.detected.splits.values()
         boxes = any(source.boxes_from for source in sources)
+        if all(source.main_member for source in sources) and options.range:
+            warn("--range has no effect, as there are no images. Arrays are kept as they are.")
         if options.box_classes and not boxes:
             warn("--box-classes has no effect, as there are no boxes. Give them with --boxes.")
         if options.drawn_on and not (boxes or any(source.overlays_from for source in sources)):
@@ -134,6 +136,7 @@ def _source_options(
         shared |= {
             "typed_cells": target.has_typed_fields,
             "stored_columns": target.stored_columns(),
+            "main_member": next(iter(target.manifests.values())).main_member,
         }
     return SourceOptions(exclude=exclude, **shared)
 

@@ -14,11 +14,17 @@ import numpy as np
 from shardkit.errors import warn
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_mask
+from shardkit.format.arrays import outlines
 from shardkit.format.paired import annotation_of
 from shardkit.format.record import NO_LABEL
 from shardkit.packing.build import Build
 from shardkit.packing.comparing import refusal
-from shardkit.packing.findings import ENOUGH_TO_TELL, describe_warnings, stop_if_wrong
+from shardkit.packing.findings import (
+    ENOUGH_TO_TELL,
+    describe_warnings,
+    native_pixels,
+    stop_if_wrong,
+)
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
@@ -41,6 +47,7 @@ class SamplePreview:
     caption: str | None
     mask_values: list[int] | None = None  # the lowest few
     boxes: list[int | str] | None = None  # the class of each
+    arrays: dict[str, str] = field(default_factory=dict)  # the type and shape of each
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class SplitPreview:
     estimated_bytes: int | None
     masks_from: str = ""
     boxes_from: str = ""
+    pixels: str = ""  # the bands and type of native ones
     paired_from: dict[str, str] = field(default_factory=dict)  # by name, with their form
 
 
@@ -112,6 +120,7 @@ def summary(detected: Detected) -> str:
         if source.labels_from and source.classes:
             facts.append(counted(len(source.classes), "class", "classes"))
         facts.append(f"labels from {source.labels_from}" if source.labels_from else "no labels")
+        facts += ["no images"] * bool(source.main_member)
         facts += [f"captions from {source.captions_from}"] * bool(source.captions_from)
         facts += [f"{plural_of(key)} from {where}" for key, where in source.overlays_from.items()]
         facts += [f"boxes from {source.boxes_from}"] * bool(source.boxes_from)
@@ -209,6 +218,7 @@ def _preview(
         likely * sum(sizes) // len(sizes) if sizes and likely else None,
         source.overlays_from.get(MASK, ""),
         source.boxes_from,
+        str(native_pixels(notes.warnings) or ""),
         {
             form.name: f"{where}: {form}"
             for form in settings.paired
@@ -267,7 +277,8 @@ def _example(
         labels = json.loads(packed.fields[BOXES])["labels"]
         boxes = [_name(each, box_classes) or each for each in labels]
     key = key_of(item.name, None)
-    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes)
+    arrays = outlines({item.main_member: item.image, **item.fields})
+    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes, arrays)
 
 
 def _by_reason(skips: Sequence[Skip]) -> list[LeftOut]:
@@ -287,6 +298,7 @@ def _describe(split: SplitPreview) -> list[str]:
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
     rows += [(what, origin) for what, origin in annotations if origin]
+    rows += [("Pixels", f"native: {split.pixels}")] * bool(split.pixels)
     rows += [("Paired", f"{name} from {origin}") for name, origin in split.paired_from.items()]
     counts = [f"{name} ({count:,})" for name, count in split.class_counts.items()]
     if counts and not split.exact:
@@ -300,6 +312,7 @@ def _describe(split: SplitPreview) -> list[str]:
         )
         caption = "" if sample.caption is None else f"  {sample.caption.strip()[:60]!r}"
         rows.append(("Sample", f"{sample.key}  {label or 'no label'}{caption}"))
+        rows += [("", f"  {name}: {outline}") for name, outline in sample.arrays.items()]
         if values := sample.mask_values:
             more = " ..." * (len(values) == _CLASSES_SHOWN)
             rows.append(("", f"  mask values: {' '.join(map(str, values))}{more}"))

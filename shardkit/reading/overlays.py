@@ -37,14 +37,15 @@ def twin_specs(paired: Any, source: Composition, levels: Sequence[Levels]) -> li
     names = [paired] if isinstance(paired, str) else paired
     if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
         raise UsageError(f'`paired` must be names, such as ("hr",), not {paired!r}.')
-    specs = []
+    specs, native = [], source.native_pixels.type if source.native_pixels else None
     for name in dict.fromkeys(names):
         form = _form_of(name, source)
         if isinstance(paired, Mapping) and paired[name] is not None:
             interpolation: str | None = interpolation_name(paired[name])
         else:
-            interpolation = "nearest" if form.is_measured("uint8") else None
-        fill, own = None if form.is_rgb else 0, [twin_levels(form, each) for each in levels]
+            interpolation = "nearest" if form.is_measured(native) else None
+        fill = None if form.is_rgb or is_like(form, levels[0]) else 0
+        own = [twin_levels(form, each) for each in levels]
         specs.append(
             OverlaySpec(annotation_of(name), members_of(name), interpolation, fill, form, own)
         )
@@ -67,8 +68,13 @@ def _form_of(name: str, source: Composition) -> Paired:
 
 def twin_levels(form: Paired, image: Levels) -> Levels:
     """A twin that is like the image is a target for it, and so is in the same units."""
-    if form.is_rgb:
+    if is_like(form, image):
         return image
-    dtype = image.dtype if form.dtype == "uint8" else "float32"
-    scale = 1 / 255 if form.dtype == "uint8" != dtype else 1.0
+    scale, dtype = 1.0, "float32"
+    if form.dtype == "uint8":
+        scale, dtype = (1 / 255, image.dtype) if "float" in image.dtype else (1.0, "uint8")
     return Levels(dtype, (scale,) * form.channels, (0.0,) * form.channels)
+
+
+def is_like(form: Paired, image: Levels) -> bool:
+    return (form.channels, form.dtype) == (image.channels, image.native or "uint8")

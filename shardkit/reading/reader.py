@@ -65,14 +65,19 @@ class Reader:
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
         views: A list of such pipelines. `images` is then a list, with a batch for each.
-        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8.
+        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8. For
+            native pixels it is in their own units, and None keeps their type.
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
+        channels: 1 gives grey, as torchvision's Grayscale(1) does.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
-            An albumentations pipeline gets arrays, and moves masks, boxes and pairs too.
+            Native pixels come as an H,W,C array. An albumentations pipeline gets arrays, and
+            moves masks, boxes and pairs too.
         map: Called with each whole `Sample`, in worker processes. `images` holds its results.
-        fields: Other members to deliver, such as ("txt",). In {"txt": tokenize}, the function gets
-            each batch's list of bytes on another thread, and its result is delivered.
+        images: False decodes no image, and delivers None. By default: if the dataset has any.
+        fields: Other members to deliver, such as ("txt",), and arrays by their names, which come
+            stacked. In {"txt": tokenize}, the function gets each batch's list of bytes or arrays
+            on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
         paired: Names of paired pictures, such as ("hr",), to deliver likewise, each at its own
@@ -111,10 +116,12 @@ class Reader:
         views: Sequence[Any] | None = None,
         normalize: Normalize | None = None,
         dtype: Any = None,
+        channels: int | None = None,
         layout: str = "NCHW",
         transform: Callable[..., Any] | None = None,
         map: Callable[[Sample], Any] | None = None,
-        fields: Iterable[str] | Mapping[str, Callable[[list[bytes]], Any] | None] = (),
+        images: bool | None = None,
+        fields: Iterable[str] | Mapping[str, Callable[[list[Any]], Any] | None] = (),
         masks: bool = False,
         mask_fill: int = MASK_FILL,
         boxes: bool = False,
@@ -149,7 +156,9 @@ class Reader:
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
         own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
-        has_tv_targets = (masks or boxes) and not paired and mask_fill == MASK_FILL
+        has_tv_targets = (masks or boxes) and not (
+            paired or source.native_pixels or mask_fill != MASK_FILL
+        )
         spec = BatchSpec(
             source,
             opening,
@@ -160,6 +169,7 @@ class Reader:
             views=views,
             normalize=normalize,
             dtype=dtype,
+            channels=channels,
             layout=layout,
             masks=bool(masks),
             mask_fill=mask_fill,
@@ -168,6 +178,7 @@ class Reader:
             device=device,
             takes=what_it_takes(transform, map, has_tv_targets),
             sampler=own.name if own else None,
+            images=images,
         )
         field_options = FieldOptions(source, fields, timeout)
         decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, map, timeout)

@@ -10,10 +10,12 @@ import numpy as np
 from shardkit.errors import DataError, UsageError
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
+from shardkit.format.arrays import UNNAMED, find_member, outlines, own_copy, view_array
 from shardkit.format.index import Index
 from shardkit.format.paired import members_of
 from shardkit.format.record import Codec
 from shardkit.format.stored import StoredSample
+from shardkit.imaging.bands import decode_npy, is_npy
 from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.imaging.paired import decode_twin
@@ -28,8 +30,14 @@ class Sample(StoredSample):
     """One sample of a `Dataset`, as in `dataset[7].image()`."""
 
     def image(self) -> np.ndarray:
-        """The picture as H,W,3 uint8."""
+        """The picture as H,W,3 uint8, or native pixels as H,W,C in their own type."""
+        if not self.has_image:
+            raise UsageError(
+                f"The dataset of {self.shard} has no images. See `array` and `fields`."
+            )
         try:
+            if is_npy(self.encoded):
+                return decode_npy(self.encoded).copy()
             return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
         except BadImage as error:
             raise DataError(
@@ -62,6 +70,17 @@ class Sample(StoredSample):
         except ValueError as error:
             raise DataError(f"Cannot decode {sample}: {error}.") from error
 
+    def array(self, name: str = UNNAMED) -> np.ndarray:
+        """The array of this name, in its own type and shape. bfloat16 comes as float32."""
+        where = f"sample {self.index} ({self.key!r}) in shard {self.shard}"
+        if not (data := self.fields.get(find_member(name, self.fields) or "")):
+            listed = ", ".join(outlines(self.fields)) or "none"
+            raise UsageError(f"There is no array {name!r} in {where}. It has: {listed}.")
+        try:
+            return own_copy(view_array(data))
+        except ValueError as error:
+            raise DataError(f"Cannot read {where}: its array {name!r} {error}.") from None
+
 
 def check_largest_picture(index: Index) -> None:
     """No entry may claim more pixels than this one, so if it is true, it bounds all the others."""
@@ -73,7 +92,12 @@ def check_largest_picture(index: Index) -> None:
     # The kernel takes JPEGs whose metadata Pillow refuses.
     header = jpeg_header(sample.encoded) if codec == Codec.JPEG else None
     try:
-        found = (header.width, header.height) if header else decode_reduced(sample.encoded, 1)[1]
+        if codec == Codec.NPY:
+            found = decode_npy(sample.encoded).shape[1::-1]
+        elif header:
+            found = header.width, header.height
+        else:
+            found = decode_reduced(sample.encoded, 1)[1]
     except BadImage as error:
         raise index.sample_error(number, str(error)) from error
     if found != (width, height) or width * height != images.max_pixels:
@@ -83,13 +107,17 @@ def check_largest_picture(index: Index) -> None:
 def sample_at(source: Composition, number: int) -> Sample:
     component, stored = source.locate(number)
     (sample,) = read_samples(component.index, stored, component.index.records(stored, stored + 1))
-    return as_own(sample, source, number, component.labels(np.array(sample.label)).item())
+    label = component.labels(np.array(sample.label)).item()
+    return as_own(sample, source, component, number, label)
 
 
-def as_own(sample: Sample, source: Composition, number: int, label: int) -> Sample:
+def as_own(
+    sample: Sample, source: Composition, component: Component, number: int, label: int
+) -> Sample:
     """A stored sample as `source` has it. `label` is its stored one, in the classes of `source`."""
     own = label if source.given_labels is None else source.given_label(number)
-    return dataclasses.replace(sample, index=number, label=own)
+    fields = sample.fields | component.given_fields(sample.index)
+    return dataclasses.replace(sample, index=number, label=own, fields=fields)
 
 
 def chosen_samples(component: Component) -> Iterator[Sample]:
@@ -125,4 +153,6 @@ def parse_sample(
     fields = index.parse_checked(number, span, int(entry["checksum"]), tar.read_fields)
     image = bytes(span[int(entry["image_offset"]) :][: int(entry["image_size"])])
     where = index.store.describe(index.shard_of(number).name)
-    return Sample(number, key, label, fields, image, where, (index, number))
+    return Sample(
+        number, key, label, fields, image, where, (index, number), index.manifest.has_images
+    )

@@ -201,3 +201,27 @@ def test_a_twin_that_the_pipeline_names_gets_all_its_steps(twins):
 def test_what_would_spoil_a_twin_is_refused(twins, name, step, message):
     with pytest.raises(UsageError, match=message):
         read(twins, step, paired=name, masks=False)
+
+
+@pytest.mark.parametrize("dtype, bands", [("uint16", 13), ("int16", 1), ("float32", 3)])
+def test_native_pixels_keep_their_type_and_units(tmp_path, dtype, bands):
+    tiles = np.random.default_rng(0).integers(0, 9000, (2, 2, 20, 30, bands)).astype(dtype)
+    rows = [{"image": image, "later": later} for image, later in tiles]
+    options = {"pixels": "native", "paired": {"later": "later"}, "workers": 0, "shuffle": False}
+    pack(rows, tmp_path / "data", **options)
+    expected = tiles[:, :, :, ::-1].transpose(1, 0, 4, 2, 3)
+    options = {"paired": "later", "masks": False, "boxes": False}
+    batch = read(tmp_path / "data", FLIP, **options)
+    assert batch.images.dtype == dtype
+    assert np.array_equal([batch.images, batch.paired["later"]], expected)
+    batch = read(tmp_path / "data", FLIP, normalize=(4000, 2000), **options)
+    np.testing.assert_allclose(
+        [batch.images, batch.paired["later"]], expected / 2000 - 2, atol=1e-5
+    )
+
+
+def test_one_channel(scenes):
+    options = {"channels": 1, "normalize": (0.5, 0.25)}
+    ours = read(scenes, A.Compose([FLIP, A.Resize(60, 90)]), **options)
+    native = read(scenes, None, augment=augment.RandomHorizontalFlip(1), **options)
+    torch.testing.assert_close(ours.images, native.images)

@@ -121,6 +121,26 @@ def test_an_empty_batch_has_the_form_of_the_others(scenes):
         assert np.array_equal(full.images["corner"][0], dataset[0].image()[:4, :4])
 
 
+def test_arrays_and_given_values_without_images(tmp_path):
+    pack(
+        ({"latent": np.full((2, 3), n, np.float16)} for n in range(6)),
+        tmp_path / "data",
+        workers=0,
+        shuffle=False,
+    )
+    dataset = Dataset(tmp_path / "data").with_fields(weight=np.arange(6.0)).select([4, 1, 5])
+
+    def function(sample):
+        return sample.array("latent"), sample.array("weight")
+
+    (batch,) = read(dataset, function, fields=("latent",))
+    latents, weights = batch.images
+    assert latents.dtype == np.float16 and np.array_equal(latents, batch.fields["latent"])
+    assert weights.tolist() == latents[:, 0, 0].tolist() == [4, 1, 5]
+    with pytest.raises(UsageError, match=r"^Cannot take value 2 of `txt`, for sample 5 "):
+        read(dataset.with_fields(txt=["a", "b", object()]), function)
+
+
 def test_a_new_dataset_reaches_the_workers(scenes):
     with Reader(scenes, 12, map=lambda sample: sample.label, threads=1) as reader:
         assert [batch.images.sum() for batch in reader] == [18]
@@ -140,6 +160,8 @@ def test_a_new_dataset_reaches_the_workers(scenes):
         {"masks": True},
         {"boxes": True},
         {"paired": "hr"},
+        {"channels": 1},
+        {"images": False},
         {"layout": "NHWC"},
     ],
     ids=lambda option: next(iter(option)),

@@ -1,7 +1,6 @@
 """The masks, twins and boxes of samples from Python."""
 
 import functools
-import io
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,11 @@ from PIL import Image, ImageOps
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK, encode_mask
+from shardkit.format.arrays import encode_array, for_numpy, to_numpy
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.paired import noun_of
+from shardkit.imaging.bands import bands_last
 from shardkit.imaging.convert import BadImage, failures_as_bad_image
 from shardkit.imaging.masks import as_numbers
 from shardkit.sources import objects, packed
@@ -141,15 +142,13 @@ def _overlay(key: str, value: Any, where: str) -> Overlay:
 
 
 def _array_file(array: Any, noun: str, where: str) -> bytes:
-    is_tensor = hasattr(array, "detach")
-    values = np.asarray(array.detach().cpu() if is_tensor else array)
-    if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
+    values = for_numpy(to_numpy(array))
+    if bands_last(values) is None:
         raise UsageError(
             f"{where} has a {noun} of {values.dtype} in the shape {values.shape}. Give H,W or "
             "H,W,C or C,H,W numbers."
         )
-    np.save(file := io.BytesIO(), values, allow_pickle=False)
-    return file.getvalue()
+    return encode_array(values)
 
 
 def _mask_file(array: Any, where: str) -> bytes:

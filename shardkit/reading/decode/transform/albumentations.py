@@ -14,7 +14,7 @@ from shardkit.reading.decode.interface import Outputs
 from shardkit.reading.decode.transform.results import as_picture
 from shardkit.reading.decode.transform.targets import TargetCalls
 from shardkit.reading.options import MASK_FILL, BatchSpec
-from shardkit.reading.overlays import OverlaySpec, twin_levels
+from shardkit.reading.overlays import OverlaySpec, is_like, twin_levels
 
 _NEAREST, _CONSTANT_BORDER = (0, 6), 0  # OpenCV's numbers
 _LEAST_SIDE = 1e-3
@@ -28,7 +28,7 @@ class AlbumentationsCalls(TargetCalls):
         super().__init__(pipeline, spec)
         steps = list(_steps_of(pipeline))
         self._fills = [0, *(fill for step in steps for fill in _mask_fills(step))]
-        self._twins = [_Twin(each, pipeline) for each in spec.twins]
+        self._twins = [_Twin(each, pipeline, spec.transform_levels) for each in spec.twins]
         self._followers = [twin for twin in self._twins if not twin.is_declared]
         for step in steps:
             if spec.masks or any(twin.target == "mask" for twin in self._followers):
@@ -83,6 +83,8 @@ class AlbumentationsCalls(TargetCalls):
         if self._tracks_padding and twin.pads_with_zero:
             pixels = np.array(pixels)
             pixels[targets[_INSIDE] != _NO_FILL] = 0
+        if twin.is_like_image:
+            return as_picture(pixels, levels)
         if pixels.dtype != np.uint8:
             return as_picture(pixels, Levels())
         if np.asarray(targets["image"]).dtype.kind == "f":
@@ -100,7 +102,7 @@ class AlbumentationsCalls(TargetCalls):
 class _Twin:
     """A paired picture as one more target, of only those steps that move pixels."""
 
-    def __init__(self, overlay: OverlaySpec, pipeline: Any) -> None:
+    def __init__(self, overlay: OverlaySpec, pipeline: Any, image: Levels) -> None:
         assert overlay.form
         self.form, self.name = overlay.form, overlay.form.name
         if self.form.scale != 1:
@@ -112,15 +114,15 @@ class _Twin:
         self.is_declared = getattr(pipeline, "additional_targets", {}).get(self.name) == "image"
         self.key = self.name if self.is_declared else f"paired {self.name}"
         self.target = "mask" if overlay.interpolation == "nearest" else "image"
-        self._is_like_image = overlay.fill is None
-        self.pads_with_zero = not (self._is_like_image or self.is_declared)
+        self.is_like_image = is_like(self.form, image)
+        self.pads_with_zero = overlay.fill == 0 and not self.is_declared
 
     def follows(self, step: Any) -> bool:
         library = sys.modules["albumentations"]
         converts = isinstance(step, library.Normalize | library.ToFloat | library.FromFloat)
         if isinstance(step, library.Lambda) or (
             converts
-            and self._is_like_image
+            and self.is_like_image
             and (self.target == "mask" or getattr(step, "normalization", "standard") != "standard")
         ):
             raise UsageError(
@@ -128,7 +130,7 @@ class _Twin:
                 f"steps to it, give the Compose additional_targets={{{self.name!r}: 'image'}}. Or "
                 "use `map`."
             )
-        return self._is_like_image if converts else _moves_pixels(step)
+        return self.is_like_image if converts else _moves_pixels(step)
 
 
 def _moves_pixels(step: Any) -> bool:

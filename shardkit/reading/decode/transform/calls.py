@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.imaging.levels import Levels
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
@@ -29,7 +30,7 @@ class Calls(ABC):
 
     @abstractmethod
     def inputs(self, part: Encoded) -> list[list[Any]]:
-        """For each sample, each view's. Raises BadSample or DataError.
+        """For each sample, each view's. Raises BadSample, DataError or UsageError.
 
         An empty batch takes its form from a result too, so no samples give one stand-in.
         """
@@ -54,7 +55,7 @@ class ImageCalls(Calls):
         return [[view["images"] for view in views] for views in self._decoding.samples(part)]
 
     def call(self, given: np.ndarray) -> Any:
-        return self.function(as_given(given))
+        return self.function(as_given(given, Levels.of(self.spec.native_pixels, given.shape[2])))
 
 
 class SampleCalls(Calls):
@@ -71,11 +72,13 @@ class SampleCalls(Calls):
         numbers, labels = part.indices.tolist(), part.labels.tolist()
         keys = keys_of(source, part.indices)
         inputs: list[list[Any]] = [[]] * len(part)
-        for index, rows, stored in source.by_component(part.indices):
+        for component, rows, stored in source.divided(part.indices):
             for row, place in zip(np.flatnonzero(rows).tolist(), stored.tolist(), strict=True):
                 label, task = labels[row], part.tasks[row]
-                sample = parse_sample(index, place, keys[row], label, task, part.span(row))
-                inputs[row] = [as_own(sample, source, numbers[row], label)]
+                sample = parse_sample(
+                    component.index, place, keys[row], label, task, part.span(row)
+                )
+                inputs[row] = [as_own(sample, source, component, numbers[row], label)]
         return inputs
 
     def call(self, given: Sample) -> Any:

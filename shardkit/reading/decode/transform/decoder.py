@@ -119,6 +119,7 @@ class _Transformed(BatchBuilder):
         share = math.ceil(self._spec.largest_batch / (2 * self._pool.size))
         fewest, most = _SAMPLES_PER_JOB
         values = sum(int(value_counts(programs).max()) for programs in part.programs)
+        values = values or 3 * self._spec.stored.max_pixels or 1  # a `map` has no programs
         step = min(share, most, max(fewest, 3 * _PIXELS_PER_JOB // values))
         for first in range(0, len(part), step):
             self._submit(_detached(part[first : first + step]))

@@ -50,8 +50,12 @@ Parts = tuple[Any, list[Leaf], list[np.ndarray]]
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
 
 
-def as_given(pixels: np.ndarray) -> Image.Image:
-    image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
+def as_given(pixels: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
+    """A transform's own copy of an H,W,C picture: a PIL image, or an array of native pixels."""
+    if levels.native:
+        return pixels.copy()
+    mode = "L" if levels.channels == 1 else "RGB"
+    image = Image.new(mode, (pixels.shape[1], pixels.shape[0]), None)  # `fromarray` would fill it
     image.frombytes(pixels.data)
     return image
 
@@ -60,15 +64,15 @@ def as_picture(image: Any, levels: Levels) -> Any:
     """Of a PIL image or an H,W,C array. A tensor has its channels first, and stays as it is."""
     if isinstance(image, Image.Image):
         return Picture(_values_of(image, levels), levels.dtype == "bfloat16")
-    is_array = isinstance(image, np.ndarray)
-    if levels.dtype != "uint8" and not (is_array and image.dtype == np.uint8):
-        raise UsageError(
-            "it has converted its picture already, so `normalize` and `dtype` cannot. Leave them "
-            "out, or leave out its own steps that make floats or tensors"
-        )
-    if not is_array:
+    if not (isinstance(image, np.ndarray) or levels.converts):
         return image
     pixels = np.array(np.atleast_3d(image), order="C")
+    is_plain = (pixels.dtype, pixels.shape[2]) == (levels.plain.storage, levels.channels)
+    if levels.converts and not (isinstance(image, np.ndarray) and is_plain):
+        raise UsageError(
+            "it has converted its picture already, so `normalize` and `dtype` cannot. Leave them "
+            "out, or leave out its own steps that make floats or tensors, or change the channels"
+        )
     return Picture(_with_levels(pixels, levels), levels.dtype == "bfloat16")
 
 
@@ -145,15 +149,17 @@ def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | Non
 
 def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
     width, height = image.size
+    if levels.channels == 1:
+        return levels.table[0].take(np.asarray(image.convert("L"))[..., None])
     data = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
     return _with_levels(np.ndarray((height, width, 3), np.uint8, data), levels)
 
 
 def _with_levels(pixels: np.ndarray, levels: Levels) -> np.ndarray:
-    if levels.dtype == "uint8":
+    if not levels.converts:
         return pixels
     height, width, channels = pixels.shape
-    if channels != 3:
+    if channels != 3 or levels.native:
         scale, bias = np.array([levels.scale, levels.bias], np.float32)
         return levels.stored(pixels * scale + bias)
     whole = make_views(1, (0, width, width, 0, width), (0, height, height, 0, height))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardkit.imaging.levels import Levels
 from shardkit.reading.decode.interface import Outputs
 from shardkit.reading.decode.transform.results import as_given, as_picture
 from shardkit.reading.decode.transform.targets import TargetCalls
@@ -19,7 +20,8 @@ class TorchvisionCalls(TargetCalls):
             boxes = given["boxes"].copy()
             target["boxes"] = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size)
             target["labels"] = torch.tensor(given["box_labels"])
-        image, target = self.function(as_given(given["images"]), target)
+        levels = Levels.of(None, given["images"].shape[2])
+        image, target = self.function(as_given(given["images"], levels), target)
         moved = {"images": as_picture(image, self.spec.transform_levels)}
         if self.spec.masks:
             moved["masks"] = target["masks"]

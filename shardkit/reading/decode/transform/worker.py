@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError, UsageError
+from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.plan import randomness
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransform
@@ -40,7 +40,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 class WorkerFailure:
     """An exception on its way to the reader."""
 
-    kind: type[BadSample] | type[DataError]
+    kind: type[BadSample] | type[ShardkitError]
     index: int
     cause: str
     traceback: str = ""
@@ -56,9 +56,9 @@ class WorkerFailure:
         ours = isinstance(error, UsageError)
         return cls(FailedTransform, index, str(error) if ours else cause, text, original)
 
-    def exception(self) -> BadSample | DataError:
-        if issubclass(self.kind, DataError):  # which names its sample already
-            return DataError(self.cause)
+    def exception(self) -> BadSample | ShardkitError:
+        if issubclass(self.kind, ShardkitError):  # which names its sample already
+            return self.kind(self.cause)
         error = self.kind(self.index, self.cause)
         if self.traceback:
             origin: BaseException = WorkerTraceback("\n" + self.traceback.rstrip())
@@ -130,10 +130,8 @@ class _Worker:
             inputs = calls.inputs(part)
         except BadSample as error:
             return pickle.dumps(WorkerFailure(BadSample, error.index, error.cause)), []
-        except DataError as error:
-            return pickle.dumps(WorkerFailure(DataError, indices[0], str(error))), []
-        except Exception as error:  # as from a sequence that `with_fields` was given
-            return pickle.dumps(WorkerFailure.of_transform(indices[0], error)), []
+        except (DataError, UsageError) as error:
+            return pickle.dumps(WorkerFailure(type(error), indices[0], str(error))), []
         header: list[Leaf | bytes] = []
         arrays = []
         draws = indices if part.draws is None else part.draws.tolist()
@@ -174,6 +172,10 @@ class _Worker:
 
     def _probe_call(self, draw: tuple[int | str, ...], views: list[np.ndarray]) -> list[Any]:
         self._note(self._index)
+        forms = zip(views, (each.levels for each in self._calls.spec.augmentations), strict=True)
+        views = [
+            v.take(range(each.channels), 2, mode="wrap").astype(each.storage) for v, each in forms
+        ]
         return self._call(views, *draw)
 
     def _note(self, index: int) -> None:
