@@ -44,7 +44,7 @@ def twin_specs(paired: Any, source: Composition, levels: Sequence[Levels]) -> li
             interpolation: str | None = interpolation_name(paired[name])
         else:
             interpolation = "nearest" if form.is_measured(native) else None
-        fill = None if form.is_rgb or _is_like(form, levels[0]) else 0
+        fill = None if form.is_rgb or is_like(form, levels[0]) else 0
         own = [twin_levels(form, each) for each in levels]
         specs.append(
             OverlaySpec(annotation_of(name), members_of(name), interpolation, fill, form, own)
@@ -68,7 +68,7 @@ def _form_of(name: str, source: Composition) -> Paired:
 
 def twin_levels(form: Paired, image: Levels) -> Levels:
     """A twin that is like the image is a target for it, and so is in the same units."""
-    if _is_like(form, image):
+    if is_like(form, image):
         return image
     scale, dtype = 1.0, "float32"
     if form.dtype == "uint8":
@@ -76,5 +76,5 @@ def twin_levels(form: Paired, image: Levels) -> Levels:
     return Levels(dtype, (scale,) * form.channels, (0.0,) * form.channels)
 
 
-def _is_like(form: Paired, image: Levels) -> bool:
+def is_like(form: Paired, image: Levels) -> bool:
     return (form.channels, form.dtype) == (image.channels, image.native or "uint8")

@@ -25,6 +25,7 @@ class Provenance:
     def __init__(self, source: Composition, spec: BatchSpec) -> None:
         self._source, self._device = source, spec.device
         self._views = len(spec.augmentations) if spec.has_views else None
+        self._moved_unseen = spec.moves_annotations  # by the caller's pipeline
         self._numbers, self._has_images = [_NO_NUMBERS], spec.has_images
         self._has_sizes = all(index.manifest.has_images for index in source.indexes)
         self._parts: list[tuple[np.ndarray, tuple[np.ndarray, ...]]] = []
@@ -58,7 +59,7 @@ class Provenance:
 
     @functools.cached_property
     def matrices(self) -> Any:
-        return self._in_originals(matrices, (3, 3))
+        return None if self._moved_unseen else self._in_originals(matrices, (3, 3))
 
     @functools.cached_property
     def flipped(self) -> Any:

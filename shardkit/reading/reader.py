@@ -18,10 +18,12 @@ from shardkit.reading.arguments import check_reader_assignment, whole_number
 from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.deliver import Batch
 from shardkit.reading.engine import Engine
+from shardkit.reading.functions import what_it_takes
 from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
 from shardkit.reading.ranks import Ranks
+from shardkit.reading.samples import Sample
 from shardkit.reading.sampling.resuming import Sampling
 from shardkit.reading.sampling.samplers import callers_sampler
 from shardkit.reading.sampling.stand_ins import EpochSetter, NoBatchSampler
@@ -69,7 +71,9 @@ class Reader:
         channels: 1 gives grey, as torchvision's Grayscale(1) does.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
-            Native pixels come as an H,W,C array.
+            Native pixels come as an H,W,C array. An albumentations pipeline gets arrays, and
+            moves masks, boxes and pairs too.
+        map: Called with each whole `Sample`, in worker processes. `images` holds its results.
         images: False decodes no image, and delivers None. By default: if the dataset has any.
         fields: Other members to deliver, such as ("txt",), and arrays by their names, which come
             stacked. In {"txt": tokenize}, the function gets each batch's list of bytes or arrays
@@ -114,7 +118,8 @@ class Reader:
         dtype: Any = None,
         channels: int | None = None,
         layout: str = "NCHW",
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
+        map: Callable[[Sample], Any] | None = None,
         images: bool | None = None,
         fields: Iterable[str] | Mapping[str, Callable[[list[Any]], Any] | None] = (),
         masks: bool = False,
@@ -151,6 +156,9 @@ class Reader:
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
         own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
+        has_tv_targets = (masks or boxes) and not (
+            paired or source.native_pixels or mask_fill != MASK_FILL
+        )
         spec = BatchSpec(
             source,
             opening,
@@ -168,12 +176,12 @@ class Reader:
             boxes=bool(boxes),
             paired=paired,
             device=device,
-            has_transform=transform is not None,
+            takes=what_it_takes(transform, map, has_tv_targets),
             sampler=own.name if own else None,
             images=images,
         )
         field_options = FieldOptions(source, fields, timeout)
-        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
+        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, map, timeout)
         shuffle = SAMPLER if own else shuffle_of(shuffle)
         order = OrderOptions(source, shuffle, seed, drop_last, drawn)
         ranks, size = Ranks(rank, world_size, group), spec.planned_size
