@@ -194,19 +194,19 @@ class Composition:
 
     def by_component(self, numbers: np.ndarray) -> Iterator[tuple[Index, np.ndarray, np.ndarray]]:
         """Each stored dataset that has some of the samples, a mask of those, and their numbers."""
-        return ((each.index, rows, samples) for each, rows, samples in self._divided(numbers))
+        return ((each.index, rows, samples) for each, rows, samples in self.divided(numbers))
 
     def given_values(
         self, members: Collection[str], numbers: np.ndarray
     ) -> Iterator[tuple[int, Value]]:
         """The rows of the samples that were given any of these members, each with its value."""
         if any(each.given for each in self.components):
-            for each, rows, samples in self._divided(numbers):
+            for each, rows, samples in self.divided(numbers):
                 for member in each.given.keys() & members:
                     values = each.given_values(member, samples)
                     yield from zip(np.flatnonzero(rows).tolist(), values, strict=True)
 
-    def _divided(self, numbers: np.ndarray) -> Iterator[tuple[Component, np.ndarray, np.ndarray]]:
+    def divided(self, numbers: np.ndarray) -> Iterator[tuple[Component, np.ndarray, np.ndarray]]:
         starts, places = self.selection.starts, self.places_of(numbers)
         for part, rows in rows_by_part(starts, places):
             each = self.components[part]

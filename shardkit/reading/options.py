@@ -21,6 +21,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.functions import Takes
 from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
@@ -62,7 +63,7 @@ class BatchSpec:
     mask_fill: int
     boxes: bool
     device: Any  # None for NumPy; else it becomes a torch.device
-    has_transform: bool
+    takes: Takes | None  # of the function that workers call, if there is one
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
     channels: int | None = None
     images: bool | None = None  # by default, if the dataset has any
@@ -84,13 +85,13 @@ class BatchSpec:
             each.crop.shape if each.crop else _stored_shape(self.stored)
             for each in self.augmentations
         ]
-        self.transform_levels = self._transform_levels()  # of the PIL images that it returns
+        self.transform_levels = self._transform_levels()  # of the pictures that it returns
         self._check_form()
         self._check_annotations(source)
         self.paired = snapshot(self.paired or ())
-        levels = [
-            self.transform_levels if self.has_transform else v.levels for v in self.augmentations
-        ]
+        levels = [view.levels for view in self.augmentations]
+        if self.has_transform and not self.moves_annotations:  # else workers convert them last
+            levels = [self.transform_levels] * len(levels)
         self.twins = twin_specs(self.paired, source, levels)
         self.size = self._fitting_size(source, opening)
         self.largest_batch = self.size
@@ -109,8 +110,22 @@ class BatchSpec:
         return self.device is not None and self.device.type == "cuda"
 
     @property
+    def has_transform(self) -> bool:
+        """Or a `map`, whose results are treated alike."""
+        return self.takes is not None
+
+    @property
+    def function_name(self) -> str:
+        return "map" if self.takes is Takes.SAMPLE else "transform"
+
+    @property
     def has_annotations(self) -> bool:
         return self.masks or self.boxes or bool(self.paired)
+
+    @property
+    def moves_annotations(self) -> bool:
+        """Whether the workers deliver them, with the images."""
+        return self.takes in (Takes.KEYWORDS, Takes.TV_TENSORS)
 
     @property
     def is_ragged(self) -> bool:
@@ -133,6 +148,9 @@ class BatchSpec:
         return all(each.crop for each in self.augmentations)
 
     def _wants_images(self, source: Composition) -> bool:
+        if self.takes is Takes.SAMPLE:  # it decodes what it needs itself
+            self._check_map()
+            return False
         without = [each.store.location for each in source.indexes if not each.manifest.has_images]
         if self.images is not None and not isinstance(self.images, bool | np.bool_):
             raise UsageError(f"`images` must be True or False, not {self.images!r}.")
@@ -169,18 +187,33 @@ class BatchSpec:
         for each in found:
             if self.has_transform and each.converts:
                 raise UsageError(
-                    "A `transform` takes PIL images, so the pipeline before it cannot make floats. "
-                    "Move ToTensor, ToDtype and Normalize to the end of the `transform`."
+                    "A `transform` takes plain pixels, so the pipeline before it cannot make "
+                    "floats. Move ToTensor, ToDtype and Normalize to the end of the `transform`."
                 )
             _check_crop_fits(each.crop, source)
         return found
 
+    def _check_map(self) -> None:
+        names = "crop", "augment", "views", "channels", "max_pixels", "masks", "boxes", "paired"
+        if name := next((name for name in names if getattr(self, name)), None):
+            raise UsageError(
+                f"`map` gets each sample as it is stored, so `{name}` cannot apply. Do that in the "
+                "function, with sample.image(), mask(), boxes() or paired(), or use `transform`."
+            )
+        if self.images is not None:
+            raise UsageError(
+                "`map` decodes only what it asks for, and `images` holds its results. Leave "
+                "`images` out."
+            )
+
     def _transform_levels(self) -> Levels:
         if not self.has_transform:
             return Levels()
-        if not self.native_pixels:
+        if self.takes is Takes.SAMPLE:
+            return Levels.choose(self.normalize, self.dtype)
+        if not self.native_pixels or self.takes is Takes.KEYWORDS:
             channels = max(each.levels.channels for each in self.augmentations)
-            return Levels.of(None, channels).converted(self.normalize, self.dtype)
+            return Levels.of(self.native_pixels, channels).converted(self.normalize, self.dtype)
         if self.normalize is not None or self.dtype is not None:
             raise UsageError(
                 "A `transform` takes native pixels as an array, and what it returns is delivered "
@@ -199,10 +232,10 @@ class BatchSpec:
 
     def _check_form(self) -> None:
         _choice("layout", self.layout, ("NCHW", "NHWC"))
-        if self.layout != "NCHW" and self.has_transform:
+        if self.layout != "NCHW" and self.has_transform and self.takes is not Takes.KEYWORDS:
             raise UsageError(
-                "A `transform` decides the layout of what it returns, so leave `layout` out. For "
-                "H,W,C, end it with numpy.asarray."
+                f"A `{self.function_name}` decides the layout of what it returns, so leave "
+                "`layout` out. For H,W,C, end it with numpy.asarray."
             )
         dtypes = {self.transform_levels.dtype, *(each.levels.dtype for each in self.augmentations)}
         if "bfloat16" in dtypes and self.device is None:
@@ -247,15 +280,16 @@ class DecodeOptions:
     decoder: str
     threads: int | None
     gpu_bytes: int
-    transform: Callable[[Any], Any] | None
+    transform: Callable[..., Any] | None
+    map: Callable[[Any], Any] | None
     timeout: float | None
 
     def __post_init__(self, spec: BatchSpec) -> None:
         if self.threads is not None:
             self.threads = whole_number("threads", self.threads)
         self.gpu_bytes = whole_number("gpu_bytes", self.gpu_bytes, 1 << 20)
-        if self.transform is not None and not callable(self.transform):
-            raise UsageError(f"`transform` must be callable, not {self.transform!r}.")
+        if spec.has_transform and not callable(self.function):
+            raise UsageError(f"`{spec.function_name}` must be callable, not {self.function!r}.")
         _choice("decoder", self.decoder, ("auto", "cpu", "gpu"))
         emulated = spec.device is not None and os.environ.get(EMULATE, "") not in ("", "0")
         if self.decoder == "gpu" and not (spec.on_cuda or emulated):
@@ -268,19 +302,25 @@ class DecodeOptions:
                 'decoder="gpu" takes no native pixels. Leave `decoder` out: the CPU then moves '
                 "them, and uploads the batch."
             )
-        if self.decoder == "gpu" and self.transform is not None:
+        if self.decoder == "gpu" and spec.has_transform:
             raise UsageError(
-                'A `transform` takes PIL images, so it cannot follow decoder="gpu". Leave '
-                "`decoder` out, or use `augment`, which runs on the GPU."
+                f'A `{spec.function_name}` runs on the CPU, so it cannot follow decoder="gpu". '
+                "Leave `decoder` out, or use `augment`, which runs on the GPU."
             )
         if spec.on_cuda:
             from shardkit.imaging.cuda.gpu import count_devices, require_device
 
             require_device(spec.device, count_devices())
 
+    @property
+    def function(self) -> Any:
+        """The one that workers call, or None."""
+        return self.transform if self.map is None else self.map
+
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
-        if self.transform is not None and _could_run_natively(self.transform, spec):
+        takes_images = spec.takes in (Takes.IMAGE, Takes.TV_TENSORS)
+        if takes_images and _could_run_natively(self.transform, spec):
             yield (
                 "This `transform` can run natively, several times as fast and on the GPU too: pass "
                 "it as `augment=` instead."

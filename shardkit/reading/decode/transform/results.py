@@ -36,6 +36,17 @@ class Leaf:
         return hand_over(values, device, bfloat16=self.bfloat16)
 
 
+@dataclass(frozen=True)
+class Picture:
+    """H,W,C values that have their levels."""
+
+    values: np.ndarray
+    bfloat16: bool
+
+
+# A result's outline, its leaves and their contiguous arrays.
+Parts = tuple[Any, list[Leaf], list[np.ndarray]]
+
 _leaf = functools.lru_cache(256)(Leaf)  # equal leaves as one object pickle and compare quickly
 
 
@@ -49,10 +60,23 @@ def as_given(pixels: np.ndarray, levels: Levels) -> Image.Image | np.ndarray:
     return image
 
 
-def take_apart(
-    result: Any, levels: Levels, as_tensors: bool
-) -> tuple[Any, list[Leaf], list[np.ndarray]]:
-    """A result's outline, its leaves and their contiguous arrays."""
+def as_picture(image: Any, levels: Levels) -> Any:
+    """Of a PIL image or an H,W,C array. A tensor has its channels first, and stays as it is."""
+    if isinstance(image, Image.Image):
+        return Picture(_values_of(image, levels), levels.dtype == "bfloat16")
+    if not (isinstance(image, np.ndarray) or levels.converts):
+        return image
+    pixels = np.array(np.atleast_3d(image), order="C")
+    is_plain = (pixels.dtype, pixels.shape[2]) == (levels.plain.storage, levels.channels)
+    if levels.converts and not (isinstance(image, np.ndarray) and is_plain):
+        raise UsageError(
+            "it has converted its picture already, so `normalize` and `dtype` cannot. Leave them "
+            "out, or leave out its own steps that make floats or tensors, or change the channels"
+        )
+    return Picture(_with_levels(pixels, levels), levels.dtype == "bfloat16")
+
+
+def take_apart(result: Any, levels: Levels, as_tensors: bool) -> Parts:
     leaves: list[Leaf] = []
     arrays: list[np.ndarray] = []
 
@@ -111,6 +135,8 @@ def _array_of(value: Any, levels: Levels) -> tuple[np.ndarray, bool, bool] | Non
     """
     if isinstance(value, Image.Image):
         return _values_of(value, levels), True, levels.dtype == "bfloat16"
+    if isinstance(value, Picture):
+        return value.values, True, value.bfloat16
     torch, bfloat16 = sys.modules.get("torch"), False
     if torch and isinstance(value, torch.Tensor):
         if bfloat16 := value.dtype == torch.bfloat16:
@@ -126,9 +152,16 @@ def _values_of(image: Image.Image, levels: Levels) -> np.ndarray:
     if levels.channels == 1:
         return levels.table[0].take(np.asarray(image.convert("L"))[..., None])
     data = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
-    pixels: np.ndarray = np.ndarray((height, width, 3), np.uint8, data)
-    if levels.dtype == "uint8":
+    return _with_levels(np.ndarray((height, width, 3), np.uint8, data), levels)
+
+
+def _with_levels(pixels: np.ndarray, levels: Levels) -> np.ndarray:
+    if not levels.converts:
         return pixels
+    height, width, channels = pixels.shape
+    if channels != 3 or levels.native:
+        scale, bias = np.array([levels.scale, levels.bias], np.float32)
+        return levels.stored(pixels * scale + bias)
     whole = make_views(1, (0, width, width, 0, width), (0, height, height, 0, height))
     values = np.empty(pixels.shape, levels.storage)
     render(pixels, whole.tobytes(), "bilinear", levels, values)

@@ -20,16 +20,14 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import UsageError
-from shardkit.imaging.augment.programs import Output
-from shardkit.imaging.levels import Levels
+from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.plan import randomness
 from shardkit.reading import threads
 from shardkit.reading.decode.interface import BadSample, Encoded, FailedTransform
-from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform import alignment, wire
+from shardkit.reading.decode.transform.calls import Calls, ImageCalls
 from shardkit.reading.decode.transform.generators import Generators
-from shardkit.reading.decode.transform.results import Leaf, as_given, take_apart
+from shardkit.reading.decode.transform.results import Leaf
 
 # A worker's notes outlive it: the sample in hand and a count of calls, then any last traceback.
 PROGRESS = struct.Struct("qq")
@@ -39,21 +37,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
-class TransformOptions:
-    function: Callable[[Any], Any]
-    levels: Levels  # of the PIL images that it returns
-    as_tensors: bool
-    has_views: bool
-    has_annotations: bool  # masks or boxes, which must still fit its results
-    blank_shapes: list[tuple[int, int]]  # for each view
-    view_levels: list[Levels]  # of the pictures that it is given
-
-
-@dataclass(frozen=True)
 class WorkerFailure:
     """An exception on its way to the reader."""
 
-    kind: type[BadSample]
+    kind: type[BadSample] | type[ShardkitError]
     index: int
     cause: str
     traceback: str = ""
@@ -69,7 +56,9 @@ class WorkerFailure:
         ours = isinstance(error, UsageError)
         return cls(FailedTransform, index, str(error) if ours else cause, text, original)
 
-    def exception(self) -> BadSample:
+    def exception(self) -> BadSample | ShardkitError:
+        if issubclass(self.kind, ShardkitError):  # which names its sample already
+            return self.kind(self.cause)
         error = self.kind(self.index, self.cause)
         if self.traceback:
             origin: BaseException = WorkerTraceback("\n" + self.traceback.rstrip())
@@ -84,7 +73,7 @@ class WorkerTraceback(Exception):
     """Where in the worker process the exception arose."""
 
 
-def serve(load: Callable[[], TransformOptions], channel: socket.socket, notes: int) -> None:
+def serve(load: Callable[[], Calls], channel: socket.socket, notes: int) -> None:
     """Answer requests until the reader has gone."""
     faulthandler.enable(notes)
     faulthandler.register(DUMP_SIGNAL, notes)
@@ -125,31 +114,33 @@ def flush_output() -> None:
 
 
 class _Worker:
-    def __init__(self, options: TransformOptions, notes: int) -> None:
-        self._options, self._transform = options, options.function
+    def __init__(self, calls: Calls, notes: int) -> None:
+        calls.start()
+        self._calls = calls
+        self._must_not_move = calls.spec.has_annotations and isinstance(calls, ImageCalls)
         self._notes = mmap.mmap(notes, PROGRESS.size)  # which spares two system calls a sample
-        self._pool = DecodePool(1)
-        self._calls = itertools.count(1)
-        self._generators = Generators(options.function)
+        self._count = itertools.count(1)
+        self._generators = Generators(calls.function)
         self._first_probes = range(alignment.FIRST_PROBES)
 
     def answer(self, part: Encoded) -> tuple[bytes, list[np.ndarray]]:
         """Each sample's leaf or its pickled outline and leaves, and arrays; or a WorkerFailure."""
-        indices = part.indices.tolist() or [NO_SAMPLE]
+        indices, calls = part.indices.tolist() or [NO_SAMPLE], self._calls
         try:
-            pictures = self._decode(part)
+            inputs = calls.inputs(part)
         except BadSample as error:
             return pickle.dumps(WorkerFailure(BadSample, error.index, error.cause)), []
+        except (DataError, UsageError) as error:
+            return pickle.dumps(WorkerFailure(type(error), indices[0], str(error))), []
         header: list[Leaf | bytes] = []
-        arrays, options = [], self._options
+        arrays = []
         draws = indices if part.draws is None else part.draws.tolist()
-        for index, draw, *views in zip(indices, draws, *pictures, strict=True):
+        for index, draw, views in zip(indices, draws, inputs, strict=True):
             self._note(index)
             try:
                 results = self._call(views, part.seed, part.epoch, draw)
-                result = results if options.has_views else results[0]
-                outline, leaves, values = take_apart(result, options.levels, options.as_tensors)
-                if options.has_annotations:
+                outline, leaves, values = calls.take_apart(results)
+                if self._must_not_move:
                     self._check_alignment(views, results, part.seed, part.epoch, draw)
                 lone = isinstance(outline, Leaf)  # and most likely the one object for all samples
                 header.append(outline if lone else pickle.dumps((outline, leaves)))
@@ -160,24 +151,13 @@ class _Worker:
             arrays += values
         return pickle.dumps(header), arrays
 
-    def _decode(self, part: Encoded) -> list[list[np.ndarray]]:
-        """For each view, each sample's picture."""
-        levels = self._options.view_levels
-        if not len(part):  # an empty batch takes its form from a blank picture's result
-            views = zip(self._options.blank_shapes, levels, strict=True)
-            return [[np.zeros((*shape, each.channels), each.storage)] for shape, each in views]
-        outputs = list(map(Output.in_new_memory, part.programs, levels))
-        self._pool.decode_now(part, outputs)
-        return [output.pictures() for output in outputs]
-
-    def _call(self, views: list[np.ndarray], *draw: int | str) -> list[Any]:
+    def _call(self, views: list[Any], *draw: int | str) -> list[Any]:
         """Each view's result."""
         self._generators.seed(*draw)
-        levels = self._options.view_levels
-        results = list(map(self._transform, map(as_given, views, levels)))
-        if self._generators.notice_new():  # which the transform has just drawn from unseeded
+        results = list(map(self._calls.call, views))
+        if self._generators.notice_new():  # which the function has just drawn from unseeded
             self._generators.seed(*draw)
-            results = list(map(self._transform, map(as_given, views, levels)))
+            results = list(map(self._calls.call, views))
         return results
 
     def _check_alignment(self, views: list[np.ndarray], results: list[Any], *draw: int) -> None:
@@ -192,7 +172,7 @@ class _Worker:
 
     def _probe_call(self, draw: tuple[int | str, ...], views: list[np.ndarray]) -> list[Any]:
         self._note(self._index)
-        forms = zip(views, self._options.view_levels, strict=True)
+        forms = zip(views, (each.levels for each in self._calls.spec.augmentations), strict=True)
         views = [
             v.take(range(each.channels), 2, mode="wrap").astype(each.storage) for v, each in forms
         ]
@@ -200,4 +180,4 @@ class _Worker:
 
     def _note(self, index: int) -> None:
         self._index = index
-        PROGRESS.pack_into(self._notes, 0, index, next(self._calls))
+        PROGRESS.pack_into(self._notes, 0, index, next(self._count))
