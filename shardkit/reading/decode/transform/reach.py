@@ -19,6 +19,8 @@ _MOST_ENTRIES, _MOST_OBJECTS = 1024, 100_000
 _LIBRARIES = {
     *sys.stdlib_module_names,
     "PIL",
+    "albucore",
+    "albumentations",
     "cv2",
     "numpy",
     "pydantic",
