@@ -6,7 +6,7 @@ IMAGES is any folder of photographs. They are laid side by side into PNGs of 204
 DIV2K has them, each with a copy of a quarter the size. A sample is a random 48 px crop of the small
 one, the same 192 px of the large one, and a flip, as floats. In the case `tiles`, both are first
 cut into pieces of 480 and 120 px, which is how BasicSR speeds up its DataLoader. That opens the
-files with Pillow, OpenCV or `decode_image`. The loaders run in turn, each in a new process.
+files with `decode_image` or OpenCV, which beat Pillow. The loaders run in turn, each in a new process.
 """
 
 import importlib.util
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("--cases", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--loaders", nargs="*", choices=LOADERS, default=LOADERS)
+    parser.add_argument("--loaders", nargs="*", choices=LOADERS, default=LOADERS[1:])
     parser.add_argument("--pictures", type=int, default=2, help="different ones, if whole")
     parser.add_argument("--samples", type=int, default=32, help="in the pack, if whole")
     parser.add_argument("--rounds", type=int, default=1)

@@ -66,7 +66,12 @@ def open_files(found: Found, options: SourceOptions) -> Detected:
         ]
         paths = tree.files or [path_of(file) for file in batches]
         splits[split if len(groups) > 1 else ""] = Source(
-            parts, fingerprint_of(paths), classes or None, stamp_of(paths), "png", "each record"
+            parts,
+            fingerprint_of(paths),
+            classes or None,
+            stamp_of(paths),
+            "png",
+            labels_from="each record",
         )
     return Detected("cifar", f"CIFAR-{10**label_bytes} binary", splits)
 
