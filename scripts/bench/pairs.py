@@ -6,7 +6,8 @@ IMAGES is any folder of photographs. They are laid side by side into PNGs of 204
 DIV2K has them, each with a copy of a quarter the size. A sample is a random 48 px crop of the small
 one, the same 192 px of the large one, and a flip, as floats. In the case `tiles`, both are first
 cut into pieces of 480 and 120 px, which is how BasicSR speeds up its DataLoader. That opens the
-files with `decode_image` or OpenCV, which beat Pillow. The loaders run in turn, each in a new process.
+files with `decode_image` or OpenCV, which beat Pillow. The loaders run in turn, each in a new
+process.
 """
 
 import importlib.util
