@@ -169,3 +169,10 @@ def test_the_output_of_img2dataset(tmp_path, form):
     with no_warnings():
         found = read(tmp_path)
     assert [(item.label, item.fields["txt"]) for item in found.items] == [(None, b"a kite")] * 4
+
+
+def test_a_small_sample_of_imagenet_is_quiet(tmp_path):
+    write_files(tmp_path / "in", {f"n{i:08d}/{i}.JPEG": jpeg(i) for i in range(25)})
+    with no_warnings():
+        pack(tmp_path / "in", tmp_path / "out", workers=0)
+    assert len(Dataset(tmp_path / "out").classes) == 25

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from shardkit.errors import warn
 from shardkit.sources.base import SourceOptions
+from shardkit.sources.names import WORDNET_ID
 from shardkit.sources.rules.columns import are_sentences
 
 _MANY = 20  # samples, below which a class for each is no surprise
@@ -33,7 +34,8 @@ def warn_of_odd_labels(
             f"Only {labelled:,} of the {samples:,} samples of {where} have a label. Check "
             f"--label-column, pass {without} for no labels, or confirm them with --classes."
         )
-    if options.classes or options.kind == "classes":
+    are_imagenets = len(used) > 1 and classes and all(map(WORDNET_ID.fullmatch, classes))
+    if options.classes or options.kind == "classes" or are_imagenets:
         return
     remedy = f"Pass {without} for no labels, or confirm the classes with --classes."
     # A split with bare numbers may go past the names of another.
