@@ -35,6 +35,14 @@ class DamagedColumns(DataError):
         return f"{self.where} is damaged: {self.cause}."
 
 
+def json_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
 class ColumnsBuilder:
     """Takes one shard's `json` fields in turn. One that is no JSON object has no values."""
 

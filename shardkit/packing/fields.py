@@ -5,10 +5,10 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError
 from shardkit.format.arrays import is_array_member, name_of, type_name, view_array
+from shardkit.format.columns import json_object
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.sources.names import split_named
-from shardkit.sources.rules.members import json_object
 from shardkit.sources.text import decoded
 
 MAX_FIELD_NAMES = 10_000  # the manifest lists them

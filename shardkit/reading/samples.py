@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from shardkit.errors import DataError, UsageError
 from shardkit.format import tar
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
 from shardkit.format.arrays import UNNAMED, find_member, outlines, own_copy, view_array
+from shardkit.format.columns import FIELD, json_object
 from shardkit.format.index import Index
 from shardkit.format.paired import members_of
 from shardkit.format.record import Codec
@@ -117,7 +119,16 @@ def as_own(
     """A stored sample as `source` has it. `label` is its stored one, in the classes of `source`."""
     own = label if source.given_labels is None else source.given_label(number)
     fields = sample.fields | component.given_fields(sample.index)
+    if component.given and FIELD in fields:
+        fields[FIELD] = _without_replaced(fields[FIELD], component.given)
     return dataclasses.replace(sample, index=number, label=own, fields=fields)
+
+
+def _without_replaced(data: bytes, given: Container[str]) -> bytes:
+    """`json` has small arrays too, and a pack would keep the old value beside the given one."""
+    values = json_object(data)
+    kept = {name: value for name, value in values.items() if not find_member(name, given)}
+    return data if len(kept) == len(values) else json.dumps(kept).encode()
 
 
 def chosen_samples(component: Component) -> Iterator[Sample]:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from shardkit.errors import UsageError
 from shardkit.format.arrays import is_array_member, name_of, outline, view_array
+from shardkit.format.columns import json_object
 from shardkit.sources import names
 from shardkit.sources.base import Item, Part, Skip, Source, SourceOptions
 from shardkit.sources.containers import image_extension
 from shardkit.sources.files import SkipsPart
-from shardkit.sources.rules.members import json_object
 
 _NO_PICTURE = re.compile(r"latent|emb|feat|token|code|logit|hidden|mask|mean|std|^z$")
 _PICTURE = re.compile(r"im(a?g|$)|pix|photo|pic|frame|rgb")

@@ -144,6 +144,12 @@ def test_given_fields_follow_their_samples(photos, latents, mapped, tmp_path):
     assert Dataset(photos)[0].fields["txt"] == b"old"
 
 
+def test_a_given_array_replaces_a_column_in_a_pack_too(latents, tmp_path):
+    pack(Dataset(latents).with_fields(patient=range(COUNT)), tmp_path, workers=0, shuffle=False)
+    assert Dataset(tmp_path).column("patient").tolist() == list(range(COUNT))
+    assert Dataset(tmp_path).column("tokens")[2] == [0, 1]
+
+
 def test_given_fields_are_not_copied(photos, mapped):
     captions, scores = ["a"] * COUNT, np.zeros(COUNT)
     dataset = Dataset(photos).with_fields(txt=captions, score=scores, latent=mapped).select([5, 1])

@@ -10,6 +10,7 @@ from shardkit.errors import UsageError, warn
 from shardkit.format.annotations import BOXES
 from shardkit.format.arrays import is_array_member
 from shardkit.format.classes import ClassTable
+from shardkit.format.columns import json_object
 from shardkit.sources import imageless, packed
 from shardkit.sources.annotations.members import field_named
 from shardkit.sources.base import Detected, Item, Skip, Source, SourceOptions, digest, spread
@@ -128,7 +129,7 @@ def _describe_members(source: Source, shards: Sequence[Member], options: SourceO
         known.update(*samples)
         described = [fields["json"] for fields in samples if "json" in fields]
         for file in described if asked else described[:1]:
-            keys.update(members.json_object(file.read()))
+            keys.update(json_object(file.read()))
     for flag, name, offered in (
         ("--image-column", options.image_column, known | {"none"}),
         ("--label-column", asked, known | keys | {"none"}),

@@ -3,12 +3,12 @@
 `shardkit index` reads tars in place, by the same rules for images and labels.
 """
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 
 from shardkit.errors import ShardkitError
 from shardkit.format.arrays import is_array_member
+from shardkit.format.columns import json_object
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import split_name
 from shardkit.sources import names
@@ -155,14 +155,6 @@ def like_labels(fields: Collection[str]) -> list[str]:
     """The members or keys of `json` that may be labels, though none has the usual name."""
     fitting = (field for field in fields if _LIKE_A_LABEL.fullmatch(field.lower()))
     return sorted(field for field in fitting if not _is_image_field(field))
-
-
-def json_object(data: bytes) -> dict:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 def _is_described(fields: Collection[str]) -> bool:
