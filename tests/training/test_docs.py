@@ -150,6 +150,16 @@ def test_paired_pictures(tmp_path, monkeypatch):
     assert names["small"].shape == (1, 3, 16, 16) and names["large"].shape == (1, 3, 64, 64)
 
 
+def test_whole_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scenes(tmp_path / "scenes", 4)
+    page, names = (ROOT / "docs/samples.md").read_text(), {}
+    for _, code in BLOCK.findall(page.partition("## Your own code")[2])[:2]:
+        exec(code, names)
+    assert names["masks"].shape == (4, 128, 128) and names["cuts"].shape == (4, 8, 8, 3)
+    assert sorted(names["labels"] > 0) == [False, True, True, True]
+
+
 def test_migrating(folder):
     pytest.importorskip("nvidia.dali")
     assert run_examples("migrating.md") == [96] * 7 + [192]
