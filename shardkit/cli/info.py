@@ -18,7 +18,8 @@ from shardkit.cli.shared import (
 )
 from shardkit.errors import UsageError
 from shardkit.format.index import index_in
-from shardkit.format.manifest import SKIPPED_NAME
+from shardkit.format.manifest import SKIPPED_NAME, Pixels
+from shardkit.format.paired import Paired
 from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
@@ -36,7 +37,8 @@ def info(
         str, typer.Argument(metavar="DATASET", help="A dataset, or a folder of splits.")
     ],
     preview: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Draw a contact sheet: labels, masks, boxes.")
+        str | None,
+        typer.Option(metavar="FILE", help="Draw a contact sheet: labels, masks, twins, boxes."),
     ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Count all samples, even past ten million.")
@@ -80,7 +82,13 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"{sum(added):,} of them came in {counted(len(added), 'append')}{last}"
     if summary["counted"] < summary["samples"]:
         yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
-    yield "Images", f"{_sizes(summary)}; {byte_size(summary['mean_image_bytes'])} on average"
+    mean = byte_size(summary["mean_image_bytes"])
+    yield "Images", f"{_sizes(summary)}; {mean} on average" if summary["images"] else "none"
+    if pixels := summary["pixels"]:
+        yield "Pixels", f"native: {Pixels(**pixels)}"
+    if arrays := summary["arrays"]:
+        listed = ", ".join(f"{name} {outline or ''}".strip() for name, outline in arrays.items())
+        yield "Arrays", f"{listed}, in the first sample"
     yield "Fields", ", ".join(summary["fields"])
     sizes = [shard["bytes"] for shard in summary["shards"]]
     each = f", {_span(byte_size(min(sizes)), byte_size(max(sizes)))} each" * (len(sizes) > 1)
@@ -90,6 +98,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _classes(summary)
     if summary["masks"]:
         yield "Masks", "one for each image, at its stored size"
+    for each in summary["paired"]:
+        yield "Paired", f"{each['name']}: {Paired(**each)}"
     if summary["boxes"]:
         names = summary["box_classes"]
         shown = [f"{label} {name[:40]}" for label, name in enumerate(names[:_CLASSES_SHOWN])]

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK
+from shardkit.format.arrays import find_member, is_array_member, name_of
 from shardkit.format.index import Index
 from shardkit.format.manifest import IndexSummary
 from shardkit.imaging.augment.augmentation import Augmentation
@@ -20,11 +21,14 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.functions import Takes
+from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
 MASK_FILL = 255
 _MOST_VIEWS = 256
+_OF_IMAGES = ("crop", "augment", "views", "normalize", "dtype", "channels", "max_pixels")
 _TRUSTED_PIXELS = 1 << 24  # in a batch
 
 
@@ -59,14 +63,19 @@ class BatchSpec:
     mask_fill: int
     boxes: bool
     device: Any  # None for NumPy; else it becomes a torch.device
-    has_transform: bool
+    takes: Takes | None  # of the function that workers call, if there is one
     sampler: str | None = None  # the name of the argument, if the caller chooses the samples
+    channels: int | None = None
+    images: bool | None = None  # by default, if the dataset has any
+    paired: Any = ()
 
     def __post_init__(self, source: Composition, opening: Opening) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
         self.normalize, self.device = snapshot(self.normalize), _torch_device(self.device)
         self.mask_fill = whole_number("mask_fill", self.mask_fill, -math.inf)
+        self.has_images = self._wants_images(source)
         self.stored = source.images  # the sizes of the stored pictures
+        self.native_pixels = source.native_pixels
         self.has_views = self.views is not None  # whether an output is a list of views
         self.augmentations = self._gather(source)  # one for each view, and always at least one
         self.buckets = _buckets_of(self.augmentations)
@@ -76,11 +85,14 @@ class BatchSpec:
             each.crop.shape if each.crop else _stored_shape(self.stored)
             for each in self.augmentations
         ]
-        self.transform_levels = (  # of the PIL images that it returns
-            Levels.choose(self.normalize, self.dtype) if self.has_transform else Levels()
-        )
+        self.transform_levels = self._transform_levels()  # of the pictures that it returns
         self._check_form()
         self._check_annotations(source)
+        self.paired = snapshot(self.paired or ())
+        levels = [view.levels for view in self.augmentations]
+        if self.has_transform and not self.moves_annotations:  # else workers convert them last
+            levels = [self.transform_levels] * len(levels)
+        self.twins = twin_specs(self.paired, source, levels)
         self.size = self._fitting_size(source, opening)
         self.largest_batch = self.size
         if self.sampler:
@@ -88,13 +100,32 @@ class BatchSpec:
         else:
             self.largest_batch = min(self.size, source.selection.epoch_length)
         # Do not allocate much on the word of the index alone.
-        if not self._is_cropped and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
+        whole = self.has_images and not self._is_cropped
+        if whole and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
             check = functools.partial(check_largest_picture, source.with_largest_picture)
             opening.step(source.location, check)
 
     @property
     def on_cuda(self) -> bool:
         return self.device is not None and self.device.type == "cuda"
+
+    @property
+    def has_transform(self) -> bool:
+        """Or a `map`, whose results are treated alike."""
+        return self.takes is not None
+
+    @property
+    def function_name(self) -> str:
+        return "map" if self.takes is Takes.SAMPLE else "transform"
+
+    @property
+    def has_annotations(self) -> bool:
+        return self.masks or self.boxes or bool(self.paired)
+
+    @property
+    def moves_annotations(self) -> bool:
+        """Whether the workers deliver them, with the images."""
+        return self.takes in (Takes.KEYWORDS, Takes.TV_TENSORS)
 
     @property
     def is_ragged(self) -> bool:
@@ -116,6 +147,24 @@ class BatchSpec:
     def _is_cropped(self) -> bool:
         return all(each.crop for each in self.augmentations)
 
+    def _wants_images(self, source: Composition) -> bool:
+        if self.takes is Takes.SAMPLE:  # it decodes what it needs itself
+            self._check_map()
+            return False
+        without = [each.store.location for each in source.indexes if not each.manifest.has_images]
+        if self.images is not None and not isinstance(self.images, bool | np.bool_):
+            raise UsageError(f"`images` must be True or False, not {self.images!r}.")
+        wanted = len(without) < len(source.indexes) if self.images is None else bool(self.images)
+        if wanted and without:
+            raise UsageError(f"{without[0]} has no images. Pass images=False.")
+        given = {name: getattr(self, name) is not None for name in _OF_IMAGES}
+        given |= {"layout": self.layout != "NCHW", "transform": self.has_transform}
+        given |= {"masks": self.masks, "boxes": self.boxes, "paired": bool(self.paired)}
+        if not wanted and (name := next(filter(given.get, given), None)):
+            cause = f"{without[0]} has none" if without else "images=False delivers none"
+            raise UsageError(f"`{name}` applies to images, and {cause}. Leave it out.")
+        return wanted
+
     def _gather(self, source: Composition) -> tuple[Augmentation, ...]:
         """Before a `transform` they make uint8, and `normalize` comes after."""
         crop, views = self.crop, self.views
@@ -133,15 +182,44 @@ class BatchSpec:
             raise UsageError(f"`views` must be a list of 1 to {_MOST_VIEWS} pipelines.")
         normalize, dtype = (None, None) if self.has_transform else (self.normalize, self.dtype)
         stored = _stored_shape(self.stored)
-        found = tuple(Augmentation.gather(each, crop, normalize, dtype, stored) for each in views)
+        form = stored, self.native_pixels, self.channels
+        found = tuple(Augmentation.gather(each, crop, normalize, dtype, *form) for each in views)
         for each in found:
             if self.has_transform and each.converts:
                 raise UsageError(
-                    "A `transform` takes PIL images, so the pipeline before it cannot make floats. "
-                    "Move ToTensor, ToDtype and Normalize to the end of the `transform`."
+                    "A `transform` takes plain pixels, so the pipeline before it cannot make "
+                    "floats. Move ToTensor, ToDtype and Normalize to the end of the `transform`."
                 )
             _check_crop_fits(each.crop, source)
         return found
+
+    def _check_map(self) -> None:
+        names = "crop", "augment", "views", "channels", "max_pixels", "masks", "boxes", "paired"
+        if name := next((name for name in names if getattr(self, name)), None):
+            raise UsageError(
+                f"`map` gets each sample as it is stored, so `{name}` cannot apply. Do that in the "
+                "function, with sample.image(), mask(), boxes() or paired(), or use `transform`."
+            )
+        if self.images is not None:
+            raise UsageError(
+                "`map` decodes only what it asks for, and `images` holds its results. Leave "
+                "`images` out."
+            )
+
+    def _transform_levels(self) -> Levels:
+        if not self.has_transform:
+            return Levels()
+        if self.takes is Takes.SAMPLE:
+            return Levels.choose(self.normalize, self.dtype)
+        if not self.native_pixels or self.takes is Takes.KEYWORDS:
+            channels = max(each.levels.channels for each in self.augmentations)
+            return Levels.of(self.native_pixels, channels).converted(self.normalize, self.dtype)
+        if self.normalize is not None or self.dtype is not None:
+            raise UsageError(
+                "A `transform` takes native pixels as an array, and what it returns is delivered "
+                "as it is. Leave `normalize` and `dtype` out, and let it do their work."
+            )
+        return Levels()
 
     def _check_sampling(self, source: Composition) -> None:
         for name, is_given in {
@@ -154,10 +232,10 @@ class BatchSpec:
 
     def _check_form(self) -> None:
         _choice("layout", self.layout, ("NCHW", "NHWC"))
-        if self.layout != "NCHW" and self.has_transform:
+        if self.layout != "NCHW" and self.has_transform and self.takes is not Takes.KEYWORDS:
             raise UsageError(
-                "A `transform` decides the layout of what it returns, so leave `layout` out. For "
-                "H,W,C, end it with numpy.asarray."
+                f"A `{self.function_name}` decides the layout of what it returns, so leave "
+                "`layout` out. For H,W,C, end it with numpy.asarray."
             )
         dtypes = {self.transform_levels.dtype, *(each.levels.dtype for each in self.augmentations)}
         if "bfloat16" in dtypes and self.device is None:
@@ -202,15 +280,16 @@ class DecodeOptions:
     decoder: str
     threads: int | None
     gpu_bytes: int
-    transform: Callable[[Any], Any] | None
+    transform: Callable[..., Any] | None
+    map: Callable[[Any], Any] | None
     timeout: float | None
 
     def __post_init__(self, spec: BatchSpec) -> None:
         if self.threads is not None:
             self.threads = whole_number("threads", self.threads)
         self.gpu_bytes = whole_number("gpu_bytes", self.gpu_bytes, 1 << 20)
-        if self.transform is not None and not callable(self.transform):
-            raise UsageError(f"`transform` must be callable, not {self.transform!r}.")
+        if spec.has_transform and not callable(self.function):
+            raise UsageError(f"`{spec.function_name}` must be callable, not {self.function!r}.")
         _choice("decoder", self.decoder, ("auto", "cpu", "gpu"))
         emulated = spec.device is not None and os.environ.get(EMULATE, "") not in ("", "0")
         if self.decoder == "gpu" and not (spec.on_cuda or emulated):
@@ -218,19 +297,30 @@ class DecodeOptions:
                 f'decoder="gpu" needs device="cuda". To try it without a GPU, set {EMULATE}=1 and '
                 'pass device="cpu".'
             )
-        if self.decoder == "gpu" and self.transform is not None:
+        if self.decoder == "gpu" and spec.native_pixels:
             raise UsageError(
-                'A `transform` takes PIL images, so it cannot follow decoder="gpu". Leave '
-                "`decoder` out, or use `augment`, which runs on the GPU."
+                'decoder="gpu" takes no native pixels. Leave `decoder` out: the CPU then moves '
+                "them, and uploads the batch."
+            )
+        if self.decoder == "gpu" and spec.has_transform:
+            raise UsageError(
+                f'A `{spec.function_name}` runs on the CPU, so it cannot follow decoder="gpu". '
+                "Leave `decoder` out, or use `augment`, which runs on the GPU."
             )
         if spec.on_cuda:
             from shardkit.imaging.cuda.gpu import count_devices, require_device
 
             require_device(spec.device, count_devices())
 
+    @property
+    def function(self) -> Any:
+        """The one that workers call, or None."""
+        return self.transform if self.map is None else self.map
+
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
-        if self.transform is not None and _could_run_natively(self.transform, spec):
+        takes_images = spec.takes in (Takes.IMAGE, Takes.TV_TENSORS)
+        if takes_images and _could_run_natively(self.transform, spec):
             yield (
                 "This `transform` can run natively, several times as fast and on the GPU too: pass "
                 "it as `augment=` instead."
@@ -239,7 +329,7 @@ class DecodeOptions:
 
 @dataclass
 class FieldOptions:
-    """The members that are delivered as they are stored, or through the caller's functions."""
+    """A member's own name gives its bytes, and the name of an array gives the array."""
 
     source: Composition
     fields: Any
@@ -250,8 +340,17 @@ class FieldOptions:
         self.names = (fields,) if isinstance(fields, str) else tuple(fields)
         self._given = dict(fields) if isinstance(fields, Mapping) else {}
         self.functions = {name: each for name, each in self._given.items() if callable(each)}
-        for name in self.names:
-            _choice("fields", name, self.source.fields)
+        stored = self.source.fields
+        arrays = [name_of(member) for member in stored if is_array_member(member)]
+        self.arrays = [name for name in self.names if name not in stored]
+        # An array's name may stand for several, in joined datasets.
+        self.members: dict[str, tuple[str, ...]] = {name: (name,) for name in self.names}
+        for name in self.arrays:
+            if not (isinstance(name, str) and find_member(name, stored)):
+                _choice("fields", name, dict.fromkeys([*arrays, *stored]))
+            self.members[name] = tuple(each for each in stored if find_member(name, [each]))
+        self.on_device = [name for name in self.arrays if name not in self.functions]
+        self.on_host = [name for name in self.names if name not in self.on_device]
 
     def idle_arguments(self) -> Iterator[str]:
         for name, function in self._given.items():
@@ -261,13 +360,13 @@ class FieldOptions:
 
 def _could_run_natively(transform: Any, spec: BatchSpec) -> bool:
     first = spec.augmentations[0]
-    if spec.has_views or first.steps:
+    if spec.has_views or first.steps or first.levels != Levels():
         return False
     try:
         native = Augmentation.gather(transform, first.crop, stored_shape=_stored_shape(spec.stored))
     except Exception:  # it is the caller's code, and a hint must not stop it
         return False
-    return spec.transform_levels == Levels() or not native.converts
+    return not (spec.transform_levels.converts and native.converts)
 
 
 def _buckets_of(views: Iterable[Augmentation]) -> Buckets | None:

@@ -3,11 +3,12 @@
 `shardkit index` reads tars in place, by the same rules for images and labels.
 """
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 
 from shardkit.errors import ShardkitError
+from shardkit.format.arrays import is_array_member
+from shardkit.format.columns import json_object
 from shardkit.format.record import NO_LABEL
 from shardkit.format.tar import split_name
 from shardkit.sources import names
@@ -28,7 +29,10 @@ def look_like_samples(members: Sequence[Member], numbered: bool) -> bool:
     """
     fields = {split_name(member.name)[1] for member in members}
     if not any(map(_is_image_field, fields)):
-        return False
+        in_one_folder = len({member.name.rpartition("/")[0] for member in members}) == 1
+        several = in_one_folder and len(members) >= 1.5 * len(_group(members, ()))
+        grouped = numbered or several or not fields.isdisjoint(LABEL_FIELDS)
+        return grouped and any(map(is_array_member, fields))
     if not fields.isdisjoint(LABEL_FIELDS) or have_labels(members):
         return True
     if len({member.name.rpartition("/")[0] for member in members}) > 1 and not numbered:
@@ -151,14 +155,6 @@ def like_labels(fields: Collection[str]) -> list[str]:
     """The members or keys of `json` that may be labels, though none has the usual name."""
     fitting = (field for field in fields if _LIKE_A_LABEL.fullmatch(field.lower()))
     return sorted(field for field in fitting if not _is_image_field(field))
-
-
-def json_object(data: bytes) -> dict:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 def _is_described(fields: Collection[str]) -> bool:
