@@ -126,6 +126,7 @@ def test_what_would_spoil_a_mask_is_refused(scenes, step, options, message):
         read(scenes, A.Compose([step]), **options)
 
 
+@pytest.mark.lengthy
 def test_draws_are_the_same_in_any_worker(scenes, monkeypatch):
     pipeline = A.Compose([A.RandomCrop(30, 30), A.GaussNoise(p=1), A.Resize(600, 600)], seed=1)
     pipeline(image=np.zeros((60, 90, 3), np.uint8))  # OpenCV's threads do not survive a fork

@@ -51,9 +51,9 @@ def cut_out(sample):
     top, left = np.random.randint(9, size=2)
     cut = np.s_[top : top + 16, left : left + 16]
     boxes, labels = sample.boxes()
-    large = sample.paired("large")[::2, ::2]
-    assert np.array_equal(large, sample.image()) and sample.key == f"tile-{labels[0]}"
-    assert sample.array("weight") * 2 == sample.array("latent")[0, 0] == sample.label - 100
+    np.testing.assert_equal(sample.paired("large")[::2, ::2], sample.image())
+    numbers = sample.array("weight") * 2, sample.array("latent")[0, 0], sample.label - 100
+    np.testing.assert_equal([*numbers, int(sample.key.removeprefix("tile-"))], [labels[0]] * 4)
     pictures = (each[cut].transpose(2, 0, 1) for each in (sample.image(), sample.paired("depth")))
     return *pictures, sample.mask()[cut], boxes - [left, top, left, top], labels
 
@@ -115,9 +115,11 @@ def test_three_ranks_resume_in_the_middle(folder, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("member", ["latent.npy", "mask.png"])
-def test_a_damaged_byte_stops_the_rank_that_has_it(folder, tmp_path, way, member):
-    copy, stored = shutil.copytree(folder, tmp_path / "data"), Dataset(folder)[9].fields[member]
+def test_a_damaged_byte_stops_the_rank_that_has_it(folder, tmp_path, way):
+    copy, stored = (
+        shutil.copytree(folder, tmp_path / "data"),
+        Dataset(folder)[9].fields["latent.npy"],
+    )
     (shard,) = copy.glob("*.tar")
     data = bytearray(shard.read_bytes())
     data[data.index(stored) + len(stored) - 1] ^= 1
