@@ -6,6 +6,7 @@ import pytest
 from sources.helpers import (
     class_names,
     images,
+    jpeg,
     labels,
     no_warnings,
     read,
@@ -14,6 +15,7 @@ from sources.helpers import (
     write_files,
 )
 
+from shardkit import Dataset, pack
 from shardkit.errors import ShardkitError, ShardkitWarning
 
 MATLAB = b"MATLAB 5.0 MAT-file".ljust(128, b"\0")
