@@ -25,6 +25,9 @@ FORMAT_VERSION = 2  # of a dataset that was appended to; any other has 1
 # In `origin`: `txt` and `json` are UTF-8, and a CSV's numbers are numbers. A dataset without it
 # has the source's bytes and a CSV's text, and so do the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
+# In `origin`: how many appends `Dataset.split` divides as one with the first pack. By default all,
+# as splits of them may be in use.
+JOINED_APPENDS = "joined_appends"
 _OPTIONAL = {"original_sizes": "", "annotations": [], "box_classes": [], "earlier": []}
 _MAX_BYTES = 256 << 20
 _MAX_ORIGIN_DEPTH = 32  # much deeper, and copying or pickling it would overflow the stack
@@ -149,6 +152,11 @@ class Manifest:
         """The count before each append, by the SHA-256 of the index of that time."""
         ends = self.table.samples.cumsum()
         return {each.index.sha256: int(ends[each.shards - 1]) for each in self.earlier}
+
+    @property
+    def joined_appends(self) -> int:
+        count = self.origin.get(JOINED_APPENDS)
+        return count if isinstance(count, int) else len(self.earlier)
 
     def file(self, name: str) -> str:
         """The present name of a file that describes all samples, such as the index."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, ShardkitWarning, UsageError, warn
 from shardkit.format.index import Index
-from shardkit.format.manifest import TYPED_FIELDS, Manifest
+from shardkit.format.manifest import JOINED_APPENDS, TYPED_FIELDS, Manifest
 from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing import stamps
 from shardkit.packing.build import Build, BuildContext
@@ -341,6 +341,8 @@ class _PackJob:
             source = with_classes_of(datasets[first], source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
         origin = with_late_options(base.origin, self._options) if base else self._origins[split]
+        if base:
+            origin[JOINED_APPENDS] = base.joined_appends
         others, siblings = self._others(split), self._siblings.values()
         build = Build(self.context, source, origin, base, splits, others, places, siblings)
         if not base:

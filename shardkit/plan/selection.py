@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -19,6 +19,7 @@ class Choice:
     chosen: SampleSet
     weight: float | np.ndarray = 1.0  # for all the chosen samples, or a float64 for each
     appended_at: tuple[int, ...] = ()  # the first stored sample of each append
+    joined_appends: int = 0  # the first so many are split as one with the first pack
 
     @property
     def weights(self) -> weights.Weights:
@@ -36,11 +37,11 @@ class Choice:
 
     def select(self, kept: np.ndarray) -> "Choice":
         weight = _compact(self.weight[kept]) if isinstance(self.weight, np.ndarray) else self.weight
-        return Choice(self.chosen.subset(kept), weight, self.appended_at)
+        return replace(self, chosen=self.chosen.subset(kept), weight=weight)
 
     def times(self, factor: float | np.ndarray) -> "Choice":
         weight = _compact(np.multiply(self.weight, factor, dtype=np.float64))
-        return Choice(self.chosen, weight, self.appended_at)
+        return replace(self, weight=weight)
 
 
 class Selection:

@@ -18,10 +18,10 @@ def lasting_share(
     The first packs are divided as one. Each append is divided on its own, and makes up for the
     rounding of those before it.
     """
-    edges = [
-        start + each.chosen.count_before(np.array([0, *each.appended_at, each.chosen.limit]))
-        for start, each in zip(selection.starts, selection.choices, strict=False)
-    ]
+    edges = []
+    for start, each in zip(selection.starts, selection.choices, strict=False):
+        stored = [0, *each.appended_at[each.joined_appends :], each.chosen.limit]
+        edges.append(start + each.chosen.count_before(np.array(stored)))
     if all(len(each) == 2 for each in edges):
         return random_share(groups, fraction, key)
     mask, is_first = np.zeros((2, len(groups)), bool)

@@ -68,7 +68,9 @@ class Composition:
     @classmethod
     def of(cls, index: Index, cache_dir: str | os.PathLike[str] | None) -> "Composition":
         appended_at = tuple(index.manifest.earlier_samples.values())
-        everything = Choice(SampleSet(index.samples), appended_at=appended_at)
+        everything = Choice(
+            SampleSet(index.samples), 1.0, appended_at, index.manifest.joined_appends
+        )
         return cls((Component(index, everything, cache_dir),), index.manifest.classes)
 
     @functools.cached_property

@@ -70,6 +70,7 @@ def test_it_grows_as_it_did(tmp_path):
     dest = copy_of("packed", tmp_path)
     pack(HERE / "more", dest, append=True, workers=0)
     ours, stored = (read_manifest(LocalStore(each)) for each in (dest, HERE / "grown"))
+    assert ours.origin.pop("joined_appends") == 0
     assert dataclasses.replace(ours, origin=ours.origin | {"grown": True}) == stored
     assert files(dest) | {"manifest.json": b""} == files(HERE / "grown") | {"manifest.json": b""}
 

@@ -112,6 +112,18 @@ def test_stored_splits_are_repaired_and_grow(tmp_path):
     assert Dataset(dest / "val").column("n")[-1] == 7
 
 
+def test_a_split_of_a_stored_dataset_that_grew_is_the_releases_and_lasts(tmp_path):
+    dest = shutil.copytree(HERE / "v2", tmp_path / "dest")
+    released = {"a/6.jpg", "b/3.jpg", "b/1.jpg", "b/7.jpg", "b/9.jpg", "a/8.jpg"}
+    assert set(Dataset(dest).split(0.5, seed=1)[0].keys) == released
+    for first in (20, 24):
+        numbers = range(first, first + 4)
+        rows = [{"image": picture(32, 24, i), "label": "a", "key": f"new{i}"} for i in numbers]
+        pack(rows, dest, append=True, workers=0)
+        keys = Dataset(dest).split(0.5, seed=1)[0].keys
+        assert {key for key in keys if "new" not in key} == released
+
+
 def test_stored_index_of_foreign_tars():
     dataset = Dataset(HERE / "indexed")
     assert (len(dataset), dataset.classes) == (4, ["a", "b"])
