@@ -47,7 +47,8 @@ class Engine:
             warn(concern)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "pipeline": None}
+        sampling = self.sampling and self.sampling.copy_at(self.position())
+        return {**vars(self), "pipeline": None, "sampling": sampling}
 
     def position(self) -> Position:
         """A caller may have given the epoch to a sampler of their own, and not to the reader."""

@@ -12,6 +12,7 @@ import torch
 from support.annotated import write_scenes
 from support.servers import Front, files
 from timm.data.distributed_sampler import RepeatAugSampler
+from torch.distributed import checkpoint
 from torch.utils import data
 
 from shardkit import (
@@ -88,6 +89,27 @@ class Endless:
 
     def load_state_dict(self, state):
         self.place = state["place"]
+
+
+class Resuming(data.DistributedSampler):
+    """As torchdata's: only the pass that follows a load begins at the loaded place."""
+
+    place = loaded = 0
+
+    def __init__(self):
+        super().__init__(ALL, 1, 0)
+
+    def __iter__(self):
+        self.place, self.loaded = self.loaded, 0
+        for number in list(super().__iter__())[self.place :]:
+            self.place += 1
+            yield number
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.loaded = state["place"]
 
 
 class Hidden:
@@ -223,7 +245,8 @@ def test_epochs_reach_the_sampler_and_the_caller_decides(make, kind):
 
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize(
-    "sampler", [lambda: data.DistributedSampler(ALL, 2, 0), Counting, Hidden, lambda: ALL, Endless]
+    "sampler",
+    [lambda: data.DistributedSampler(ALL, 2, 0), Counting, Hidden, lambda: ALL, Endless, Resuming],
 )
 def test_resuming_at_any_step_is_exact_and_reads_nothing_skipped(make, sampler, world_size):
     def reader():
@@ -233,9 +256,20 @@ def test_resuming_at_any_step_is_exact_and_reads_nothing_skipped(make, sampler, 
     steps = [(*contents([batch]), first.state_dict()) for batch in first.steps(20)]
     for done, (_, state) in list(enumerate(steps[:17], 1))[1::2]:
         with resumed(reader(), state) as again:
-            assert again.state_dict() == state
+            assert again.state_dict() == state or sampler is Resuming  # which hides a load
             next(iter(again))  # a look changes nothing
             assert contents(again.steps(20 - done)) == [batch for batch, _ in steps[done:]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("sampler", [Counting, Endless, Resuming])
+def test_a_copy_and_a_distributed_checkpoint_resume_within_an_epoch(make, sampler, tmp_path):
+    first, loaded = (make(13, sampler=sampler()) for _ in range(2))
+    list(first.steps(11))
+    checkpoint.save({"reader": first}, checkpoint_id=tmp_path, no_dist=True)
+    checkpoint.load({"reader": loaded}, checkpoint_id=tmp_path, no_dist=True)
+    copied, expected = pickle.loads(pickle.dumps(first)), contents(first.steps(14))
+    assert contents(loaded.steps(14)) == contents(copied.steps(14)) == expected
 
 
 def test_resuming_reads_no_image_that_it_skips(make, copy):
@@ -297,10 +331,11 @@ def test_ranks_share_a_state_unless_it_holds_their_own_samplers(make):
         own[1].load_state_dict(own[0].state_dict())
 
 
-def test_a_look_leaves_a_samplers_state_and_an_open_loop_alone(make):
-    reader, plain = make(20, sampler=Counting()), make(20, sampler=Counting())
-    next(iter(reader))
+@pytest.mark.parametrize("sampler", [Counting, Resuming])
+def test_a_look_leaves_a_samplers_state_and_an_open_loop_alone(make, sampler):
+    reader, plain = make(20, sampler=sampler()), make(20, sampler=sampler())
     for _ in range(2):
+        next(iter(reader))
         for ours, theirs in zip(reader, plain, strict=True):
             next(iter(reader))
             assert contents([ours]) == contents([theirs])

@@ -39,9 +39,7 @@ class Feed:
         self._sampler, self._count, self.position = sampler, count, at
         self.setup, self._drop_last = schedule.setup, schedule.order.drop_last
         self.steps = sampler.steps(self.setup.batch_size, self._drop_last)
-        self.start_state = sampler.state()
-        with sampler.changing_itself():
-            self._items = iter(sampler.source)
+        self.start_state, self._items = sampler.begin()
         self.drawn = self.checksum = 0  # of the items, and the count is one more once they end
         self.has_ended = self.is_broken = False
         self._loose: deque[np.ndarray] = deque()  # drawn, and not yet in `_batches`

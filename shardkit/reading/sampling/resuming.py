@@ -4,6 +4,7 @@ An epoch is resumed by drawing it again from its start, which reads no image. Th
 the state that it had when the run stopped.
 """
 
+import copy
 import dataclasses
 import weakref
 import zlib
@@ -46,6 +47,13 @@ class Sampling:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _feeds=weakref.WeakSet())
 
+    def copy_at(self, position: Position) -> "Sampling":
+        """A copy has no feeds, so it is like one that loaded the state of that position."""
+        copied = copy.copy(self)
+        if position.history and (feed := self._feed_at(position)):
+            copied._forget((position, self._record_of(feed)))
+        return copied
+
     def schedule_at(
         self, position: Position, schedule: Schedule, source: Composition
     ) -> SampledSchedule:
@@ -78,10 +86,11 @@ class Sampling:
         record = SamplerRecord(state, state, owner=owner)
         if position.history and (feed := self._feed_at(position)):
             checksum = feed.checksum if schedule.setup.world_size == 1 else None
-            record = SamplerRecord(state, feed.start_state, feed.drawn, checksum, owner)
+            record = dataclasses.replace(self._record_of(feed), checksum=checksum, owner=owner)
         elif position.history and self._loaded and self._loaded[0] == position:
             record = self._loaded[1]
-        return dict(vars(record))
+        # torch.distributed.checkpoint loads into a state in place, so its parts share nothing.
+        return {name: copy.deepcopy(value) for name, value in vars(record).items()}
 
     def load(self, position: Position, schedule: Schedule, saved: Any) -> None:
         """`saved` is None for a trainer that kept only its counts."""
@@ -107,6 +116,9 @@ class Sampling:
         self._resting = None
         self._loaded = loaded
 
+    def _record_of(self, feed: Feed) -> SamplerRecord:
+        return SamplerRecord(self.sampler.state(), feed.start_state, feed.drawn, feed.checksum)
+
     def _feed_at(self, position: Position) -> Feed | None:
         found = [feed for feed in self._feeds if feed.holds(position)]
         return self._resting if self._resting in found else next(iter(found), None)
@@ -115,7 +127,7 @@ class Sampling:
         sampler, record = self.sampler, SamplerRecord()
         is_loaded = self._loaded is not None and self._loaded[0] == position
         if position.history and (known := self._feed_at(position)):  # under another batch size
-            record = SamplerRecord(sampler.state(), known.start_state, known.drawn, known.checksum)
+            record = self._record_of(known)
         elif position.history and is_loaded and self._loaded:
             record = self._loaded[1]
         if not position.past.aside:  # the loop that it runs beside may still need its epoch
@@ -124,7 +136,7 @@ class Sampling:
         exact = True
         if (position.history or (is_loaded and position.epoch)) and record.checksum is None:
             exact = not sampler.is_spent_by_use
-            exact = exact and sampler.repeats_itself(position.epoch, sampler.state(), count)
+            exact = exact and sampler.repeats_itself(position.epoch, sampler.state())
         self._feeds.add(feed := Feed(sampler, schedule, count, position))
         if position.history:
             delivered = sum(setup.batch_size * steps for setup, steps in position.history)

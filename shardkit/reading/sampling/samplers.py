@@ -48,6 +48,7 @@ class CallersSampler:
         self._timed, self._stateful = self._owner_of("set_epoch"), self._owner_of("load_state_dict")
         self._seen, self._was_set = self._fingerprint(), False
         self._epoch = self._shown_epoch() or 0
+        self._was_restored = False
 
     @property
     def first_epoch(self) -> int:
@@ -100,6 +101,16 @@ class CallersSampler:
         if self._stateful is not None and state is not None:
             with self.changing_itself():
                 self._stateful.load_state_dict(copy.deepcopy(state))
+            self._was_restored = True
+
+    def begin(self) -> tuple[Any, Iterator[Any]]:
+        """Its state, and the pass that it would begin there if it had not been restored."""
+        state = self.state()
+        with self.changing_itself():
+            if self._was_restored and not self.is_spent_by_use:
+                self._finish_restored_pass(state)
+            self._was_restored = False
+            return state, iter(self.source)
 
     def set_epoch(self, epoch: int) -> None:
         if self._timed is not None:
@@ -126,7 +137,7 @@ class CallersSampler:
         if untouched:
             self._seen = self._fingerprint()
 
-    def repeats_itself(self, epoch: int, state: Any, count: int) -> bool:
+    def repeats_itself(self, epoch: int, state: Any) -> bool:
         """Whether it begins alike twice, from that epoch and state. It is left there."""
 
         def rewind() -> None:
@@ -138,11 +149,34 @@ class CallersSampler:
             for _ in range(2):
                 rewind()
                 with self.changing_itself():
-                    items = list(itertools.islice(self.source, _TRIED_ITEMS))
-                batches = items if self.is_batched else [items]
-                tries.append([self.numbers(batch, count).tolist() for batch in batches])
+                    tries.append(self._first_items(self.begin()[1]))
         rewind()
         return tries[0] == tries[1]
+
+    def _finish_restored_pass(self, state: Any) -> None:
+        """Once loaded, some samplers give the rest of their last pass, as torchdata's do, where
+        they would have begun a new one."""
+        if (length := self.steps(1, False)) and self._loading_changes_a_pass():
+            self.restore(state)
+            with _keeping_global_generators():
+                if sum(1 for _ in itertools.islice(self.source, length)) < length:
+                    return
+        self.restore(state)
+
+    def _loading_changes_a_pass(self) -> bool:
+        with _keeping_global_generators():
+            next(iter(self.source), None)
+        within = self.state()
+        with _keeping_global_generators():
+            unloaded = self._first_items(self.source)
+        self.restore(within)
+        with _keeping_global_generators():
+            return self._first_items(self.source) != unloaded
+
+    def _first_items(self, items: Iterable[Any]) -> list[list[int]]:
+        first = itertools.islice(items, _TRIED_ITEMS)
+        batches = first if self.is_batched else [first]
+        return [self.numbers(batch, sys.maxsize).tolist() for batch in batches]
 
     def _owner_of(self, attribute: str) -> Any:
         """A BatchSampler leaves such things to the sampler within."""
