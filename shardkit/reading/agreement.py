@@ -44,7 +44,10 @@ class Watch:
         self._asked = 0
         self._loops: _Loops | None = None
 
-    def before_batch(self, planner: Planner, schedule: Schedule, position: Position) -> None:
+    def before_batch(
+        self, planner: Planner, schedule: Schedule, position: Position, sampled: int | None = None
+    ) -> None:
+        """`sampled` is the epoch of a sampler. All else about one is its rank's own affair."""
         this, self._asked = self._pass, self._asked + 1
         if self._loops:
             self._loops.step()
@@ -52,7 +55,8 @@ class Watch:
                 return
         elif self._asked != (1 if this.endless or schedule.steps_left(this.start) == 1 else 2):
             return  # a first batch is only a look
-        planner.ranks.check_model_is_whole()  # a mesh may be younger than the iterator
+        if sampled is None:
+            planner.ranks.check_model_is_whole()  # a mesh may be younger than the iterator
         if not (circles := planner.ranks.circles()) or not (session := _Session.current()):
             return
         loops = self._loops = self._loops or session.loops_of(planner.ranks, _place())
@@ -65,6 +69,9 @@ class Watch:
         broke_off = bool(last and not last.endless and not last.is_over)
         settings, progress = _settings(planner), _progress(schedule, start, broke_off)
         draws = _draws(schedule, start)
+        if sampled is not None:
+            settings = {"the dataset": settings["the dataset"]}
+            progress, draws = {"the sampler's epoch": sampled}, {}
         claims = {
             digest(members): (settings, progress | draws if are_peers else progress)
             for members, are_peers in circles.items()

@@ -40,7 +40,7 @@ class Claim(NamedTuple):
         first, second = sorted((self, other), key=lambda claim: claim.rank)
         theirs = getattr(second, part)
         for name, value in getattr(first, part).items():
-            if value != theirs[name]:
+            if value != theirs.get(name, value):
                 return (
                     f"The ranks disagree on {name}: rank {first.rank} has {value}, and rank "
                     f"{second.rank} has {theirs[name]}. Samples would be lost or repeated. {advice}"

@@ -58,8 +58,7 @@ class Iteration:
         if this.endless and self._delivered and not this.position.history:
             engine.follow_transform()
         with engine.running_pipeline().turn:
-            if not this.began:
-                engine.position()
+            engine.position()
             while (position := engine.passes.ask(this)) is not None:
                 if (schedule := self._schedule_at(position)).steps_left(position):
                     return [self._deliver(schedule, position)]
@@ -73,6 +72,8 @@ class Iteration:
         engine = self._engine
         if not engine.sampling:
             self._watch.before_batch(engine.planner, schedule, position)
+        elif (epoch := engine.sampling.sampler.shared_epoch) is not None:
+            self._watch.before_batch(engine.planner, schedule, position, epoch)
         prefetcher = engine.running_pipeline().prefetcher_at(schedule, position)
         batch = prefetcher.next_batch()
         engine.passes.delivered(self._pass, prefetcher.position)

@@ -243,6 +243,17 @@ def test_epochs_reach_the_sampler_and_the_caller_decides(make, kind):
         assert numbers(reader) == order(epoch)
 
 
+def test_the_callers_epoch_counts_though_the_sampler_had_it_already(make):
+    sampler, stock = (data.DistributedSampler(ALL, 1, 0) for _ in range(2))
+    reader = make(40, sampler=sampler)
+    list(itertools.islice(reader, 2))  # to warm up
+    for epoch in 0, 1, 1:
+        sampler.set_epoch(epoch), stock.set_epoch(epoch)
+        assert numbers(reader) == list(data.BatchSampler(stock, 40, False))
+    copied = pickle.loads(pickle.dumps(reader))
+    assert (copied.epoch, type(copied.sampler.epoch)) == (2, int)
+
+
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize(
     "sampler",

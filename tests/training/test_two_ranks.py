@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from torch.utils.data import BatchSampler, DistributedSampler
 from training.accelerated import MISTAKEN, RIGHT
 from training.launch import run_to_end
 
@@ -26,6 +27,17 @@ def test_accelerate_resumes_in_mid_epoch(ranks):
     for rank in ranks:
         assert rank["resumed"]["steps"] == rank["accelerate"]["steps"][3:]
         assert rank["resumed"]["weights"] == ranks[0]["accelerate"]["weights"]
+
+
+def test_lightning_follows_and_resumes_a_distributed_sampler(ranks):
+    for number, rank in enumerate(ranks):
+        stock, expected = DistributedSampler(range(45), 2, number), []
+        for epoch in range(2):
+            stock.set_epoch(epoch)
+            expected += list(BatchSampler(stock, 5, False))[:3]
+        assert rank["sampler"]["steps"] == expected
+        assert rank["sampler"]["resumed"] == expected[4:]
+        assert "disagree on the sampler's epoch" in rank["sampler"]["error"]
 
 
 def test_lightnings_validation_is_exact(ranks):

@@ -1,5 +1,6 @@
 """Run under torchrun: Accelerate, then Lightning. Each rank writes down what it saw."""
 
+import itertools
 import json
 import os
 import sys
@@ -9,8 +10,10 @@ import lightning
 import torch
 import torchmetrics
 from accelerate import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DistributedSampler
 
-from shardkit import IMAGENET, Reader
+from shardkit import IMAGENET, Reader, UsageError
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from training import accelerated
@@ -68,14 +71,40 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def with_lightning():
-    model = Model()
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, default_root_dir=out, **quiet
+def lightning_trainer(**options):
+    options |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, default_root_dir=out, **options
     )
+
+
+def with_lightning():
+    model, trainer = Model(), lightning_trainer()
     trainer.fit(model, reader(shuffle=True), reader())
     return {"steps": model.steps, "mean_index": trainer.callback_metrics["mean_index"].item()}
+
+
+def warmed_up_on_rank_0():
+    train = reader(sampler=DistributedSampler(range(45)))
+    if torch.distributed.get_rank() == 0:
+        list(itertools.islice(train, 2))
+    return train
+
+
+def with_a_sampler():
+    whole, resumed = Model(), Model()
+    saver = ModelCheckpoint(out / "sampled", "{step}", save_top_k=-1, every_n_train_steps=4)
+    lightning_trainer(limit_train_batches=3, callbacks=[saver]).fit(whole, warmed_up_on_rank_0())
+    lightning_trainer(limit_train_batches=3, enable_checkpointing=False).fit(
+        resumed, reader(sampler=DistributedSampler(range(45))), ckpt_path=saver.best_model_path
+    )
+    found = {"steps": whole.steps, "resumed": resumed.steps}
+    try:
+        for _ in warmed_up_on_rank_0():  # with no set_epoch
+            torch.distributed.barrier()
+    except UsageError as error:
+        found["error"] = str(error)
+    return found
 
 
 seen = {
@@ -83,6 +112,7 @@ seen = {
     "resumed": with_accelerate(resume=True),
     "recipes": accelerated.all_recipes(dataset),
     "lightning": with_lightning(),
+    "sampler": with_a_sampler(),
 }
 (out / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
 torch.distributed.destroy_process_group()

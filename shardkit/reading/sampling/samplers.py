@@ -35,6 +35,13 @@ def callers_sampler(
     return own
 
 
+class _OwnEpoch(int):
+    """One that the reader set, so that it shows when the caller sets the same number."""
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 class CallersSampler:
     """An *item* is what it yields: a sample's number, or a batch of them."""
 
@@ -75,6 +82,13 @@ class CallersSampler:
     def shows_rank(self) -> bool:
         return isinstance(getattr(self._owner_of("rank"), "rank", None), Integral)
 
+    @property
+    def shared_epoch(self) -> int | None:
+        """If it takes a share of an order that all ranks shuffle alike, as DistributedSampler."""
+        owner = self._timed
+        is_shared = getattr(owner, "num_replicas", 1) != 1 and getattr(owner, "shuffle", False)
+        return self._shown_epoch() if is_shared and self.shows_rank else None
+
     def rank(self, otherwise: int) -> int:
         """Ranks that are given the same numbers, as under tensor parallelism, crop alike."""
         return int(self._owner_of("rank").rank) if self.shows_rank else otherwise
@@ -93,6 +107,11 @@ class CallersSampler:
                 f"{count - 1}."
             )
         return np.array(found, np.int64)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's epoch is a plain number, which is not the caller's doing."""
+        vars(self).update(state)
+        self._seen = self._fingerprint()
 
     def state(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
@@ -114,7 +133,7 @@ class CallersSampler:
 
     def set_epoch(self, epoch: int) -> None:
         if self._timed is not None:
-            self._timed.set_epoch(epoch)
+            self._timed.set_epoch(_OwnEpoch(epoch))
         self._epoch, self._seen, self._was_set = epoch, self._fingerprint(), False
 
     def follow(self, epoch: int) -> None:
@@ -188,9 +207,9 @@ class CallersSampler:
         return int(epoch) if isinstance(epoch, Integral) and int(epoch) >= 0 else None
 
     def _fingerprint(self) -> Any:
-        """It changes when `set_epoch` is called with a new number."""
+        """It changes when `set_epoch` is called."""
         if (epoch := self._shown_epoch()) is not None:
-            return epoch
+            return epoch, type(self._timed.epoch)
         values = getattr(self._timed, "__dict__", {}).values()
         return [value if isinstance(value, int | str) else id(value) for value in values]
 
