@@ -2,7 +2,8 @@
 
 Ranks run one program, so loops belong together if they have the same *place*, which is the stack
 of calls that leads to them, and the same count there: this reader's third loop, say, of the second
-reader to come. What only one rank reads has a place of its own, and is compared with nothing.
+reader to come. What only one rank reads has a place of its own, and is compared with nothing,
+though a `Roll` notices if it is only a share.
 """
 
 import atexit
@@ -18,12 +19,12 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, warn
 from shardkit.plan.passes import Pass
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
-from shardkit.reading.claims import Board, Claim, Terms, digest
+from shardkit.reading.claims import Board, Claim, Roll, Terms, digest
 from shardkit.reading.groups import distributed, stores_by_group
 from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import Ranks
@@ -43,6 +44,7 @@ class Watch:
         self._pass, self._planners = this, planners
         self._asked = 0
         self._loops: _Loops | None = None
+        self._name = ""  # of its reader, on the roll
 
     def before_batch(
         self, planner: Planner, schedule: Schedule, position: Position, sampled: int | None = None
@@ -68,7 +70,10 @@ class Watch:
                 return
         broke_off = bool(last and not last.endless and not last.is_over)
         settings, progress = _settings(planner), _progress(schedule, start, broke_off)
-        draws = _draws(schedule, start)
+        draws, self._name = _draws(schedule, start), digest(settings)
+        partners = (r for each, peers in circles.items() if not peers for r in each)
+        partner = next((each for each in partners if each != session.rank), None)
+        session.call_roll(self._name, None if schedule.order.shuffle else partner)
         if sampled is not None:
             settings = {"the dataset": settings["the dataset"]}
             progress, draws = {"the sampler's epoch": sampled}, {}
@@ -82,6 +87,8 @@ class Watch:
 
     def at_end(self) -> None:
         if self._loops:
+            session, name = self._loops.session, self._name
+            session.submit(lambda board: session.roll.end(board, name))
             self._loops.step(is_last=True)
 
 
@@ -151,20 +158,20 @@ class _Loops:
 
     def __init__(self, session: "_Session", place: str, reader: int) -> None:
         self.last: Pass | None = None
-        self._session, self._place, self._reader = session, place, reader
+        self.session, self._place, self._reader = session, place, reader
         self._count, self._steps, self._is_short = itertools.count(), 0, False
         self._error: str | None = None
         self._has_heard = False
 
     def begin(self, terms: dict[str, tuple[Terms, Terms]], held: list[str], is_short: bool) -> None:
         self._raise_if_told()
-        loop, rank = next(self._count), self._session.rank
+        loop, rank = next(self._count), self.session.rank
         self._steps, self._is_short, self._has_heard = 0, is_short, False
         self._exchange(
             {circle: Claim(self._reader, loop, rank, *each, held) for circle, each in terms.items()}
         )
         if is_short:
-            self._session.wait()
+            self.session.wait()
 
     def step(self, is_last: bool = False) -> None:
         steps = self._steps = self._steps + 1
@@ -173,7 +180,7 @@ class _Loops:
         if is_hurried or steps.bit_count() == 1:
             self._exchange({})
         if is_hurried or (is_last and not self._has_heard):
-            self._session.wait()
+            self.session.wait()
         if is_last or steps >= verdict:
             self._raise_if_told()
 
@@ -184,7 +191,7 @@ class _Loops:
             self._error = self._error or board.dispute(self._place, self._reader)
             self._has_heard = True
 
-        self._session.submit(exchange)
+        self.session.submit(exchange)
 
     def _raise_if_told(self) -> None:
         if self._error:
@@ -208,6 +215,7 @@ class _Session:
         self._pool = threads.ThreadPool("agreement", 1)
         self._waiting: list[threads.Call[None]] = []
         self._is_slow = False
+        self.roll = Roll(self.rank)
 
     @classmethod
     def current(cls) -> "_Session | None":
@@ -236,6 +244,15 @@ class _Session:
             places[place] = _Loops(self, place, self._readers[place])
             self._readers[place] += 1
         return places[place]
+
+    def call_roll(self, reader: str, partner: int | None) -> None:
+        self.submit(lambda board: self.roll.begin(board, reader, partner))
+        if reader in self.roll.found:
+            self.roll.found.remove(reader)
+            warn(
+                f"Rank {self.rank} has read this reader without the other ranks, so it saw only "
+                "its own share of the samples. To validate on one rank, pass world_size=1."
+            )
 
     def submit(self, work: Callable[[Board], None]) -> None:
         self._waiting = [call for call in self._waiting if not call.wait(0)]

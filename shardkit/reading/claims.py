@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 Terms = dict[str, Any]  # by the words that a message has for each
 
 _SLOTS = 8
+_MOST_ON_A_ROLL = 64
 
 
 class Claim(NamedTuple):
@@ -25,7 +26,8 @@ class Claim(NamedTuple):
     def dispute(self, other: "Claim") -> str | None:
         if self.settings == other.settings:
             advice = (
-                "Call set_epoch() and load_state_dict() on all ranks, and break off on all or none."
+                "Call set_epoch() and load_state_dict() on all ranks, and break off on all or "
+                "none, which a second look at a batch does too."
             )
             return self._differences(other, "progress", advice)
         mine, theirs = Counter(self.held), Counter(other.held)
@@ -73,6 +75,13 @@ class Board:
         about, dispute = json.loads(self._store.get(key)) if self._store.check([key]) else (-1, "")
         return str(dispute) if about == reader else None
 
+    def tell(self, rank: int, loops: dict[str, int]) -> None:
+        self._store.set(f"{self._prefix}/loops/{rank}", json.dumps(loops))
+
+    def loops_of(self, rank: int) -> dict[str, int]:
+        key = f"{self._prefix}/loops/{rank}"
+        return dict(json.loads(self._store.get(key))) if self._store.check([key]) else {}
+
     def _offer(self, key: str, entry: tuple[Any, ...], counts: int) -> list[Any]:
         """Replace an entry whose leading counts are lower. Returns the one that stays."""
         text = ""
@@ -84,6 +93,41 @@ class Board:
 
     def _key(self, place: str, reader: int) -> str:
         return f"{self._prefix}/{place}/{_slot(reader)}"
+
+
+class Roll:
+    """Finds a reader whose other shares nobody reads, as in validation on rank 0 alone.
+
+    Another rank may only be late. It has skipped that reader once it has begun a later loop of one
+    that both had read before. Readers go by a digest of their settings.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._loops = rank, dict[str, int]()
+        self._doubts: dict[str, tuple[int, dict[str, int]]] = {}  # a partner, and the loops by then
+        self.found: list[str] = []
+
+    def begin(self, board: Board, reader: str, partner: int | None) -> None:
+        """`partner` is a rank that should read it too, if that is to be checked."""
+        if reader not in self._loops and partner is not None:
+            self._doubts[reader] = partner, {}
+        self._loops[reader] = self._loops.pop(reader, 0) + 1
+        if len(self._loops) > _MOST_ON_A_ROLL:
+            del self._loops[oldest := next(iter(self._loops))]
+            self._doubts.pop(oldest, None)
+        board.tell(self._rank, self._loops)
+
+    def end(self, board: Board, reader: str) -> None:
+        """Of a whole loop."""
+        for name, (partner, before) in list(self._doubts.items()):
+            theirs = board.loops_of(partner)
+            if name in theirs:
+                del self._doubts[name]
+            elif any(theirs.get(each, 0) > count for each, count in before.items()):
+                del self._doubts[name]
+                self.found.append(name)
+            elif name == reader:
+                self._doubts[name] = partner, {k: before.get(k, n) for k, n in self._loops.items()}
 
 
 def digest(value: object) -> str:

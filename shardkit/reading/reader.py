@@ -212,7 +212,7 @@ class Reader:
     @property
     def batch_sampler(self) -> Any:
         own = self._engine.sampling and self._engine.sampling.sampler
-        return own.source if own and own.is_batched else NoBatchSampler()
+        return own.source if own and own.is_batched else NoBatchSampler(EpochSetter(self.set_epoch))
 
     def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
         """Decide the next loop's epoch. Naming the current one keeps a loaded position.

@@ -92,6 +92,17 @@ def test_every_checkpoint_resumes_identically(numbered, tmp_path, when, validate
         assert torch.equal(resumed.layer.weight, whole.layer.weight)
 
 
+def test_a_sampler_without_epochs_resumes_after_a_limited_epoch(numbered, tmp_path):
+    def trained(checkpoint=None, **options):
+        with Reader(numbered, 10, sampler=range(45), normalize=IMAGENET, device="cpu") as train:
+            fitting = trainer(limit_train_batches=3, **options)
+            fitting.fit(model := Model(), train, ckpt_path=checkpoint)
+        return model.trained
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3)
+    assert trained(callbacks=[saver])[3:] == trained(tmp_path / "step=3.ckpt")
+
+
 class Noting(lightning.LightningModule):
     """Keeps each step's samples and pixels, for each loader. It looks at a batch in `hooks`."""
 

@@ -114,7 +114,7 @@ class Sampling:
     def _forget(self, loaded: tuple[Position, SamplerRecord] | None) -> None:
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._resting = None
-        self._loaded = loaded
+        self._loaded, self._is_resuming = loaded, loaded is not None
 
     def _record_of(self, feed: Feed) -> SamplerRecord:
         return SamplerRecord(self.sampler.state(), feed.start_state, feed.drawn, feed.checksum)
@@ -125,18 +125,18 @@ class Sampling:
 
     def _new_feed(self, position: Position, schedule: Schedule, count: int) -> Feed:
         sampler, record = self.sampler, SamplerRecord()
-        is_loaded = self._loaded is not None and self._loaded[0] == position
         if position.history and (known := self._feed_at(position)):  # under another batch size
             record = self._record_of(known)
-        elif position.history and is_loaded and self._loaded:
+        elif position.history and self._loaded and self._loaded[0] == position:
             record = self._loaded[1]
         if not position.past.aside:  # the loop that it runs beside may still need its epoch
             sampler.follow(position.epoch)
         sampler.restore(record.at_start)
         exact = True
-        if (position.history or (is_loaded and position.epoch)) and record.checksum is None:
+        if (position.history or (self._is_resuming and position.epoch)) and record.checksum is None:
             exact = not sampler.is_spent_by_use
             exact = exact and sampler.repeats_itself(position.epoch, sampler.state())
+        self._is_resuming = False
         self._feeds.add(feed := Feed(sampler, schedule, count, position))
         if position.history:
             delivered = sum(setup.batch_size * steps for setup, steps in position.history)

@@ -14,8 +14,12 @@ class EpochSetter:
     set_epoch: Callable[[int], None]
 
 
+@dataclass
 class NoBatchSampler:
-    """Lightning expects a `batch_sampler` of whatever has a `sampler`."""
+    """Lightning expects a `batch_sampler` of whatever has a `sampler`, and tells the epoch to the
+    `sampler` within it too. So it reaches a reader whose own sampler has no `set_epoch`."""
+
+    sampler: EpochSetter
 
     def __iter__(self) -> NoReturn:
         raise UsageError(

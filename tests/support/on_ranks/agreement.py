@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import sys
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -166,6 +167,17 @@ def no_false_alarm_in_turn(rank):
         _busy_program(rank)
 
 
+def validation_on_one_rank(rank):
+    training, shared, own = reader(), reader(7, shuffle=False), reader(shuffle=False, world_size=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(4):
+            train(training)
+            if rank == 0:
+                list(shared), list(own)
+    assert ["pass world_size=1" in str(each.message) for each in caught] == [True] * (rank == 0)
+
+
 def restarts_on_one_store(rank):
     """gloo needs keys of its own each time, and the reader's stay where they were."""
     shared = dist.group.WORLD.get_group_store()
@@ -262,6 +274,7 @@ if __name__ == "__main__":
             groups_that_are_separate_runs,
             no_false_alarm_at_once,
             no_false_alarm_in_turn,
+            validation_on_one_rank,
             restarts_on_one_store,
             the_store_does_not_grow_and_may_fall_silent,
             a_fork_leaves_the_store_alone,
