@@ -120,7 +120,8 @@ class _Suspect:
             f"The learning-rate schedule is {self.end:,} steps long, and Accelerate takes "
             f"{self._processes} of them for each update, so it runs out early. Unlike a "
             "DataLoader's before `prepare`, len(reader) counts one process's steps: multiply the "
-            "scheduler's lengths by `accelerator.num_processes`."
+            "scheduler's lengths by `accelerator.num_processes`. If it is meant to run past its "
+            "end, count in updates and leave it out of `prepare`."
         )
 
 

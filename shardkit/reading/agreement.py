@@ -29,8 +29,8 @@ from shardkit.reading.groups import distributed, stores_by_group
 from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import Ranks
 
-# Ranks that train in step all stop at this step, by when each has heard, so that none is left in a
-# collective. A short epoch could be over before the store has answered, so it waits for the store.
+# Ranks that train in step all ask the store at this step and stop there, so that none is left in a
+# collective. A short epoch does so at its first.
 _VERDICT_STEP = 16
 _SHORT_EPOCH = 2 * _VERDICT_STEP
 _PATIENCE_SECONDS = 1.0
@@ -176,7 +176,9 @@ class _Loops:
     def step(self, is_last: bool = False) -> None:
         steps = self._steps = self._steps + 1
         verdict = 1 if self._is_short else _VERDICT_STEP
-        is_hurried = steps == verdict == 1 or (is_last and steps < verdict)
+        is_hurried = steps == verdict or (is_last and steps < verdict)
+        if steps == verdict // 2:
+            self.session.wait()  # so that every rank's claim is there by the verdict
         if is_hurried or steps.bit_count() == 1:
             self._exchange({})
         if is_hurried or (is_last and not self._has_heard):
