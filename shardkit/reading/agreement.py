@@ -12,6 +12,7 @@ import inspect
 import itertools
 import os
 import sys
+import traceback
 import uuid
 import weakref
 from collections import Counter
@@ -29,8 +30,8 @@ from shardkit.reading.groups import distributed, stores_by_group
 from shardkit.reading.planner import Planner
 from shardkit.reading.ranks import Ranks
 
-# Ranks that train in step all ask the store at this step and stop there, so that none is left in a
-# collective. A short epoch does so at its first.
+# Ranks that train in step all stop at this step, by when each has heard, so that none is left in a
+# collective. A short epoch could be over before the store has answered, so it waits for the store.
 _VERDICT_STEP = 16
 _SHORT_EPOCH = 2 * _VERDICT_STEP
 _PATIENCE_SECONDS = 1.0
@@ -73,7 +74,6 @@ class Watch:
         draws, self._name = _draws(schedule, start), digest(settings)
         partners = (r for each, peers in circles.items() if not peers for r in each)
         partner = next((each for each in partners if each != session.rank), None)
-        session.call_roll(self._name, None if schedule.order.shuffle else partner)
         if sampled is not None:
             settings = {"the dataset": settings["the dataset"]}
             progress, draws = {"the sampler's epoch": sampled}, {}
@@ -84,6 +84,7 @@ class Watch:
         others = [each for each in self._planners() if each.ranks is not planner.ranks]
         held = [*_digests_of_shared([*others[-_MOST_READERS:], planner])]
         loops.begin(claims, held, schedule.steps_per_epoch < _SHORT_EPOCH)
+        session.call_roll(self._name, None if schedule.order.shuffle else partner)
 
     def at_end(self) -> None:
         if self._loops:
@@ -144,13 +145,10 @@ def _place() -> str:
         is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         return is_generator or code.co_name in ("__iter__", "__next__")
 
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(2)  # the reader's iterator
-    while frame:
-        if frames or not wraps(frame):
-            frames.append(frame)
-        frame = frame.f_back
-    return digest([(each.f_code.co_name, each.f_lineno) for each in frames])
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    iterators = itertools.dropwhile(lambda frame: not wraps(frame), stack)  # from the reader's on
+    callers = itertools.dropwhile(wraps, iterators)
+    return digest([(each.f_code.co_name, each.f_lineno) for each in callers])
 
 
 class _Loops:
@@ -176,9 +174,7 @@ class _Loops:
     def step(self, is_last: bool = False) -> None:
         steps = self._steps = self._steps + 1
         verdict = 1 if self._is_short else _VERDICT_STEP
-        is_hurried = steps == verdict or (is_last and steps < verdict)
-        if steps == verdict // 2:
-            self.session.wait()  # so that every rank's claim is there by the verdict
+        is_hurried = steps == verdict == 1 or (is_last and steps < verdict)
         if is_hurried or steps.bit_count() == 1:
             self._exchange({})
         if is_hurried or (is_last and not self._has_heard):
