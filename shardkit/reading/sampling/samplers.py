@@ -133,7 +133,8 @@ class CallersSampler:
 
     def set_epoch(self, epoch: int) -> None:
         if self._timed is not None:
-            self._timed.set_epoch(_OwnEpoch(epoch))
+            # Not into a state of its own, which torch.load would then refuse.
+            self._timed.set_epoch(_OwnEpoch(epoch) if self._stateful is None else epoch)
         self._epoch, self._seen, self._was_set = epoch, self._fingerprint(), False
 
     def follow(self, epoch: int) -> None:
