@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from shardkit.errors import ShardkitError, UsageError
-from shardkit.option import Option, SwitchOption, flag
+from shardkit.option import Option, PlacesOption, SwitchOption, flag
 from shardkit.packing.options import OPTIONS
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 from shardkit.text import counted, lines
@@ -76,6 +76,7 @@ def _flag(option: Option[Any, Any]) -> inspect.Parameter:
         rich_help_panel=option.group,
     )
     kind: Any = option.accepts if option.accepts in (int, bool) else str
+    kind = list[str] if isinstance(option, PlacesOption) else kind
     annotation = Annotated[kind | None, declaration]
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -2,6 +2,7 @@
 
 import colorsys
 import functools
+import math
 import os
 from collections.abc import Sequence
 
@@ -10,8 +11,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
+from shardkit.format.arrays import holds_numbers, is_array_member, outlines
+from shardkit.format.paired import Paired
 from shardkit.format.record import NO_LABEL
-from shardkit.imaging.masks import resize_mask
+from shardkit.imaging.depth import scaled
+from shardkit.imaging.masks import resize_nearest
 from shardkit.reading.dataset import Dataset, Sample, index_of
 from shardkit.text import printable
 
@@ -26,7 +30,10 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
     index = index_of(dataset)
     annotations = index.manifest.annotations
     columns, rows, side = _ANNOTATED if annotations else _PLAIN
-    numbers = np.linspace(0, len(dataset) - 1, min(len(dataset), columns * rows)).round()
+    paired = index.manifest.paired
+    in_a_row = max(columns // (1 + len(paired)), 1)  # samples, each followed by its twins
+    columns = in_a_row * (1 + len(paired))
+    numbers = np.linspace(0, len(dataset) - 1, min(len(dataset), in_a_row * rows)).round()
     tiles = []
     for number in numbers.astype(int).tolist():
         sample = dataset[number]
@@ -36,8 +43,11 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
             raise index.sample_error(number, str(error)) from None
         caption = sample.fields.get("txt", sample.fields.get("caption", b""))
         lines = [_label(sample, dataset.classes)] * (sample.label != NO_LABEL) + notes
+        lines += [f"{name}: {each}" for name, each in outlines(sample.fields).items()][:3]
         lines += _wrapped(caption[:600].decode(errors="replace"), side)
-        tiles.append((picture, lines or ["no label"], sample.key.rpartition("/")[2]))
+        name = sample.key.rpartition("/")[2]
+        tiles.append((picture, lines or ["no label"], name))
+        tiles += [(*_twin(sample, form, picture.size), name) for form in paired]
 
     columns, rows = min(len(tiles), columns), -(-len(tiles) // columns)
     text_lines = 1 + max(len(lines) for _, lines, _ in tiles)
@@ -65,7 +75,7 @@ def _picture(
     sample: Sample, side: int, annotations: Sequence[str], box_classes: Sequence[str]
 ) -> tuple[Image.Image, list[str]]:
     """The whole picture with its annotations, and a line on each. Raises ValueError."""
-    stored = Image.fromarray(sample.image())
+    stored = Image.fromarray(_visible(sample.image()) if sample.has_image else _first_array(sample))
     scale = side / max(stored.size)
     size = max(round(stored.width * scale), 1), max(round(stored.height * scale), 1)
     # A small one is enlarged without smoothing, to show its true pixels.
@@ -73,13 +83,46 @@ def _picture(
     notes = []
     if MASK in annotations:
         mask = decode_mask(sample.fields.get(MASK, b""))
-        image = _with_mask(image, resize_mask(mask, *size))
+        image = _with_mask(image, resize_nearest(mask, *size))
         notes.append(f"mask: {' '.join(map(str, np.unique(mask)[:40]))}")
     if BOXES in annotations:
         boxes, labels = decode_boxes(sample.fields.get(BOXES, b""))
         _draw_boxes(image, boxes * np.tile(np.divide(size, stored.size), 2), labels, box_classes)
         notes.append(f"boxes: {len(labels):,}")
     return image, notes
+
+
+def _twin(sample: Sample, form: Paired, size: tuple[int, int]) -> tuple[Image.Image, list[str]]:
+    values = sample.paired(form.name)
+    note = f"{form.name}: {values.shape[1]} x {len(values)}, {form.dtype}"
+    return Image.fromarray(_visible(values)).resize(size, Image.Resampling.BOX), [note]
+
+
+def _visible(pixels: np.ndarray) -> np.ndarray:
+    """Of native pixels the first three bands or else the first, with most of their values shown."""
+    bands = pixels[..., [0, 1, 2] if pixels.shape[2] >= 3 else [0, 0, 0]]
+    if bands.dtype == np.uint8:
+        return bands
+    known = bands[np.isfinite(bands)].astype(np.float64)
+    low, high = np.percentile(known, (1, 99)) if known.size else (0, 1)
+    return scaled(bands, (low, high))
+
+
+def _first_array(sample: Sample) -> np.ndarray:
+    """In grey, from its lowest value to its highest. Of several planes, it is the first."""
+    member = next(
+        (name for name, data in sample.fields.items() if data and is_array_member(name)), ""
+    )
+    values = sample.array(member) if member else np.empty(0)
+    if not (values.size and holds_numbers(values.dtype)):
+        return np.full((1, 1, 3), 245, np.uint8)
+    while values.ndim > 2:
+        values = np.moveaxis(values, int(np.argmin(values.shape)), 0)[0]
+    if values.ndim < 2:
+        values = np.resize(values, [math.isqrt(values.size)] * 2)
+    plane = np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0) / 2
+    levels = (plane - plane.min()) / (np.ptp(plane) or 1) * 255
+    return np.dstack([levels.astype(np.uint8)] * 3)
 
 
 def _with_mask(image: Image.Image, mask: np.ndarray) -> Image.Image:

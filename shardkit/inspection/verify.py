@@ -7,7 +7,8 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.format import tar
-from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask, mask_shape
+from shardkit.format.annotations import BOXES, MASK, decode_boxes, decode_mask
+from shardkit.format.arrays import is_array_member, view_array
 from shardkit.format.checking import (
     DamagedFile,
     DamagedSample,
@@ -16,9 +17,11 @@ from shardkit.format.checking import (
     raise_if_unavailable,
 )
 from shardkit.format.manifest import MANIFEST_NAME, Manifest, NoDataset, load_dataset
+from shardkit.format.paired import stored_twin
 from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.levels import Levels
+from shardkit.imaging.paired import decode_part
 from shardkit.imaging.tasks import make_tasks
 from shardkit.progress import Progress
 from shardkit.reading.decode.interface import BadSample, Encoded
@@ -71,6 +74,10 @@ class DecodeCheck:
 
     def __init__(self, manifest: Manifest) -> None:
         self._annotations, self._box_classes = manifest.annotations, len(manifest.box_classes)
+        self._paired = manifest.paired
+        self._levels = Levels.of(manifest.native_pixels)
+        self._arrays = list(filter(is_array_member, manifest.fields))
+        self._has_images = manifest.has_images
         self._most = 8 * usable_cores()
         self._failed: list[DamagedSample] = []
         self._pool = DecodePool(usable_cores())
@@ -84,16 +91,20 @@ class DecodeCheck:
         """`task` has one row."""
         width, height = int(task["width"][0]), int(task["height"][0])
         try:
+            self._check_arrays(span)
             self._check_annotations(span, width, height)
         except ValueError as error:
             self._failed.append(DamagedSample(number, None, str(error)))
+            return
+        if not self._has_images:
             return
         x, y = min(width, _SIDE), min(height, _SIDE)
         views = make_views(1, (0, width, x, 0, x), (0, height, y, 0, y))
         programs = plain_programs(views, "box")  # a box leaves no pixel out
         zero = np.zeros(1, np.int64)
         part = Encoded(0, np.frombuffer(span, np.uint8), task, zero + number, zero)
-        self._under_way.append(self._pool.decode(part, [Output.in_new_memory(programs, Levels())]))
+        output = Output.in_new_memory(programs, self._levels)
+        self._under_way.append(self._pool.decode(part, [output]))
         if len(self._under_way) > self._most:
             self._settle()
 
@@ -109,17 +120,25 @@ class DecodeCheck:
         self._pool.close()
 
     def _check_annotations(self, span: memoryview, width: int, height: int) -> None:
-        fields = tar.read_fields(span, self._annotations) if self._annotations else {}
+        fields = tar.read_fields(span) if self._annotations else {}
         if MASK in self._annotations:
-            if mask_shape(fields.get(MASK, b"")) != (height, width):
-                raise ValueError("its mask's size differs from its image's")
-            decode_mask(fields[MASK])
+            decode_mask(fields.get(MASK, b""), (height, width))
+        for form in self._paired:
+            decode_part(form, stored_twin(fields, form.name), (height, width))
         if BOXES in self._annotations:
             boxes, labels = decode_boxes(fields.get(BOXES, b""))
             if (boxes < 0).any() or (boxes[:, 2:] > (width, height)).any():
                 raise ValueError("a box of it lies outside its image")
             if (labels < 0).any() or 0 < self._box_classes <= labels.max(initial=0):
                 raise ValueError("a box of it has a label that is no class's")
+
+    def _check_arrays(self, span: memoryview) -> None:
+        for member, data in tar.read_fields(span, self._arrays).items() if self._arrays else ():
+            try:
+                if data:
+                    view_array(data)
+            except ValueError as error:
+                raise ValueError(f"its {member} {error}") from None
 
     def _settle(self) -> None:
         job = self._under_way.popleft()

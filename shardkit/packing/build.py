@@ -7,6 +7,7 @@ nothing in DEST: the job publishes what it has staged.
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -29,23 +30,35 @@ from shardkit.format.columns import (
 )
 from shardkit.format.index import Index
 from shardkit.format.manifest import (
+    NO_IMAGES,
     SKIPPED_NAME,
     TYPED_FIELDS,
     Earlier,
     Manifest,
+    Pixels,
     Shard,
     name_after,
 )
+from shardkit.format.paired import Paired, twin_name
 from shardkit.format.record import SIZES_NAME, write_sizes
 from shardkit.format.sections import INDEX_NAME
 from shardkit.format.shard import stored_part, write_index
+from shardkit.imaging.convert import BadImage
 from shardkit.packing.comparing import Comparison, first_difference, refusal
 from shardkit.packing.destination import Destination, Staged
-from shardkit.packing.fields import check_field_names, check_one_split, padded_fields, with_padding
+from shardkit.packing.fields import (
+    array_types,
+    check_array_types,
+    check_field_names,
+    check_one_split,
+    padded_fields,
+    with_padding,
+)
 from shardkit.packing.findings import (
     ENOUGH_TO_TELL,
     deep_pictures,
     describe_warnings,
+    native_pixels,
     stop_if_wrong,
 )
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
@@ -60,7 +73,7 @@ from shardkit.packing.limits import (
     too_many_errors,
     write_skips,
 )
-from shardkit.packing.opening import OpenSource
+from shardkit.packing.opening import OpenSource, examples_of
 from shardkit.packing.options import (
     DEEP_PICTURES,
     LABELS_GIVEN,
@@ -78,10 +91,11 @@ from shardkit.packing.sifting import (
     ItemFilter,
     write_fingerprints,
 )
+from shardkit.packing.twins import usual_forms
 from shardkit.packing.workspace import SplitWork
 from shardkit.progress import Progress
 from shardkit.sources import keys
-from shardkit.sources.base import UNUSED_MASK, Item, Skip, Source
+from shardkit.sources.base import UNUSED_OVERLAY, Item, Skip, Source
 from shardkit.text import counted, lines
 from shardkit.workers.pool import WorkerPool
 
@@ -127,10 +141,16 @@ class Build:
         self._options, self._is_first = with_options_of(origin, context.options), not splits
         self.store = context.dest.folder.child(origin["split"])
         self.labels = Relabelling(source, base, splits, self.store.location, places, siblings)
-        self.settings = self._settings(origin)
+        paired = base.paired if base else source.paired
+        if not (base or paired) and any(map(twin_name, source.overlays_from)):
+            paired = usual_forms(examples_of(source), self._settings(origin, ()))
+        self.settings = self._settings(origin, paired)
         self._index = Index(self.store, base) if base else None
         self._known = KnownSamples(self._index, self.settings) if self._index else None
-        self._others = [KnownSamples(each, self._settings(each.manifest.origin)) for each in others]
+        self._others = [
+            KnownSamples(each, self._settings(each.manifest.origin, each.manifest.paired))
+            for each in others
+        ]
         self._comparison = Comparison(self.labels, self._known, self._others)
         self._old_skips = read_skips(self.store) if base else []
         self._not_chosen = {
@@ -145,6 +165,7 @@ class Build:
         self.resized = Resized()
         self.resized.excuse(self._old_skips)
         self._keeps_names = False
+        self._check_images()
         self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
         self._expected = expected_entries(source)
         self._source_bytes = sum(part.size for part in source.parts)
@@ -213,7 +234,7 @@ class Build:
         self._check_annotations(notes)
         classes, labels = self.labels.labels.finish(notes.label_names, notes.top_label)
         box_classes, box_labels = self.labels.boxes.finish(notes.box_names, notes.top_box_label)
-        images, fields = split_fields(base.fields, base.origin) if base else ([], [])
+        images, fields = split_fields(base.fields, base) if base else ([], [])
         labelled = bool(classes or notes.top_label >= 0 or (base and "cls" in base.fields))
         fields, origin = sorted({*fields, *notes.fields}), dict(self._origin)
         appends = len(base.earlier) + 1 if base else 0
@@ -248,8 +269,10 @@ class Build:
             origin=origin,
             original_sizes=sizes_digest,
             annotations=sorted(notes.annotations),
+            paired=list(self.settings.paired),
             box_classes=list(box_classes) if BOXES in notes.annotations else [],
             earlier=earlier,
+            pixels=NO_IMAGES if notes.imageless else self._native_pixels(),
         )
         return manifest, new
 
@@ -279,10 +302,12 @@ class Build:
             origin[DEEP_PICTURES] = deep
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
-    def _settings(self, origin: Mapping[str, Any]) -> ResizeSettings:
+    def _settings(self, origin: Mapping[str, Any], paired: Sequence[Paired]) -> ResizeSettings:
         options = with_options_of(origin, self._context.options)
         landmark = self._context.opened.landmark
-        return ResizeSettings(options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin)
+        return ResizeSettings(
+            options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin, paired=paired
+        )
 
     def _comparing(self) -> Any:
         label = f"Comparing {self._origin['split']}".rstrip()
@@ -324,11 +349,19 @@ class Build:
         if resized.samples and room.is_due(share):
             room.check(peak_bytes(resized), share)
 
+    def _native_pixels(self) -> Pixels | None:
+        """Raises WouldBeWrong if the pictures differ."""
+        stored = self._base.native_pixels if self._base else None
+        return native_pixels(self.resized.notes.warnings, stored)
+
     def _check_findings(self, unanimous: int | None) -> None:
         found, samples = self.resized.notes.warnings, self.resized.samples
         samples += self._base.samples if self._base else 0
         stop_if_wrong(found, samples, unanimous=unanimous, sound_deep=self._deep_before)
+        self._native_pixels()
         check_field_names(self.resized.notes.fields)
+        if types := self.resized.notes.array_types:
+            check_array_types(types, self._stored_array_types)
         # Where the source has splits of its own, the key tells where a sample once came from.
         if not self._origin["split"] and self._options.split_column != "none":
             check_one_split(self.resized.notes.splits)
@@ -365,7 +398,8 @@ class Build:
             self._context.dest.workspace.end()  # there is nothing to carry on from
             title = self._context.opened.title + (work.split and f"/{work.split}")
             title = title if self._source.repeatable else "The samples"
-            problem = f"{title}: There is no readable image to pack."
+            what = "sample" if self._source.main_member else "image"
+            problem = f"{title}: There is no readable {what} to pack."
             raise ShardkitError(lines(problem, *examples(resized.notes.skips)))
         self._check_findings(unanimous=None)
         self._check_errors(work, resized.samples + len(resized.bad))
@@ -379,6 +413,30 @@ class Build:
             if self._options.max_errors is None:
                 raise ShardkitError(f"{problem}\nMend them, or allow them with --max-errors.")
             warn(problem)
+
+    def _check_images(self) -> None:
+        if self._base and self._base.has_images == bool(self._source.main_member):
+            had, has = ("images", "none") if self._base.has_images else ("no images", "some")
+            raise UsageError(
+                f"{self.store.location} has {had}, and the new samples have {has}. Check "
+                "--image-column, or pack them apart."
+            )
+        if self._base and self._base.main_member != self._source.main_member:
+            raise UsageError(
+                f"{self.store.location} knows its samples by their {self._base.main_member}, and "
+                "another split does not. Give this split's own source, and name it as DEST."
+            )
+
+    @functools.cached_property
+    def _stored_array_types(self) -> dict[str, dict[str, str]]:
+        """Those of the base's last sample."""
+        if not self._index or self._options.repair:
+            return {}
+        try:
+            types = array_types(self._index.fields(self._index.samples - 1))
+        except BadImage:  # a release did not look into them
+            return {}
+        return {member: {kind: self.store.location} for member, kind in types.items()}
 
     def _check_list_is_heeded(self, base: Manifest) -> None:
         """A folder that has the samples of a list also has those that the list left out."""
@@ -400,8 +458,8 @@ class Build:
                 for each in (self._base.annotations, notes.annotations)
             )
             raise UsageError(
-                f"Of masks and boxes, {self.store.location} has {had}, and the new samples have "
-                f"{has}. Give them the same, or pack them apart."
+                f"Of masks, twins and boxes, {self.store.location} has {had}, and the new samples "
+                f"have {has}. Give them the same, or pack them apart."
             )
         for member, count in notes.annotations.items():
             if count < self.resized.samples:
@@ -447,8 +505,8 @@ class Build:
         """The new ones, and the old ones that have neither been met again nor been mended."""
         skips = self._new_skips()
         old = [as_stored(skip, self._folder) for skip in self._old_skips]
-        # A mask is not named as its sample is. One that is still unused has been met again.
-        left = {skip.name for skip in old if skip.reason != UNUSED_MASK}
+        # A mask or twin is not named as its sample is. One that is still unused has been met again.
+        left = {skip.name for skip in old if not skip.reason.startswith(UNUSED_OVERLAY)}
         left.difference_update(skip.name for skip in skips)
         for part in work.index_parts(new) if left else ():
             places = part.records[["name_offset", "name_size"]].tolist()

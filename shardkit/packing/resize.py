@@ -13,15 +13,16 @@ from pathlib import Path
 
 from shardkit.errors import ShardkitError
 from shardkit.format import tar
-from shardkit.format.record import NO_LABEL
+from shardkit.format.paired import Paired
+from shardkit.format.record import NO_LABEL, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging.convert import BadImage, PixelRules
 from shardkit.packing.annotate import annotate
-from shardkit.packing.fields import splits_named, text_as_utf8
+from shardkit.packing.fields import array_types, splits_named, text_as_utf8
 from shardkit.packing.options import PackOptions
 from shardkit.packing.runs import Notes, PackedSample, Resized, Row, Run, encode_sample, write_run
 from shardkit.packing.sifting import KnownItem, fingerprint
-from shardkit.packing.transcode import as_stored, fit_to_store, transcode
+from shardkit.packing.transcode import as_stored, fit_to_store, keep_native, transcode
 from shardkit.packing.workspace import SplitWork
 from shardkit.plan.randomness import scramble
 from shardkit.progress import Progress
@@ -80,6 +81,7 @@ class ResizeSettings:
     restart_mcus: int | None
     typed_fields: bool = True
     as_acf97a0: bool = False
+    paired: Sequence[Paired] = ()  # the form of each name's twins
 
     def with_earlier(self) -> list["ResizeSettings"]:
         """Itself, and what else may have made a stored sample of its dataset."""
@@ -268,12 +270,18 @@ def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRul
 
 
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
+    if item.main_member:
+        return StoredImage(item.image, item.main_member, 1, 1, Codec.OTHER)
     options = settings.options
-    assert options.format
     rules = _pixel_rules(item, settings, notes)
     for finding in item.findings:
         rules.note(*finding)
     try:
+        if options.pixels == "native":
+            return keep_native(
+                item.image, item.arranged, options.size, options.interpolation, rules
+            )
+        assert options.format
         if item.stored_as:
             return as_stored(fit_to_store(item.image, rules), item.stored_as, rules)
         return transcode(
@@ -296,15 +304,19 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 
 
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
-    """Raises BadImage for a bad mask or box."""
+    """Raises BadImage for a bad mask, twin, box or array."""
+    typed = (
+        settings.typed_fields and not item.stored_as
+    )  # a packed dataset's samples stay as they are
+    arrays = array_types({item.main_member: item.image, **item.fields}) if typed else {}
     moved: dict[str, bytes] = {}
     own: dict[str, bytes] = {}
     if item.fields or item.annotations:
         rules = _pixel_rules(item, settings, notes)
-        moved = annotate(item, image, settings.options.drawn_on, rules)
+        moved = annotate(item, image, settings.options, settings.paired, rules)
         own = {name: fit_to_store(data, rules) for name, data in item.fields.items()}
-    for member in moved:
-        notes.count_annotation(member)
+    for annotation in item.annotations:
+        notes.count_annotation(annotation)
     for label in item.boxes.labels if item.boxes else ():
         if isinstance(label, str):
             notes.box_names.add(label)
@@ -320,12 +332,15 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
         f"source.{name}" if name in ("cls", image.extension, *moved) else name: data
         for name, data in own.items()
     } | moved
-    if settings.typed_fields and not item.stored_as:  # a packed dataset's samples stay as they are
+    if typed:
         note = functools.partial(notes.note_warning, name=item.title or item.name)
         fields |= text_as_utf8(fields, settings.options.encoding, note)
         notes.splits |= splits_named(fields)
     notes.count_fields(dict.fromkeys(fields, 1))
     notes.extensions.add(image.extension)
+    notes.imageless += bool(item.main_member)
+    for member, kind in arrays.items():
+        notes.note_array(member, kind, item.title or item.name)
     return PackedSample(item.name, item.label, image, fields)
 
 
@@ -353,7 +368,7 @@ def _flaw(item: Item) -> str | None:
         return f"the label {item.label} is negative or too large"
     if len(item.name.encode(errors="surrogateescape")) > _LONGEST_NAME:
         return f"the name is longer than {_LONGEST_NAME:,} bytes"
-    for name in item.fields:
+    for name in (*item.fields, item.main_member):
         if "/" in name or not name.isprintable() or len(name.encode()) > _LONGEST_FIELD_NAME:
             return f"the field {name!r} cannot be named in a tar"
     return None

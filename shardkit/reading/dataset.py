@@ -1,7 +1,6 @@
 """`Dataset`: samples one at a time, and new datasets chosen and combined from others."""
 
 import copy
-import dataclasses
 import functools
 import math
 import operator
@@ -15,6 +14,7 @@ from PIL import Image
 
 from shardkit.errors import UsageError
 from shardkit.format.index import CACHE_BYTES, Index, open_index
+from shardkit.format.manifest import Pixels
 from shardkit.format.stored import StoredDataset
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
@@ -28,10 +28,10 @@ from shardkit.reading.arguments import (
     whole_number,
 )
 from shardkit.reading.columns import read_column
-from shardkit.reading.composition import Component, Composition
+from shardkit.reading.composition import Composition
 from shardkit.reading.items import NATIVE_ARGUMENTS, ItemMaker, ItemMemory
 from shardkit.reading.keys import Keys
-from shardkit.reading.samples import Sample, chosen_samples, read_samples
+from shardkit.reading.samples import Sample, as_own, chosen_samples, sample_at
 from shardkit.storage import StorageOptions
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 
@@ -46,13 +46,15 @@ class Dataset(StoredDataset):
         print(sample.key, dataset.classes[sample.label], sample.image().shape)
 
     It holds no open files, so it pickles and survives a fork. `select`, `split`, `with_labels`,
-    `weighted` and `+` each return a new Dataset, and copy no image: see docs/recipes.md.
+    `with_fields`, `weighted` and `+` each return a new Dataset, and copy no image: see
+    docs/recipes.md.
 
     Its items are `Sample`s. With either transform they are (image, label), as ImageFolder's are:
-    `transform` is called with a PIL image and `target_transform` with the label.
+    `transform` is called with a PIL image, or with an H,W,C array of native pixels, and
+    `target_transform` with the label.
 
-    With `crop`, `augment`, `views`, `normalize` or `dtype`, which mean what they do in a `Reader`,
-    they are (tensor, label), made natively and with draws from torch's global generator:
+    With `crop`, `augment`, `views`, `normalize`, `dtype` or `channels`, as in a `Reader`, they are
+    (tensor, label), made natively and with draws from torch's global generator:
 
         DataLoader(Dataset("packed/train", augment=pipeline), 256, shuffle=True, num_workers=8)
 
@@ -70,6 +72,7 @@ class Dataset(StoredDataset):
         views: Sequence[Any] | None = None,
         normalize: Normalize | None = None,
         dtype: Any = None,
+        channels: int | None = None,
         storage_options: StorageOptions = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = CACHE_BYTES,
@@ -77,7 +80,7 @@ class Dataset(StoredDataset):
     ) -> None:
         self.transform, self.target_transform = transform, target_transform
         self.crop, self.augment, self.views = crop, augment, views
-        self.normalize, self.dtype = normalize, dtype
+        self.normalize, self.dtype, self.channels = normalize, dtype, channels
         index = open_index(path, with_timeout(storage_options, timeout), cache_dir, cache_bytes)
         self._source, self._memory = Composition.of(index, cache_dir), ItemMemory()
         if native_arguments(self):
@@ -95,6 +98,11 @@ class Dataset(StoredDataset):
     @property
     def is_weighted(self) -> bool:
         return "weights" in self._source.selection.digests
+
+    @property
+    def pixels(self) -> Pixels | None:
+        """The `type` and `bands` of native pixels. None for 8-bit RGB."""
+        return self._source.native_pixels
 
     @property
     def box_classes(self) -> list[str]:
@@ -122,7 +130,7 @@ class Dataset(StoredDataset):
         return number
 
     def column(self, name: str) -> np.ndarray:
-        """One key of every sample's `json` field.
+        """One key of every sample's `json` field, or an array's values.
 
         Numbers give a numeric array, with NaN where a sample has none. Anything else gives an array
         of objects, with None.
@@ -133,13 +141,18 @@ class Dataset(StoredDataset):
         """The samples that a mask, a slice or some sample numbers name, in that order."""
         return self._with(combining.select(self._source, which))
 
-    def split(self, fraction: float, *, seed: int = 0, stratify: bool = False) -> tuple[Self, Self]:
+    def split(
+        self, fraction: float, *, seed: int = 0, stratify: bool = False, groups: Any = None
+    ) -> tuple[Self, Self]:
         """A random `fraction` of the samples, and the rest. `stratify` divides each class so.
+
+        `groups` has a value for each sample, and those with equal values stay on one side. It is
+        then a `fraction` of the groups, give or take chance.
 
         No sample changes sides when the dataset is appended to.
         """
         seed = whole_number("seed", seed, -math.inf)
-        first, rest = combining.split(self._source, fraction, seed, stratify)
+        first, rest = combining.split(self._source, fraction, seed, stratify, groups)
         return self._with(first), self._with(rest)
 
     def with_labels(self, labels: Any, classes: Iterable[str] | None = None) -> Self:
@@ -148,6 +161,16 @@ class Dataset(StoredDataset):
         Without `classes` it keeps its class names, if they fit the new labels.
         """
         return self._with(combining.with_labels(self._source, labels, classes))
+
+    def with_fields(self, **fields: Any) -> Self:
+        """The same samples with more fields, from sequences that have a value for each sample.
+
+            dataset.with_fields(txt=captions, latent=np.load("latents.npy", mmap_mode="r"))
+
+        Text and bytes are delivered as bytes, and numbers as arrays. They take the place of a
+        stored field of that name. Nothing is copied: a value is looked up when its sample is read.
+        """
+        return self._with(combining.with_fields(self._source, fields))
 
     def weighted(self, weights: Any) -> Self:
         """The same samples, which a Reader delivers so many times in an epoch.
@@ -188,11 +211,7 @@ class Dataset(StoredDataset):
         number = self._number(index)
         if native_arguments(self):
             return self._maker().items([number])[0]
-        component, stored = self._source.locate(number)
-        (sample,) = read_samples(
-            component.index, stored, component.index.records(stored, stored + 1)
-        )
-        return self._item(self._as_own(sample, number, component))
+        return self._item(sample_at(self._source, number))
 
     @property
     def __getitems__(self) -> Callable[[Iterable[int]], list[Any]]:
@@ -219,7 +238,8 @@ class Dataset(StoredDataset):
             return
         samples = ((each, c) for c in self._source.components for each in chosen_samples(c))
         for number, (sample, component) in enumerate(samples):
-            yield self._item(self._as_own(sample, number, component))
+            label = component.labels(np.array(sample.label)).item()
+            yield self._item(as_own(sample, self._source, component, number, label))
 
     def _with(self, source: Composition) -> Self:
         derived = copy.copy(self)
@@ -242,19 +262,11 @@ class Dataset(StoredDataset):
     def _items(self, indices: Iterable[int]) -> list[Any]:
         return self._maker().items([self._number(index) for index in indices])
 
-    def _as_own(self, sample: Sample, number: int, component: Component) -> Sample:
-        """A stored sample with the number and label that it has here."""
-        label = sample.label
-        if self._source.given_labels is not None:
-            label = self._source.given_label(number)
-        elif component.renumbering is not None:
-            label = component.labels(np.array(label)).item()
-        return dataclasses.replace(sample, index=number, label=label)
-
     def _item(self, sample: Sample) -> Any:
         if self.transform is None and self.target_transform is None:
             return sample
-        image, label = Image.fromarray(sample.image()), sample.label
+        pixels, label = sample.image(), sample.label
+        image = pixels if self.pixels else Image.fromarray(pixels)
         return (
             image if self.transform is None else self.transform(image),
             label if self.target_transform is None else self.target_transform(label),

@@ -18,10 +18,12 @@ from shardkit.reading.arguments import check_reader_assignment, whole_number
 from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.deliver import Batch
 from shardkit.reading.engine import Engine
+from shardkit.reading.functions import what_it_takes
 from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
 from shardkit.reading.ranks import Ranks
+from shardkit.reading.samples import Sample
 from shardkit.reading.sampling.resuming import Sampling
 from shardkit.reading.sampling.samplers import callers_sampler
 from shardkit.reading.sampling.stand_ins import EpochSetter, NoBatchSampler
@@ -63,14 +65,23 @@ class Reader:
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
         views: A list of such pipelines. `images` is then a list, with a batch for each.
-        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8.
+        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8. For
+            native pixels it is in their own units, and None keeps their type.
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
+        channels: 1 gives grey, as torchvision's Grayscale(1) does.
         layout: "NCHW", or "NHWC" for JAX and TensorFlow.
         transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
-        fields: Other members to deliver, such as ("txt",). In {"txt": tokenize}, the function gets
-            each batch's list of bytes on another thread, and its result is delivered.
+            Native pixels come as an H,W,C array. An albumentations pipeline gets arrays, and
+            moves masks, boxes and pairs too.
+        map: Called with each whole `Sample`, in worker processes. `images` holds its results.
+        images: False decodes no image, and delivers None. By default: if the dataset has any.
+        fields: Other members to deliver, such as ("txt",), and arrays by their names, which come
+            stacked. In {"txt": tokenize}, the function gets each batch's list of bytes or arrays
+            on another thread, and its result is delivered.
         masks, boxes: Deliver them too, moved as their images were.
         mask_fill: What a mask holds where padding or a rotation leaves no picture.
+        paired: Names of paired pictures, such as ("hr",), to deliver likewise, each at its own
+            scale. {"depth": "bilinear"} also chooses a filter.
         device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
         decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
         threads: Decode threads. By default, this rank's share of the usable cores.
@@ -105,12 +116,16 @@ class Reader:
         views: Sequence[Any] | None = None,
         normalize: Normalize | None = None,
         dtype: Any = None,
+        channels: int | None = None,
         layout: str = "NCHW",
-        transform: Callable[[Any], Any] | None = None,
-        fields: Iterable[str] | Mapping[str, Callable[[list[bytes]], Any] | None] = (),
+        transform: Callable[..., Any] | None = None,
+        map: Callable[[Sample], Any] | None = None,
+        images: bool | None = None,
+        fields: Iterable[str] | Mapping[str, Callable[[list[Any]], Any] | None] = (),
         masks: bool = False,
         mask_fill: int = MASK_FILL,
         boxes: bool = False,
+        paired: Iterable[str] | Mapping[str, Any] = (),
         device: Any = None,
         decoder: str = "auto",
         threads: int | None = None,
@@ -141,6 +156,9 @@ class Reader:
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
         own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
+        has_tv_targets = (masks or boxes) and not (
+            paired or source.native_pixels or mask_fill != MASK_FILL
+        )
         spec = BatchSpec(
             source,
             opening,
@@ -151,16 +169,19 @@ class Reader:
             views=views,
             normalize=normalize,
             dtype=dtype,
+            channels=channels,
             layout=layout,
             masks=bool(masks),
             mask_fill=mask_fill,
             boxes=bool(boxes),
+            paired=paired,
             device=device,
-            has_transform=transform is not None,
+            takes=what_it_takes(transform, map, has_tv_targets),
             sampler=own.name if own else None,
+            images=images,
         )
         field_options = FieldOptions(source, fields, timeout)
-        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, timeout)
+        decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, map, timeout)
         shuffle = SAMPLER if own else shuffle_of(shuffle)
         order = OrderOptions(source, shuffle, seed, drop_last, drawn)
         ranks, size = Ranks(rank, world_size, group), spec.planned_size

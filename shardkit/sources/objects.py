@@ -10,9 +10,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.arrays import encode_array, for_numpy, holds_numbers, to_numpy
+from shardkit.format.manifest import MAX_BANDS
+from shardkit.imaging.bands import bands_last
 from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names
-from shardkit.sources.base import MAX_FIELD_BYTES, Unreadable, check_file_size
+from shardkit.sources.array_values import take_arrays
+from shardkit.sources.base import MAX_FIELD_BYTES, SourceOptions, Unreadable, check_file_size
 from shardkit.sources.containers import field_name, image_extension, wrap_pixels
 from shardkit.sources.tables import as_fields
 from shardkit.sources.volumes.folder import NO_SUCH_FILE
@@ -20,11 +24,16 @@ from shardkit.sources.volumes.folder import NO_SUCH_FILE
 _BINARY = bytes | bytearray | memoryview
 _ABSENT = FileNotFoundError | IsADirectoryError | NotADirectoryError
 _CHANNELS = (1, 3, 4)
+_NO_IMAGE = "If it is no picture, --image-column none keeps it as an array."
 
 
-def picture(image: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
+def picture(image: Any, where: str, options: SourceOptions) -> tuple[bytes, Findings]:
     """As `image_bytes`, for a sample's own image, which may be an array of deep pixels."""
-    return _from_array(image, where, range) if is_array(image) else (image_bytes(image, where), [])
+    if not is_array(image):
+        return image_bytes(image, where), []
+    if options.pixels == "native":
+        return _as_it_is(image, where), []
+    return _from_array(image, where, options.range)
 
 
 def image_bytes(image: Any, where: str, what: str = "an image") -> bytes:
@@ -79,9 +88,12 @@ def orientation(image: Any) -> int:
     return int(found) if found and found in range(2, 9) else 0
 
 
-def fields_of(values: Mapping[str, Any], caption: str | None, where: str) -> dict[str, bytes]:
-    """Pictures and bytes are members of their own, and the rest is `txt` and `json`."""
-    fields: dict[str, bytes] = {}
+def fields_of(
+    values: Mapping[str, Any], caption: str | None, where: str, with_arrays: bool
+) -> dict[str, bytes]:
+    """Pictures, bytes and arrays are members of their own, and the rest is `txt` and `json`."""
+    values = dict(values)
+    fields = take_arrays(values, _arrays_among(values, where) if with_arrays else {}, where)
     others: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Image.Image):
@@ -104,6 +116,28 @@ def fields_of(values: Mapping[str, Any], caption: str | None, where: str) -> dic
     for data in (fields := fields | joined).values():
         check_file_size(len(data), MAX_FIELD_BYTES)
     return fields
+
+
+def _arrays_among(values: Mapping[str, Any], where: str) -> dict[str, np.ndarray]:
+    """Those of numbers. NumPy's scalars and arrays of text are plain values."""
+    arrays = {}
+    for name, value in values.items():
+        if not is_array(value) or isinstance(value, np.generic):
+            continue
+        try:
+            array = to_numpy(value)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(f"{where} has a {name!r} that cannot be stored: {error}.") from None
+        if holds_numbers(array.dtype):
+            arrays[name] = array
+        elif array.dtype.kind == "V" or (
+            array.dtype.hasobject and not all(isinstance(each, str | None) for each in array.flat)
+        ):
+            raise UsageError(
+                f"{where} has {name!r} as an array of {array.dtype}, and nothing is pickled. Give "
+                "an array of numbers, or a list."
+            )
+    return arrays
 
 
 def plain(value: Any) -> Any:
@@ -146,6 +180,19 @@ def _saved(image: Image.Image, format: str) -> bytes:
     return file.getvalue()
 
 
+def _as_it_is(array: Any, where: str) -> bytes:
+    try:
+        pixels = for_numpy(to_numpy(array))
+    except TypeError as error:
+        raise UsageError(f"{where} has an image that cannot be stored: {error}.") from None
+    if (arranged := bands_last(pixels, planar=hasattr(array, "detach"))) is None:
+        raise UsageError(
+            f"{where} has an image of {pixels.dtype} in the shape {pixels.shape}. Give numbers as "
+            f"H,W or H,W,C or C,H,W, with up to {MAX_BANDS} bands."
+        )
+    return encode_array(arranged)
+
+
 def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Findings]:
     is_tensor = hasattr(array, "detach")
     pixels = np.asarray(array.detach().cpu() if is_tensor else array)
@@ -158,7 +205,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
         raise UsageError(
             f"{where} has an image of the shape {tuple(array.shape)}. Give H,W or H,W,C or C,H,W, "
-            "with 1, 3 or 4 channels. --pixels native, for other bands, is not available yet."
+            "with 1, 3 or 4 channels. For other bands pass --pixels native. " + _NO_IMAGE
         )
     # By type alone: a range guessed from one picture would brighten the dark ones.
     top = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
@@ -167,7 +214,7 @@ def _from_array(array: Any, where: str, range: Range | None) -> tuple[bytes, Fin
         raise UsageError(
             f"{where} has an image of {pixels.dtype} whose values do not run from 0 to {top}. Give "
             "the values that become black and white in all images as range=(LOW, HIGH), which is "
-            "--range. --pixels native, which is to keep them as they are, is not available yet."
+            "--range. Or pass --pixels native, which keeps them as they are. " + _NO_IMAGE
         )
     levels, findings = array_to_eight_bits(pixels, top, range)
     return wrap_pixels(levels), findings

@@ -5,39 +5,48 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardkit.reading.composition import Composition
 from shardkit.reading.decode.annotations import AnnotationDecoder
+from shardkit.reading.decode.arrays import ArrayDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.fields import FieldDecoder
 from shardkit.reading.decode.interface import Decoder
+from shardkit.reading.decode.labels import LabelDecoder
 from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions
 from shardkit.reading.ranks import share_of_cores
 
 
 def open_decoders(
-    spec: BatchSpec, options: DecodeOptions, fields: FieldOptions, world_size: int
+    source: Composition,
+    spec: BatchSpec,
+    options: DecodeOptions,
+    fields: FieldOptions,
+    world_size: int,
 ) -> list[Decoder]:
     """One for each kind of output that is asked for. The first is that of the images."""
     threads = options.threads or share_of_cores(world_size)
-    decoders = [_open_image_decoder(spec, options, threads)]
+    decoders = [_open_image_decoder(source, spec, options, threads)]
     with _closed_on_failure(decoders[0]):
-        if spec.masks or spec.boxes:
+        if spec.has_annotations and not spec.moves_annotations:
             decoders.append(_open_annotation_decoder(spec, options, threads))
-    if fields.names:
+        if fields.on_device:
+            decoders.append(_on_device(spec, ArrayDecoder(fields, spec.device)))
+    if fields.on_host:
         decoders.append(FieldDecoder(fields))
     return decoders
 
 
-def _open_image_decoder(spec: BatchSpec, options: DecodeOptions, threads: int) -> Decoder:
-    if options.transform is not None:
+def _open_image_decoder(
+    source: Composition, spec: BatchSpec, options: DecodeOptions, threads: int
+) -> Decoder:
+    if spec.has_transform:
         from shardkit.reading.decode.transform.decoder import TransformDecoder
 
-        on_host = TransformDecoder(spec, options.transform, threads, options.timeout)
-        if not spec.on_cuda:
-            return on_host
-        from shardkit.reading.decode.cuda import open_uploader
-
+        on_host = TransformDecoder(spec, options, source, threads)
         with _closed_on_failure(on_host):
-            return open_uploader(spec.device, on_host)
+            return _on_device(spec, on_host)
+    if not spec.has_images:
+        return _on_device(spec, LabelDecoder(spec.device))
     if spec.on_cuda or options.decoder == "gpu":
         from shardkit.reading.decode.cuda import open_cuda_decoder
 
@@ -51,6 +60,14 @@ def _open_annotation_decoder(spec: BatchSpec, options: DecodeOptions, threads: i
     from shardkit.reading.decode.cuda import open_uploader
 
     return open_uploader(spec.device, AnnotationDecoder(spec, threads, np.int32), widen=True)
+
+
+def _on_device(spec: BatchSpec, on_host: Decoder) -> Decoder:
+    if not spec.on_cuda:
+        return on_host
+    from shardkit.reading.decode.cuda import open_uploader
+
+    return open_uploader(spec.device, on_host)
 
 
 @contextlib.contextmanager
