@@ -30,6 +30,9 @@ MAX_BANDS = 64
 # dataset without it has the source's bytes, a CSV's text and arrays as lists in `json`, and so do
 # the samples that are appended to it.
 TYPED_FIELDS = "typed_fields"
+# In `origin`: how many appends `Dataset.split` divides as one with the first pack. By default all,
+# as splits of them may be in use.
+JOINED_APPENDS = "joined_appends"
 _OPTIONAL: dict[str, Any] = {"original_sizes": "", "annotations": [], "box_classes": []}
 _OPTIONAL |= {"earlier": [], "pixels": None, "paired": []}
 _MAX_BYTES = 256 << 20
@@ -184,6 +187,11 @@ class Manifest:
         """The count before each append, by the SHA-256 of the index of that time."""
         ends = self.table.samples.cumsum()
         return {each.index.sha256: int(ends[each.shards - 1]) for each in self.earlier}
+
+    @property
+    def joined_appends(self) -> int:
+        count = self.origin.get(JOINED_APPENDS)
+        return count if isinstance(count, int) else len(self.earlier)
 
     def file(self, name: str) -> str:
         """The present name of a file that describes all samples, such as the index."""
