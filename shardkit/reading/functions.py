@@ -10,12 +10,12 @@ from shardkit.errors import UsageError
 class Takes(enum.Enum):
     IMAGE = enum.auto()  # any other `transform`
     KEYWORDS = enum.auto()  # albumentations': an array for each target
-    TV_TENSORS = enum.auto()  # torchvision's: an image, and a dict of its mask and boxes
+    TV_TENSORS = enum.auto()  # torchvision's v2: an image, and a dict of any mask and boxes
     SAMPLE = enum.auto()  # a `map`
 
 
-def what_it_takes(transform: Any, map: Any, has_tv_targets: bool) -> Takes | None:
-    """None if there is no function. `has_tv_targets`: masks or boxes, and nothing else to move."""
+def what_it_takes(transform: Any, map: Any) -> Takes | None:
+    """None if there is no function."""
     if map is not None:
         if transform is not None:
             raise UsageError("Give `map` or `transform`, not both: call the one inside the other.")
@@ -25,7 +25,7 @@ def what_it_takes(transform: Any, map: Any, has_tv_targets: bool) -> Takes | Non
     library = sys.modules.get("albumentations")
     if library and isinstance(transform, library.BasicTransform | library.BaseCompose):
         return Takes.KEYWORDS
-    return Takes.TV_TENSORS if has_tv_targets and _is_all_v2(transform) else Takes.IMAGE
+    return Takes.TV_TENSORS if _is_all_v2(transform) else Takes.IMAGE
 
 
 def _is_all_v2(step: Any) -> bool:

@@ -125,7 +125,10 @@ class BatchSpec:
     @property
     def moves_annotations(self) -> bool:
         """Whether the workers deliver them, with the images."""
-        return self.takes in (Takes.KEYWORDS, Takes.TV_TENSORS)
+        if self.takes is Takes.TV_TENSORS:  # which would colour a twin, and has its own fills
+            is_plain = not (self.paired or self.native_pixels) and self.mask_fill == MASK_FILL
+            return is_plain and self.has_annotations
+        return self.takes is Takes.KEYWORDS
 
     @property
     def is_ragged(self) -> bool:

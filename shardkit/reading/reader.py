@@ -156,9 +156,6 @@ class Reader:
         self._dataset = self._open(dataset, opening)
         source = composition_of(self._dataset)
         own = callers_sampler(sampler, batch_sampler, batch_size, shuffle, drop_last)
-        has_tv_targets = (masks or boxes) and not (
-            paired or source.native_pixels or mask_fill != MASK_FILL
-        )
         spec = BatchSpec(
             source,
             opening,
@@ -176,7 +173,7 @@ class Reader:
             boxes=bool(boxes),
             paired=paired,
             device=device,
-            takes=what_it_takes(transform, map, has_tv_targets),
+            takes=what_it_takes(transform, map),
             sampler=own.name if own else None,
             images=images,
         )

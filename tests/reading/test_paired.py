@@ -162,7 +162,7 @@ def test_a_transform_may_not_move_the_image_away_from_its_twin(data):
     options = {"crop": CenterCrop(20), "paired": "hr", "threads": 1}
     with (
         Reader(data, 7, transform=functional.hflip, **options) as reader,
-        pytest.raises(ShardkitError, match="nor do paired pictures"),
+        pytest.raises(ShardkitError, match="pairs do not follow"),
     ):
         list(reader)
 

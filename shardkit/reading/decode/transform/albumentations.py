@@ -28,7 +28,7 @@ class AlbumentationsCalls(TargetCalls):
         super().__init__(pipeline, spec)
         steps = list(_steps_of(pipeline))
         self._fills = [0, *(fill for step in steps for fill in _mask_fills(step))]
-        self._twins = [_Twin(each, pipeline, spec.transform_levels) for each in spec.twins]
+        self._twins = [_TwinTarget(each, pipeline, spec.transform_levels) for each in spec.twins]
         self._followers = [twin for twin in self._twins if not twin.is_declared]
         for step in steps:
             if spec.masks or any(twin.target == "mask" for twin in self._followers):
@@ -77,7 +77,7 @@ class AlbumentationsCalls(TargetCalls):
             moved["paired"] = {twin.name: self._finished(twin, targets) for twin in self._twins}
         return moved
 
-    def _finished(self, twin: "_Twin", targets: dict[str, Any]) -> Any:
+    def _finished(self, twin: "_TwinTarget", targets: dict[str, Any]) -> Any:
         """In the type and units that it has without such a pipeline."""
         pixels, levels = targets[twin.key], self.spec.transform_levels
         if self._tracks_padding and twin.pads_with_zero:
@@ -99,7 +99,7 @@ class AlbumentationsCalls(TargetCalls):
         return mask.astype(np.uint8 if high < 256 else np.uint16)
 
 
-class _Twin:
+class _TwinTarget:
     """A paired picture as one more target, of only those steps that move pixels."""
 
     def __init__(self, overlay: OverlaySpec, pipeline: Any, image: Levels) -> None:

@@ -53,7 +53,7 @@ def _calls(function: Any, spec: BatchSpec, source: Composition) -> Calls:
         return SampleCalls(function, spec, source)
     if spec.takes is Takes.KEYWORDS:
         return AlbumentationsCalls(function, spec)
-    if spec.takes is Takes.TV_TENSORS:
+    if spec.moves_annotations:
         return TorchvisionCalls(function, spec)
     return ImageCalls(function, spec)
 
