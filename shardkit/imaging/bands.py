@@ -26,7 +26,12 @@ from shardkit.imaging.convert import (
 from shardkit.imaging.headers import TURNS, UPRIGHT
 
 TIFF_MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+EITHER_END = (
+    "an array whose bands may be at either end. Pass --band-axis first for C,H,W, or --band-axis "
+    "last for H,W,C."
+)
 
+_FEW_BANDS = 4  # hardly a picture's side
 _MAX_BYTES = 1 << 30
 _WIDER = {"bool": "uint8", "int8": "int16"}  # any other type becomes float32
 _INSTALL = "Install it with: pip install 'shardkit[tiff]'"
@@ -52,33 +57,36 @@ def decode_native(data: bytes, rules: PixelRules = USUAL, arranged: bool = False
     with failures_as_bad_image():
         if is_npy(data):
             pixels = read_npy(data)
-            pixels = pixels if arranged and pixels.ndim == 3 else _as_picture(pixels)
+            pixels = pixels if arranged and pixels.ndim == 3 else _as_picture(pixels, rules)
         elif data.startswith(TIFF_MAGIC):
-            pixels = turn(_read_tiff(data), tiff_orientation(data))
+            pixels = turn(_read_tiff(data, rules), tiff_orientation(data))
         else:
             pixels = turn(_read_with_pillow(data), orientation_in(open_image(data), data, rules))
     _check_shape(pixels.shape, pixels.dtype)
     return _in_a_native_type(pixels, rules)
 
 
-def bands_last(array: np.ndarray, planar: bool = False) -> np.ndarray | None:
-    """H,W or H,W,C or C,H,W as H,W,C, or None if it is no picture.
+def is_picture(array: np.ndarray) -> bool:
+    """Whether it is numbers as H,W or H,W,C or C,H,W."""
+    if array.dtype.kind not in "biuf" or not array.size:
+        return False
+    return array.ndim == 2 or (array.ndim == 3 and min(array.shape[::2]) <= MAX_BANDS)
 
-    Where the bands can be at either end, they are beside a square, or else at the shorter end.
-    `planar` is for a library whose habit is C,H,W.
-    """
-    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or not array.size:
-        return None
-    if array.ndim == 2:
-        return array[..., None]
-    first, middle, last = array.shape
-    if min(first, last) > MAX_BANDS:
-        return None
+
+def bands_last(picture: np.ndarray, told: str | None, is_tensor: bool = False) -> np.ndarray | None:
+    """As H,W,C. None if the bands can be at either end, no axis is `told`, and no sign is clear."""
+    if picture.ndim == 2:
+        return picture[..., None]
+    first, middle, last = picture.shape
     if max(first, last) > MAX_BANDS:
         planar = first < last
-    elif not planar:
-        planar = first != middle and (middle == last or first < last)
-    return array.transpose(1, 2, 0) if planar else array
+    elif told:
+        planar = told == "first"
+    else:
+        planar = is_tensor or first != middle == last or first <= _FEW_BANDS < last
+        if planar == (first == middle != last or last <= _FEW_BANDS < first):
+            return None
+    return picture.transpose(1, 2, 0) if planar else picture
 
 
 def turn(values: np.ndarray, orientation: int) -> np.ndarray:
@@ -104,16 +112,19 @@ def read_npy(data: bytes | memoryview) -> np.ndarray:
         raise BadImage(f"its array {error}") from None
 
 
-def _as_picture(array: np.ndarray) -> np.ndarray:
-    if (pixels := bands_last(array)) is None:
+def _as_picture(array: np.ndarray, rules: PixelRules) -> np.ndarray:
+    if not is_picture(array):
         raise BadImage(
             f"an array of {array.dtype} in the shape {array.shape} is no picture of up to "
             f"{MAX_BANDS} bands"
         )
+    if (pixels := bands_last(array, rules.band_axis)) is None:
+        rules.note("axis", f"of the shape {array.shape}")
+        raise BadImage(f"it has {EITHER_END}")
     return pixels
 
 
-def _read_tiff(data: bytes) -> np.ndarray:
+def _read_tiff(data: bytes, rules: PixelRules) -> np.ndarray:
     """Bands may be interleaved, in planes or on pages. Overviews and masks are passed over."""
     tifffile = _tifffile()
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -145,10 +156,10 @@ def _read_tiff(data: bytes) -> np.ndarray:
             raise BadImage(f"its pixels are over the limit of {_MAX_BYTES:,} bytes")
         if len({each.dtype for each in stacks}) > 1:
             raise BadImage("its pages are of different types")
-        return np.concatenate([_tiff_bands(each) for each in stacks], axis=2)
+        return np.concatenate([_tiff_bands(each, rules) for each in stacks], axis=2)
 
 
-def _tiff_bands(series: Any) -> np.ndarray:
+def _tiff_bands(series: Any, rules: PixelRules) -> np.ndarray:
     if any(page is None for page in series):  # which tifffile would fill with zeros
         raise BadImage("some of its pages are missing, or are in other files")
     values, axes = series.asarray(maxworkers=1), series.axes
@@ -158,7 +169,7 @@ def _tiff_bands(series: Any) -> np.ndarray:
     if len(axes) > 3:
         raise BadImage(f"it is a stack of pictures, in the shape {values.shape}")
     if axes == "QYX":  # an array that tifffile was told nothing about
-        return _as_picture(values)
+        return _as_picture(values, rules)
     return np.atleast_3d(np.moveaxis(values, (axes.index("Y"), axes.index("X")), (0, 1)))
 
 

@@ -57,13 +57,14 @@ class IrregularJpeg(Exception):
 
 @dataclass(frozen=True)
 class PixelRules:
-    """How a picture becomes 8-bit RGB."""
+    """How a source's picture becomes pixels."""
 
     range: depth.Range | None = None  # of deep pixels, if not their type's
     note: depth.Note = depth.unheard
     # To make again what release acf97a0 stored, which kept metadata and JPEG masks' ringing, and
     # did not heed EXIF in a PNG's text.
     as_acf97a0: bool = False
+    band_axis: str | None = None  # "first" or "last", for an array whose shape allows both
 
 
 USUAL = PixelRules()

@@ -1,6 +1,7 @@
 """A twin's pixels: from a source's file, and as a dataset stores them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -31,12 +32,14 @@ from shardkit.imaging.tasks import TASK
 _PLAIN_TIFFS = {("L", (8,)), ("RGB", (8, 8, 8)), ("I;16", (16,)), ("I;16B", (16,)), ("F", (32,))}
 
 
-def read_twin(data: bytes, rules: PixelRules) -> ReadOverlay:
-    """Its values are H,W,C of a native type, as the file has them. Raises BadImage."""
+def read_twin(data: bytes, sides: tuple[int, int], rules: PixelRules) -> ReadOverlay:
+    """H,W,C of a native type, as the file has them, for an image with `sides`. Raises BadImage."""
     with failures_as_bad_image():
         if tiles := as_tiles(data):
             return ReadOverlay(tiles.read(), False, False)
         if is_npy(data):
+            axis = _band_axis(read_npy(data).shape, sides) or rules.band_axis
+            rules = dataclasses.replace(rules, band_axis=axis)
             return ReadOverlay(decode_native(_without_doubles(data, rules), rules), False, False)
         is_tiff = data.startswith(TIFF_MAGIC)
         image = _plain_tiff(data) if is_tiff else open_image(data)
@@ -52,6 +55,15 @@ def read_twin(data: bytes, rules: PixelRules) -> ReadOverlay:
             values = values[..., :-1]
         lossy = bool(image and not is_lossless(image, data))
     return ReadOverlay(values, orientation_of(data, rules) != UPRIGHT, lossy)
+
+
+def _band_axis(shape: tuple[int, ...], sides: tuple[int, int]) -> str | None:
+    """The end that leaves a multiple of the image's `sides`. None if both do, or neither."""
+    first, last = (
+        sorted(rest) == [max(rest, default=0) // max(sides) * side for side in sorted(sides)]
+        for rest in (shape[1:], shape[:-1])
+    )
+    return None if first == last else "first" if first else "last"
 
 
 def _plain_tiff(data: bytes) -> Image.Image | None:

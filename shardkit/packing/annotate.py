@@ -157,7 +157,7 @@ def _twin(
     options: PackOptions,
 ) -> dict[str, bytes]:
     """Its member. It takes the `wanted` form, if that loses nothing."""
-    read = functools.partial(read_twin, rules=frames.rules)
+    read = functools.partial(read_twin, sides=frames.upright, rules=frames.rules)
     (values, turned, lossy), scale = _upright(twin, read, title, frames)
     width, height = scale * image.width, scale * image.height
     longest = LONGEST_SIDE["jpeg" if lossy else "png"]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from shardkit.errors import ShardkitError
 from shardkit.format.manifest import Pixels
+from shardkit.imaging.bands import EITHER_END
 from shardkit.sources.text import NAME_THE_ENCODING
 
 Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and the name of one
@@ -32,6 +33,7 @@ _NEVER = {
     "Or, for a TIFF, pass --pixels native, which keeps every band and value.",
     "inexact": "{samples} values that would change, as native pixels are uint8, uint16, int16 or "
     "float32. If that is acceptable, convert the pictures to one of those first.",
+    "axis": "{samples} " + EITHER_END,
     "band": "{samples} a band besides grey or RGB, such as infrared or depth, which would be lost "
     f"or be taken for opacity. {_BAND}",
     "turned": "{samples} an EXIF orientation, and nothing tells whether the masks, twins or boxes "

@@ -54,6 +54,12 @@ class ImageOptions:
         "With native, each picture keeps its bands and type without loss, and its size unless "
         "--size is given.",
     )
+    band_axis: ChoiceOption[str | None] = ChoiceOption(
+        None,
+        ("first", "last"),
+        "Whether native pixels and twins in arrays are C,H,W or H,W,C, where both ends are at "
+        "most 64 long.",
+    )
     range: RangeOption = RangeOption(
         None,
         "LOW,HIGH",
@@ -154,7 +160,7 @@ OPTIONS: dict[str, Option[Any, Any]] = {
 _NOTED = ("size", "quality", "interpolation", "shard_size", "seed", "shuffle")
 _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
-_NOTED_IF_GIVEN = ("drawn_on", "pixels", "range", "split_column")
+_NOTED_IF_GIVEN = ("band_axis", "drawn_on", "pixels", "range", "split_column")
 LABELS_GIVEN = "labels_given"  # so an append must have them too
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it

@@ -266,7 +266,7 @@ def _admit(entry: Item | Skip, notes: Notes) -> Item | None:
 
 def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRules:
     note = functools.partial(notes.note_finding, item.title or item.name)
-    return PixelRules(settings.options.range, note, settings.as_acf97a0)
+    return PixelRules(settings.options.range, note, settings.as_acf97a0, settings.options.band_axis)
 
 
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:

@@ -129,6 +129,7 @@ class SourceOptions(AnnotationOptions, InputOptions):
     exclude: str | None = None  # DEST's real path: never listed, should it lie inside the source
     range: tuple[float, float] | None = None  # for raw pixels, which a source brings to 8 bits
     pixels: str = "rgb"  # with "native" it passes them on as they are, as .npy
+    band_axis: str | None = None  # of those, where a shape allows both ends
     typed_cells: bool = True  # whether a CSV's numbers are stored as numbers, and arrays as arrays
     main_member: str = ""  # for an append or a repair: that of a dataset without images
     # For an append or a repair: whether each column that the dataset has is numbers.

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.arrays import encode_array, for_numpy, holds_numbers, to_numpy
 from shardkit.format.manifest import MAX_BANDS
-from shardkit.imaging.bands import bands_last
+from shardkit.imaging.bands import EITHER_END, bands_last, is_picture
 from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names
 from shardkit.sources.array_values import take_arrays
@@ -32,7 +32,7 @@ def picture(image: Any, where: str, options: SourceOptions) -> tuple[bytes, Find
     if not is_array(image):
         return image_bytes(image, where), []
     if options.pixels == "native":
-        return _as_it_is(image, where), []
+        return _as_it_is(image, where, options.band_axis), []
     return _from_array(image, where, options.range)
 
 
@@ -180,16 +180,18 @@ def _saved(image: Image.Image, format: str) -> bytes:
     return file.getvalue()
 
 
-def _as_it_is(array: Any, where: str) -> bytes:
+def _as_it_is(array: Any, where: str, band_axis: str | None) -> bytes:
     try:
         pixels = for_numpy(to_numpy(array))
     except TypeError as error:
         raise UsageError(f"{where} has an image that cannot be stored: {error}.") from None
-    if (arranged := bands_last(pixels, planar=hasattr(array, "detach"))) is None:
+    if not is_picture(pixels):
         raise UsageError(
             f"{where} has an image of {pixels.dtype} in the shape {pixels.shape}. Give numbers as "
             f"H,W or H,W,C or C,H,W, with up to {MAX_BANDS} bands."
         )
+    if (arranged := bands_last(pixels, band_axis, is_tensor=hasattr(array, "detach"))) is None:
+        raise UsageError(f"{where} (of the shape {pixels.shape}) has {EITHER_END}")
     return encode_array(arranged)
 
 

@@ -76,7 +76,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_band_and_value_is_kept(form, tmp_path):
     image, expected = FORMS[form]
-    pack([{"image": image}], tmp_path / "out", **NATIVE)
+    axis = "first" if form == "npy" else None if form == "tensor" else "last"
+    pack([{"image": image}], tmp_path / "out", band_axis=axis, **NATIVE)
     found = Dataset(tmp_path / "out")[0].image()
     np.testing.assert_array_equal(found, expected, strict=True)
     (batch,) = Reader(tmp_path / "out", 1, layout="NHWC")
@@ -110,8 +111,42 @@ def test_the_refusals_that_name_it_are_mended_by_it(form, values, tmp_path):
         source = source_of(form, values, tmp_path)
     with pytest.raises(ShardkitError, match="--pixels native"):
         pack(source, tmp_path / "out", workers=0)
-    pack(source, tmp_path / "out", **NATIVE)
+    pack(source, tmp_path / "out", band_axis="first" if form == "npy" else "last", **NATIVE)
     np.testing.assert_array_equal(Dataset(tmp_path / "out")[0].image(), np.atleast_3d(values))
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "found"),
+    [
+        (np.asarray, (9, 9, 30), (9, 9, 30)),
+        (npy, (30, 9, 9), (9, 9, 30)),
+        (npy, (3, 20, 24), (20, 24, 3)),
+        (npy, (64, 64, 64), None),
+        (np.asarray, (11, 15, 48), None),
+        (torch.from_numpy, (32, 32, 13), None),
+        (lambda values: tiff(values, **GREY), (11, 15, 48), None),
+    ],
+)
+def test_the_band_axis_is_clear_or_asked_for(form, shape, found, tmp_path):
+    values, out = np.arange(np.prod(shape), dtype="f4").reshape(shape), tmp_path / "out"
+    if found:
+        pack([{"image": form(values)}], out, **NATIVE)
+        assert Dataset(out)[0].image().shape == found
+        return
+    with pytest.raises(ShardkitError, match=r"(?i)sample 0 \(of the shape .* --band-axis first"):
+        pack([{"image": form(values)}], out, max_errors=5, **NATIVE)
+    pack([{"image": form(values)}], out, band_axis="first", **NATIVE)
+    pack([{"image": form(values + 1)}], out, append=True, workers=0)
+    for number, sample in enumerate(Dataset(out)):
+        assert (sample.image() == values.transpose(1, 2, 0) + number).all()
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1)])
+def test_the_image_tells_a_twins_band_axis(axes, tmp_path):
+    twin = np.arange(20 * 24 * 30, dtype="u2").reshape(20, 24, 30)
+    sample = {"image": RGB, "cube": twin.transpose(axes)}
+    pack([sample], tmp_path / "out", paired={"cube": "cube"}, workers=0)
+    assert (Dataset(tmp_path / "out")[0].paired("cube") == twin).all()
 
 
 def test_it_resizes_only_if_asked_and_masks_and_boxes_follow(tmp_path):
@@ -158,6 +193,7 @@ def test_a_picture_that_does_not_fit_stops_the_pack(odd, cause, tmp_path):
                 [{"image": x} for x in (TILE, TILE, odd)],
                 tmp_path / "out",
                 dry_run=dry_run,
+                band_axis="last",
                 **NATIVE,
             )
     assert not (tmp_path / "out/manifest.json").exists()
@@ -204,7 +240,7 @@ def test_files_and_members_of_one_array_each_are_pictures(tmp_path):
     write_files(tmp_path / "in", {f"{'ab'[n % 2]}/{n}.npy": npy(PLANES + n) for n in range(4)})
     masks = {f"{'ab'[n % 2]}/{n}.png": encode(np.full((20, 24), n, "u1"), "PNG") for n in range(4)}
     write_files(tmp_path / "masks", masks)
-    pack(tmp_path / "in", tmp_path / "out", masks=tmp_path / "masks", **NATIVE)
+    pack(tmp_path / "in", tmp_path / "out", masks=tmp_path / "masks", band_axis="first", **NATIVE)
     pack(tmp_path / "out", tmp_path / "again", **NATIVE)
     for name in ("out", "again"):
         (batch,) = Reader(tmp_path / name, 4, masks=True)

@@ -209,7 +209,7 @@ def test_native_pixels_keep_their_type_and_units(tmp_path, dtype, bands):
     tiles = np.random.default_rng(0).integers(0, 9000, (2, 2, 20, 30, bands)).astype(dtype)
     rows = [{"image": image, "later": later} for image, later in tiles]
     options = {"pixels": "native", "paired": {"later": "later"}, "workers": 0, "shuffle": False}
-    pack(rows, tmp_path / "data", **options)
+    pack(rows, tmp_path / "data", band_axis="last", **options)
     expected = tiles[:, :, :, ::-1].transpose(1, 0, 4, 2, 3)
     options = {"paired": "later", "masks": False, "boxes": False}
     batch = read(tmp_path / "data", FLIP, **options)

@@ -24,7 +24,7 @@ FLOATS = v2.ToDtype(torch.float32, scale=True)
 def tiles(tmp_path_factory):
     samples = [{"image": tile, "mask": tile[..., 0] % 7} for tile in TILES]
     out = tmp_path_factory.mktemp("tiles") / "out"
-    pack(samples, out, pixels="native", masks="mask", shuffle=False, workers=0)
+    pack(samples, out, pixels="native", band_axis="last", masks="mask", shuffle=False, workers=0)
     return out
 
 
@@ -82,7 +82,7 @@ def test_views_on_a_cuda_device_are_the_cpus(tiles):
 
 def test_pictures_of_many_sizes_and_an_empty_batch(tmp_path):
     samples = [{"image": tile[: 16 + n]} for n, tile in enumerate(TILES[:3])]
-    pack(samples, tmp_path / "out", pixels="native", shuffle=False, workers=0)
+    pack(samples, tmp_path / "out", pixels="native", band_axis="last", shuffle=False, workers=0)
     with simulate() as cuda, Reader(tmp_path / "out", 3, device="cuda", layout="NHWC") as reader:
         found = next(iter(reader)).images
         cuda.current_stream(0).synchronize()

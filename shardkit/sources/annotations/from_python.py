@@ -13,7 +13,7 @@ from shardkit.format.arrays import encode_array, for_numpy, to_numpy
 from shardkit.format.classes import ClassTable
 from shardkit.format.index import Index
 from shardkit.format.paired import noun_of
-from shardkit.imaging.bands import bands_last
+from shardkit.imaging.bands import is_picture
 from shardkit.imaging.convert import BadImage, failures_as_bad_image
 from shardkit.imaging.masks import as_numbers
 from shardkit.sources import objects, packed
@@ -143,7 +143,7 @@ def _overlay(key: str, value: Any, where: str) -> Overlay:
 
 def _array_file(array: Any, noun: str, where: str) -> bytes:
     values = for_numpy(to_numpy(array))
-    if bands_last(values) is None:
+    if not is_picture(values):
         raise UsageError(
             f"{where} has a {noun} of {values.dtype} in the shape {values.shape}. Give H,W or "
             "H,W,C or C,H,W numbers."
