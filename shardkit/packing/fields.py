@@ -8,6 +8,7 @@ from shardkit.format.arrays import is_array_member, name_of, type_name, view_arr
 from shardkit.format.columns import json_object
 from shardkit.imaging.convert import BadImage
 from shardkit.packing.findings import WouldBeWrong
+from shardkit.sources.array_values import is_metadata
 from shardkit.sources.names import split_named
 from shardkit.sources.text import decoded
 
@@ -32,15 +33,19 @@ def text_as_utf8(
     return text
 
 
-def array_types(fields: Mapping[str, bytes]) -> dict[str, str]:
-    """By member, of the arrays that have values. Raises BadImage for one that is none."""
+def array_types(fields: Mapping[str, bytes], has_image: bool = False) -> dict[str, str]:
+    """By member, of the arrays that must keep their type. Raises BadImage for one that is none.
+
+    Beside an image, a few numbers may be whole in one sample and not in the next, as in `json`.
+    """
     types = {}
     for member, data in fields.items():
         try:
-            if data and is_array_member(member) and (array := view_array(data)).size:
-                types[member] = type_name(array.dtype)
+            array = view_array(data) if data and is_array_member(member) else None
         except ValueError as error:
             raise BadImage(f"its {member} {error}") from None
+        if array is not None and array.size and not (has_image and is_metadata(array)):
+            types[member] = type_name(array.dtype)
     return types
 
 

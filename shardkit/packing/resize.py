@@ -308,7 +308,8 @@ def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Not
     typed = (
         settings.typed_fields and not item.stored_as
     )  # a packed dataset's samples stay as they are
-    arrays = array_types({item.main_member: item.image, **item.fields}) if typed else {}
+    members = {item.main_member: item.image, **item.fields}
+    arrays = array_types(members, has_image=not item.main_member) if typed else {}
     moved: dict[str, bytes] = {}
     own: dict[str, bytes] = {}
     if item.fields or item.annotations:

@@ -1,6 +1,7 @@
 """The arrays among a row's or a sample's values become members of their own."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +19,22 @@ def take_arrays(
 ) -> dict[str, bytes]:
     """The members of the `arrays`, which leave `values`. The small ones stay there, as lists."""
     members: dict[str, bytes] = {}
+    uses = Counter(map(member_for, arrays))
     for name, array in arrays.items():
-        if (member := member_for(name)) in members:
+        values.pop(name, None)
+        if is_metadata(array):
+            values[name] = for_numpy(array).tolist()
+        if uses[member := member_for(name)] == 1:
+            members[member] = encode_array(array)
+        elif name not in values:  # a camera's `K` and `k` are told apart in `json`
             raise UsageError(
                 f"{where} has two arrays that would both be {member}. Rename {name!r}."
             )
-        members[member] = encode_array(array)
-        values.pop(name, None)
-        if array.size <= MOST_IN_JSON and array.dtype.kind != "c":
-            values[name] = for_numpy(array).tolist()
     return members
+
+
+def is_metadata(array: np.ndarray) -> bool:
+    return array.size <= MOST_IN_JSON and array.dtype.kind != "c"
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,17 @@ def test_a_wrong_value_names_its_sample(tmp_path, second, message):
         pack([{"latent": latent(0)}, second], tmp_path, max_errors=0)
 
 
+def test_a_few_numbers_beside_an_image_are_as_free_as_json(tmp_path):
+    boxes = [[1, 2, 3, 4], [0.5, 2, 3, 4]]
+    camera = {"K": np.eye(2), "k": np.ones(1)}
+    rows = [{"image": png(0), "box": np.array(box), **camera} for box in boxes]
+    dataset = pack(rows, tmp_path)
+    assert dataset.column("box").tolist() == boxes
+    assert (dataset.column("K")[0], dataset.column("k")[0]) == ([[1, 0], [0, 1]], [1])
+    with pytest.raises(ShardkitError, match=r"sample 1 .*float64, and those before it int64"):
+        list(Reader(dataset, 1, fields=("box",)))
+
+
 @pytest.mark.parametrize("with_images", [False, True])
 def test_columns_of_arrow(tmp_path, with_images):
     stack = np.stack([latent(i) for i in range(3)]).astype(np.float32)

@@ -209,6 +209,7 @@ def test_the_larger_one_as_the_source_is_explained(tmp_path):
         ("LR/X4/{:04}x4.png", "HR/{:04}.png"),
         ("train/noisy/{}.png", "train/clean/{}.png"),
         ("input/{}.png", "target/{}.png"),
+        ("low_res/{}.png", "high_res/{}.png"),
         ("A/{}.png", "B/{}.png"),
         ("fog/{:c}.png", "sun/{:c}.png"),
     ],
@@ -220,7 +221,9 @@ def test_folders_of_twins_are_not_taken_for_classes(tmp_path, small, large):
     assert pack(source, tmp_path / "out", kind="classes").samples == 16
 
 
-@pytest.mark.parametrize("names", ["0 1", "cat dog", "a b", "A B C", "low medium high"])
+@pytest.mark.parametrize(
+    "names", ["0 1", "cat dog", "a b", "A B C", "low medium high", "low_risk high_risk"]
+)
 def test_classes_that_count_their_files_are_classes(tmp_path, names):
     data = encoded(pair(0)["image"])
     write(tmp_path / "in", {f"{name}/{n}.png": data for name in names.split() for n in range(9)})

@@ -20,6 +20,8 @@ _INPUT, _TARGET = (
     )
     for words, letter in ((INPUT_WORDS, "A"), (TARGET_WORDS, "B"))
 )
+# `low_risk` and `high-grade` are classes.
+_GRADED = re.compile(r"(?i)(low|high)[-_ ]+(?!res|light|quality|dose|train|val|test|im)[a-z]")
 _OWN_WORD = re.compile(rf"x\d$|(?<![a-z])({INPUT_WORDS}|{TARGET_WORDS})(?![a-z])")
 _MOST_FOLDERS, _FEW = 5, 8
 
@@ -33,6 +35,7 @@ def refuse_twins(folders: Mapping[str, str], images: Members, where: str, flag: 
         for words in (_INPUT, _TARGET)
     )
     are_named = bool(inputs and targets) and {*inputs, *targets} == folders.keys()
+    are_named &= not any(map(_GRADED.search, folders.values()))
     first, second = (inputs[0], targets[-1]) if are_named else sorted(folders)[:2]
     if first == second or not (are_named or _have_own_names(images, first)):
         return
