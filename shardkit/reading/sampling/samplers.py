@@ -35,6 +35,13 @@ def callers_sampler(
     return own
 
 
+class _OwnEpoch(int):
+    """One that the reader set, so that it shows when the caller sets the same number."""
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 class CallersSampler:
     """An *item* is what it yields: a sample's number, or a batch of them."""
 
@@ -48,6 +55,7 @@ class CallersSampler:
         self._timed, self._stateful = self._owner_of("set_epoch"), self._owner_of("load_state_dict")
         self._seen, self._was_set = self._fingerprint(), False
         self._epoch = self._shown_epoch() or 0
+        self._was_restored = False
 
     @property
     def first_epoch(self) -> int:
@@ -74,6 +82,13 @@ class CallersSampler:
     def shows_rank(self) -> bool:
         return isinstance(getattr(self._owner_of("rank"), "rank", None), Integral)
 
+    @property
+    def shared_epoch(self) -> int | None:
+        """If it takes a share of an order that all ranks shuffle alike, as DistributedSampler."""
+        owner = self._timed
+        is_shared = getattr(owner, "num_replicas", 1) != 1 and getattr(owner, "shuffle", False)
+        return self._shown_epoch() if is_shared and self.shows_rank else None
+
     def rank(self, otherwise: int) -> int:
         """Ranks that are given the same numbers, as under tensor parallelism, crop alike."""
         return int(self._owner_of("rank").rank) if self.shows_rank else otherwise
@@ -93,6 +108,11 @@ class CallersSampler:
             )
         return np.array(found, np.int64)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's epoch is a plain number, which is not the caller's doing."""
+        vars(self).update(state)
+        self._seen = self._fingerprint()
+
     def state(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
@@ -100,10 +120,21 @@ class CallersSampler:
         if self._stateful is not None and state is not None:
             with self.changing_itself():
                 self._stateful.load_state_dict(copy.deepcopy(state))
+            self._was_restored = True
+
+    def begin(self) -> tuple[Any, Iterator[Any]]:
+        """Its state, and the pass that it would begin there if it had not been restored."""
+        state = self.state()
+        with self.changing_itself():
+            if self._was_restored and not self.is_spent_by_use:
+                self._finish_restored_pass(state)
+            self._was_restored = False
+            return state, iter(self.source)
 
     def set_epoch(self, epoch: int) -> None:
         if self._timed is not None:
-            self._timed.set_epoch(epoch)
+            # Not into a state of its own, which torch.load would then refuse.
+            self._timed.set_epoch(_OwnEpoch(epoch) if self._stateful is None else epoch)
         self._epoch, self._seen, self._was_set = epoch, self._fingerprint(), False
 
     def follow(self, epoch: int) -> None:
@@ -126,7 +157,7 @@ class CallersSampler:
         if untouched:
             self._seen = self._fingerprint()
 
-    def repeats_itself(self, epoch: int, state: Any, count: int) -> bool:
+    def repeats_itself(self, epoch: int, state: Any) -> bool:
         """Whether it begins alike twice, from that epoch and state. It is left there."""
 
         def rewind() -> None:
@@ -138,11 +169,34 @@ class CallersSampler:
             for _ in range(2):
                 rewind()
                 with self.changing_itself():
-                    items = list(itertools.islice(self.source, _TRIED_ITEMS))
-                batches = items if self.is_batched else [items]
-                tries.append([self.numbers(batch, count).tolist() for batch in batches])
+                    tries.append(self._first_items(self.begin()[1]))
         rewind()
         return tries[0] == tries[1]
+
+    def _finish_restored_pass(self, state: Any) -> None:
+        """Once loaded, some samplers give the rest of their last pass, as torchdata's do, where
+        they would have begun a new one."""
+        if (length := self.steps(1, False)) and self._loading_changes_a_pass():
+            self.restore(state)
+            with _keeping_global_generators():
+                if sum(1 for _ in itertools.islice(self.source, length)) < length:
+                    return
+        self.restore(state)
+
+    def _loading_changes_a_pass(self) -> bool:
+        with _keeping_global_generators():
+            next(iter(self.source), None)
+        within = self.state()
+        with _keeping_global_generators():
+            unloaded = self._first_items(self.source)
+        self.restore(within)
+        with _keeping_global_generators():
+            return self._first_items(self.source) != unloaded
+
+    def _first_items(self, items: Iterable[Any]) -> list[list[int]]:
+        first = itertools.islice(items, _TRIED_ITEMS)
+        batches = first if self.is_batched else [first]
+        return [self.numbers(batch, sys.maxsize).tolist() for batch in batches]
 
     def _owner_of(self, attribute: str) -> Any:
         """A BatchSampler leaves such things to the sampler within."""
@@ -154,9 +208,9 @@ class CallersSampler:
         return int(epoch) if isinstance(epoch, Integral) and int(epoch) >= 0 else None
 
     def _fingerprint(self) -> Any:
-        """It changes when `set_epoch` is called with a new number."""
+        """It changes when `set_epoch` is called."""
         if (epoch := self._shown_epoch()) is not None:
-            return epoch
+            return epoch, type(self._timed.epoch)
         values = getattr(self._timed, "__dict__", {}).values()
         return [value if isinstance(value, int | str) else id(value) for value in values]
 
