@@ -76,6 +76,19 @@ def test_stored_masks_boxes_and_original_sizes():
     assert verify(LocalStore(HERE / "geometry"), decode=True).ok
 
 
+def test_stored_twins():
+    """Sample i has `picture(16, 12, seed=10 + i)`, and a quarter of one's red as its depth."""
+    dataset = Dataset(HERE / "paired")
+    with Reader(dataset, 2, paired=("hr", "depth"), layout="NHWC") as reader:
+        (batch,) = reader
+    for i, sample in enumerate(dataset):
+        twins = {"hr": picture(16, 12, 10 + i), "depth": picture(8, 6, 20 + i)[..., :1] / 4}
+        for name, twin in twins.items():
+            assert np.array_equal(sample.paired(name), twin)
+            assert np.array_equal(batch.paired[name][i], twin)
+    assert verify(LocalStore(HERE / "paired"), decode=True).ok
+
+
 def test_stored_splits_with_their_columns_and_skips():
     """Sample i is `picture(16, 12, seed=i)` with {"n": i}. An append brought 6, and `test`."""
     for split, numbers in {"train": [0, 1, 2, 3, 6], "val": [4, 5], "test": [7]}.items():
