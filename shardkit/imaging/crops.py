@@ -384,7 +384,7 @@ class RandomSide:
 RandomSize = RandomFit | RandomSide
 
 
-def colour(fill: Any) -> tuple[int, ...]:
+def colour(fill: Any) -> tuple[float, ...]:
     """Three levels, from torchvision's forms of a fill: None, a level, or one for each channel."""
     try:
         levels = np.broadcast_to(np.asarray(0 if fill is None else fill, np.float64), 3)
@@ -392,7 +392,8 @@ def colour(fill: Any) -> tuple[int, ...]:
         levels = np.array([-1])
     if not ((levels >= 0) & (levels < 256)).all():
         raise UsageError(f"`fill` must be one or three levels from 0 to 255, not {fill!r}.")
-    return tuple(map(int, levels))
+    # Programs drop a fraction, as Pillow does. It is kept here so that floats can refuse it.
+    return tuple(level if level % 1 else int(level) for level in levels.tolist())
 
 
 def _resized(

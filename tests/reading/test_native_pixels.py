@@ -110,6 +110,7 @@ def test_a_transform_gets_an_array(tiles):
         ({"augment": [v2.Grayscale(1)]}, "8-bit colours"),
         ({"augment": [v2.ToDtype(torch.uint8, scale=True)]}, "8-bit colours"),
         ({"augment": [v2.RandomRotation(9, fill=(1, 2, 3))]}, "one `fill`"),
+        ({"augment": [v2.RandomRotation(9, fill=0.5)]}, "no whole number"),
         ({"augment": [v2.Normalize(MEAN, STD), v2.RandomRotation(9)]}, "move it first"),
         ({"normalize": IMAGENET}, "1 or 13 numbers"),
         ({"normalize": (0.5, 0.5)}, "own units"),

@@ -138,11 +138,11 @@ class Augmentation:
         return self.padding_mode != "constant" or any(self._fill)
 
     @property
-    def _fill(self) -> tuple[int, ...]:
+    def _fill(self) -> tuple[float, ...]:
         return getattr(self.crop, "fill", (0, 0, 0))
 
 
-def _pad_first(draft: Draft, mode: str, fill: tuple[int, ...]) -> None:
+def _pad_first(draft: Draft, mode: str, fill: tuple[float, ...]) -> None:
     """Drawn last, as steps may still mirror the views."""
     x, y, flipped = draft.views["x"], draft.views["y"], draft.views["flip"] == 1
     (left, right), (top, bottom) = (
@@ -213,6 +213,8 @@ def _check_for_native_pixels(parts: list[Translated], plain: Levels) -> None:
                 raise _not_for_native_pixels(name)
             if plain.channels != 3 and len(set(fill)) > 1:
                 raise UsageError(f"{name} needs one `fill` for all {plain.channels} bands.")
+            if any(level % 1 for level in fill):
+                raise no_native_form(f"{name} with a `fill` that is no whole number")
             if hasattr(each, "fill") and (normalized or (converted and any(fill))):
                 raise no_native_form(f"{name} with its `fill` after {converted}", "move it first.")
 
