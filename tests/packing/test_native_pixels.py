@@ -121,6 +121,8 @@ def test_the_refusals_that_name_it_are_mended_by_it(form, values, tmp_path):
         (np.asarray, (9, 9, 30), (9, 9, 30)),
         (npy, (30, 9, 9), (9, 9, 30)),
         (npy, (3, 20, 24), (20, 24, 3)),
+        (np.asarray, (40, 56, 13), (40, 56, 13)),
+        (npy, (13, 20, 24), (20, 24, 13)),
         (npy, (64, 64, 64), None),
         (np.asarray, (11, 15, 48), None),
         (torch.from_numpy, (32, 32, 13), None),

@@ -10,7 +10,16 @@ from support.pictures import encode, picture
 from support.simulated_gpu import simulate
 from torchvision.transforms import v2
 
-from shardkit import IMAGENET, CenterCrop, Dataset, RandomResizedCrop, Reader, UsageError, pack
+from shardkit import (
+    IMAGENET,
+    CenterCrop,
+    Dataset,
+    Letterbox,
+    RandomResizedCrop,
+    Reader,
+    UsageError,
+    pack,
+)
 from shardkit.imaging import native
 from shardkit.imaging.cuda import EMULATE, emulated  # noqa: F401 (before `simulate` is on)
 
@@ -24,7 +33,7 @@ FLOATS = v2.ToDtype(torch.float32, scale=True)
 def tiles(tmp_path_factory):
     samples = [{"image": tile, "mask": tile[..., 0] % 7} for tile in TILES]
     out = tmp_path_factory.mktemp("tiles") / "out"
-    pack(samples, out, pixels="native", band_axis="last", masks="mask", shuffle=False, workers=0)
+    pack(samples, out, pixels="native", masks="mask", shuffle=False, workers=0)
     return out
 
 
@@ -122,6 +131,13 @@ def test_a_transform_gets_an_array(tiles):
 def test_what_native_pixels_cannot_do_is_refused(tiles, arguments, cause):
     with pytest.raises(UsageError, match=cause):
         Reader(tiles, 2, **arguments)
+
+
+def test_floats_are_not_padded_with_the_grey_of_8_bits(tmp_path):
+    pack([{"image": np.ones((4, 8), "f4")}], out := tmp_path / "out", pixels="native", workers=0)
+    with pytest.raises(UsageError, match="Give it a `fill`"):
+        Reader(out, 1, crop=Letterbox(8))
+    assert first(out, crop=Letterbox(8, fill=0)).mean() == 0.5
 
 
 def test_only_like_datasets_are_joined(tiles, photos):

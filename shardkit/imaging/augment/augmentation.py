@@ -35,6 +35,7 @@ from shardkit.imaging.crops import (
     CenterCrop,
     Crop,
     Draw,
+    Letterbox,
     RandomCrop,
     RandomResizedCrop,
     RandomSize,
@@ -213,6 +214,12 @@ def _check_for_native_pixels(parts: list[Translated], plain: Levels) -> None:
                 raise _not_for_native_pixels(name)
             if plain.channels != 3 and len(set(fill)) > 1:
                 raise UsageError(f"{name} needs one `fill` for all {plain.channels} bands.")
+            if (
+                isinstance(each, Letterbox)
+                and plain.dtype == "float32"
+                and fill == Letterbox(1).fill
+            ):
+                raise UsageError("Letterbox's grey is for 8 bits. Give it a `fill`, such as 0.")
             if any(level % 1 for level in fill):
                 raise no_native_form(f"{name} with a `fill` that is no whole number")
             if hasattr(each, "fill") and (normalized or (converted and any(fill))):
