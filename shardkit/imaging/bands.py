@@ -83,16 +83,18 @@ def bands_last(picture: np.ndarray, told: str | None, is_tensor: bool = False) -
     elif told:
         planar = told == "first"
     else:
-        planar = is_tensor or _look_like_bands(first, middle, last)
-        if planar == _look_like_bands(last, middle, first):
+        planar = is_tensor or first != middle == last or first <= _FEW_BANDS < last
+        interleaved = first == middle != last or last <= _FEW_BANDS < first
+        if not (planar or interleaved):
+            planar, interleaved = _is_thin(first, middle, last), _is_thin(last, middle, first)
+        if planar == interleaved:
             return None
     return picture.transpose(1, 2, 0) if planar else picture
 
 
-def _look_like_bands(end: int, middle: int, other_end: int) -> bool:
-    """Beside a square, very few, or the fewest beside a picture of an ordinary shape."""
-    short, long = sorted((middle, other_end))
-    return end != short == long or end <= _FEW_BANDS < other_end or end < short <= long <= 2 * short
+def _is_thin(end: int, *sides: int) -> bool:
+    """Whether it is the shortest, and leaves a picture of an ordinary shape."""
+    return end < min(sides) <= max(sides) <= 2 * min(sides)
 
 
 def turn(values: np.ndarray, orientation: int) -> np.ndarray:
