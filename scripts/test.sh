@@ -13,12 +13,13 @@ unset PYTHONDONTWRITEBYTECODE  # the tests start Python hundreds of times
 pytest=(pytest --numprocesses 2 --dist loadfile --quiet)
 
 if [ "$*" = --quick ]; then
-    exec "${pytest[@]}" -m "not (fuzz or lengthy or ray)" \
+    exec "${pytest[@]}" -m "not (fuzz or lengthy or ray or slow)" \
         --ignore=tests/{bench,interop,storage,training,imaging/augment,imaging/cuda,reading/cuda}
 fi
 
 tests/builds/sanitizers.sh &
 failed=0
+[ "$*" = --slow ] || pytest+=(-m "not slow")
 "${pytest[@]}" || failed=1
 wait $! || { echo "The sanitizers' tests failed." >&2 && failed=1; }
 [ $failed = 0 ]

@@ -2,8 +2,8 @@
 
     python scripts/bench/append.py IMAGES [--files 5000]
 
-IMAGES is any folder of images, which are repeated as links. Everything runs in this process, and
-the figures are its CPU time.
+IMAGES is any folder of images, which are repeated as links. The new ones are made up, as an append
+leaves out copies. Everything runs in this process, and the figures are its CPU time.
 """
 
 import shutil
@@ -14,6 +14,7 @@ from typing import Any
 
 from harness import argument_parser
 from repeat import repeat_images
+from synthetic import write_class_folder
 
 from shardkit import pack
 from shardkit.packing.sifting import FINGERPRINTS_NAME
@@ -35,7 +36,7 @@ def main() -> None:
         repeat_images(args.images, source, args.files)
         times = {"the first pack": seconds(source, dest)}
         shutil.copytree(dest, bare, ignore=lambda *_: [FINGERPRINTS_NAME])
-        repeat_images(args.images, source / "new", args.files // 100)
+        write_class_folder(source / "new", classes=1, per_class=args.files // 100)
         times["an append"] = seconds(source, dest, append=True)
         times["one without fingerprints"] = seconds(source, bare, append=True)
     for name, taken in times.items():

@@ -341,6 +341,7 @@ def test_every_stretch_of_a_shuffled_epoch_has_its_share_of_new_samples(tmp_path
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.lengthy
+@pytest.mark.slow
 def test_killed_at_every_step(source, dest, tmp_path):
     start, before = dest.rename(tmp_path / "start"), contents(tmp_path / "start")
     original = shutil.copytree(source, tmp_path / "original")
@@ -382,6 +383,7 @@ def test_an_unfinished_append_does_not_hinder_a_repair(source, dest, tmp_path, m
 
 
 @pytest.mark.lengthy
+@pytest.mark.slow
 def test_a_bucket_is_whole_after_a_stop_while_publishing(source, grown, tmp_path, monkeypatch):
     transfer, old = RemoteStore.transfer, class_folder(tmp_path / "old", 12)
     with servers.s3_server() as make_bucket:

@@ -168,6 +168,7 @@ def test_killed_workers_are_replaced_and_nothing_is_left(packed, env, tmp_path):
 
 
 @pytest.mark.parametrize("blow", ["kill -9", "Ctrl-C", "kill -9 of all", "kill -9 of Ray"])
+@pytest.mark.slow
 def test_a_stopped_pack_cleans_up_and_carries_on(packed, env, tmp_path, blow):
     (source, expected), dest = packed, tmp_path / "dest"
     with paused_pack(source, dest, env) as (process, family):
@@ -226,6 +227,7 @@ def test_an_address_where_no_cluster_listens_fails_at_once(packed, env, tmp_path
     assert not (tmp_path / "dest").exists()
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_node_gives_the_same_bytes(env, tmp_path):
     source = class_folder(tmp_path / "source", 2400, size=(200, 160))
     for path in list(source.glob("*/*.jpg"))[::60]:

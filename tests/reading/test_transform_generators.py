@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 import types
+from pathlib import Path
 from random import random as bound_to_global
 
 import numpy as np
@@ -77,6 +78,7 @@ def test_each_has_draws_of_its_own_for_each_sample(data):
 @pytest.mark.lengthy
 def test_spawned_workers_draw_what_forked_ones_do(data, monkeypatch):
     forked = by_sample(data, make_transform(), threads=1)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])  # where this module's name starts
     monkeypatch.setenv("SHARDKIT_START_METHOD", "spawn")
     assert np.array_equal(by_sample(data, make_transform(), threads=1), forked)
 

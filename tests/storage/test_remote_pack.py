@@ -92,6 +92,7 @@ def test_many_runs_are_merged_in_the_bucket(bucket, source, wanted, monkeypatch)
 @pytest.mark.parametrize(
     "moment", ["shard-000001.tar.index", "train/shard-000001.tar", "val/manifest.json"]
 )
+@pytest.mark.slow
 def test_a_killed_pack_is_absent_and_carries_on(bucket, source, wanted, moment, tmp_path):
     with Front(forward(bucket.port)) as front:
 

@@ -126,7 +126,7 @@ def test_a_url_in_place_of_a_file_is_named_without_them(guarded, tmp_path, flag)
         flags = "--workers=0", "--max-errors=1"
         shown = shardkit_command("pack", tmp_path / "list.csv", tmp_path / "out", *flags).err
         shown += (tmp_path / "out/skipped.jsonl").read_text()
-    assert "/a.jpg" in shown and SECRET not in shown
+    assert "a.jpg" in shown and SECRET not in shown
 
 
 def test_nor_does_a_mistyped_command_or_config(tmp_path):

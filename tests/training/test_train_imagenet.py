@@ -2,6 +2,7 @@ import json
 import time
 
 import psutil
+import pytest
 import safetensors.torch
 import torch
 from training.launch import ROOT, kill, run_to_end, torchrun
@@ -34,6 +35,7 @@ def kill_in_mid_epoch(job, checkpoint):
                 rank.resume()
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_killed_run_ends_with_the_same_weights(packed, tmp_path):
     def command(checkpoint):
         options = f"--model=shufflenet_v2_x0_5 --size=32 --batch-size=8 --epochs={EPOCHS} --lr=0.3"

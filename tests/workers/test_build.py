@@ -24,6 +24,7 @@ def test_a_task_runs_on_the_same_build_only(name):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_cluster_with_no_cpus_yet_a_checkout_and_another_build(tmp_path):
     source, checkout = class_folder(tmp_path / "source", 6), tmp_path / "checkout"
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")

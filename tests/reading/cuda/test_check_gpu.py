@@ -51,6 +51,7 @@ def bundle(tmp_path_factory):
     return (scratch / "made").rename(scratch / "moved")
 
 
+@pytest.mark.slow
 def test_the_bundle_has_its_own_libjpeg_and_the_projects_flags_and_gpu_sources(bundle):
     (built,) = bundle.glob("shardkit/imaging/_kernel.*.so")
     assert f"=> {built.parent}/libjpeg" in subprocess.check_output(["ldd", built], text=True)
@@ -60,6 +61,7 @@ def test_the_bundle_has_its_own_libjpeg_and_the_projects_flags_and_gpu_sources(b
     assert (bundle / "psutil").is_dir() and (bundle / "tqdm").is_dir()
 
 
+@pytest.mark.slow
 def test_the_rehearsal_runs_every_part_and_every_loader_from_the_bundle(bundle, tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(hide)

@@ -154,10 +154,10 @@ class _Worker:
     def _call(self, views: list[Any], *draw: int | str) -> list[Any]:
         """Each view's result."""
         self._generators.seed(*draw)
-        results = list(map(self._calls.call, views))
+        results = [self._calls.call(view) for view in views]
         if self._generators.notice_new():  # which the function has just drawn from unseeded
             self._generators.seed(*draw)
-            results = list(map(self._calls.call, views))
+            results = [self._calls.call(view) for view in views]
         return results
 
     def _check_alignment(self, views: list[np.ndarray], results: list[Any], *draw: int) -> None:
