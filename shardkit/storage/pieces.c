@@ -9,6 +9,11 @@
 #include <stdlib.h>
 #include <sys/uio.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <linux/aio_abi.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#endif
 
 #define LONGEST_REQUEST (128 << 10) /* Linux may cut a longer one short */
 
@@ -101,6 +106,87 @@ static int64_t read_all(Files *files, const Piece *pieces, size_t count, char *o
     return misses;
 }
 
+#ifdef __linux__
+#define DEPTH 128
+#define MOST_QUEUES 32
+
+/* Ending one of the kernel's queues takes milliseconds, so they are kept, and used in turn. */
+static aio_context_t idle_queues[MOST_QUEUES];
+static int idle_count;
+static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void forget_queues(void) { /* a forked child has none of them */
+    idle_count = 0;
+    pthread_mutex_init(&idle_lock, NULL);
+}
+
+static aio_context_t take_queue(void) {
+    pthread_mutex_lock(&idle_lock);
+    aio_context_t queue = idle_count ? idle_queues[--idle_count] : 0;
+    pthread_mutex_unlock(&idle_lock);
+    return queue || syscall(SYS_io_setup, DEPTH, &queue) == 0 ? queue : 0;
+}
+
+static void give_back(aio_context_t queue) {
+    pthread_mutex_lock(&idle_lock);
+    bool kept = idle_count < MOST_QUEUES;
+    if (kept)
+        idle_queues[idle_count++] = queue;
+    pthread_mutex_unlock(&idle_lock);
+    if (!kept)
+        syscall(SYS_io_destroy, queue);
+}
+
+/* Up to DEPTH pieces in one submission. It returns only once none is under way. */
+static bool read_together(aio_context_t *queue, const char **paths, const Piece *pieces, long count,
+                          char *out) {
+    struct iocb reads[DEPTH], *list[DEPTH];
+    int fds[DEPTH], opened = 0;
+    for (long i = 0; i < count; i++) {
+        if (!i || pieces[i].file != pieces[i - 1].file)
+            fds[opened++] = open(paths[pieces[i].file], O_RDONLY | O_CLOEXEC | O_DIRECT);
+        reads[i] = (struct iocb){.aio_data = pieces[i].size,
+                                 .aio_lio_opcode = IOCB_CMD_PREAD,
+                                 .aio_fildes = fds[opened - 1],
+                                 .aio_buf = (uintptr_t)(out + pieces[i].place),
+                                 .aio_nbytes = pieces[i].size,
+                                 .aio_offset = pieces[i].offset};
+        list[i] = reads + i;
+    }
+    long left = syscall(SYS_io_submit, *queue, count, list), whole = 0;
+    while (opened--)
+        if (fds[opened] >= 0)
+            close(fds[opened]);
+    while (left > 0) {
+        struct io_event events[DEPTH];
+        long done = syscall(SYS_io_getevents, *queue, left, left, events, NULL);
+        if (done < 0 && errno != EINTR) {
+            syscall(SYS_io_destroy, *queue); /* which waits for them */
+            *queue = 0;
+            return false;
+        }
+        for (long i = 0; i < done; i++, left--)
+            whole += events[i].res == (int64_t)events[i].data;
+    }
+    return whole == count;
+}
+
+/* Straight from the disk, at a third of the processor time that the page cache would take. False
+ * if the system, the file or the alignment forbids it. */
+static bool read_around_cache(const char **paths, const Piece *pieces, size_t count, char *out) {
+    aio_context_t queue = take_queue();
+    bool ok = queue != 0;
+    for (size_t at = 0; ok && at < count; at += DEPTH)
+        ok =
+            read_together(&queue, paths, pieces + at, count - at < DEPTH ? count - at : DEPTH, out);
+    if (queue)
+        give_back(queue);
+    return ok;
+}
+#else
+#define read_around_cache(paths, pieces, count, out) false
+#endif
+
 static bool fit(const Piece *pieces, size_t count, int64_t files, int64_t room) {
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
         if (piece->file < 0 || piece->file >= files || piece->offset < 0 ||
@@ -116,8 +202,8 @@ static bool fit(const Piece *pieces, size_t count, int64_t files, int64_t room) 
 static PyObject *read_pieces(PyObject *module, PyObject *args) {
     PyObject *paths, *table;
     Py_buffer out;
-    int keep;
-    if (!PyArg_ParseTuple(args, "O!Sw*p", &PyTuple_Type, &paths, &table, &out, &keep))
+    int keep, direct;
+    if (!PyArg_ParseTuple(args, "O!Sw*pp", &PyTuple_Type, &paths, &table, &out, &keep, &direct))
         return NULL;
     size_t count = PyBytes_Size(table) / sizeof(Piece), file_count = PyTuple_Size(paths);
     const Piece *pieces = (const Piece *)PyBytes_AsString(table);
@@ -129,7 +215,9 @@ static PyObject *read_pieces(PyObject *module, PyObject *args) {
     int64_t misses = 0;
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        misses = read_all(&files, pieces, count, out.buf, keep, missing);
+        misses = direct && read_around_cache(files.paths, pieces, count, out.buf)
+                     ? (int64_t)count
+                     : read_all(&files, pieces, count, out.buf, keep, missing);
         close_file(&files);
         Py_END_ALLOW_THREADS
     }
@@ -146,5 +234,8 @@ static PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__pieces(void) {
+#ifdef __linux__
+    pthread_atfork(NULL, NULL, forget_queues);
+#endif
     return PyModule_Create(&definition);
 }

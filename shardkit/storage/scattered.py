@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardkit.storage import machine
+
 try:
     from shardkit.storage._pieces import read
 
@@ -25,5 +27,9 @@ def read_pieces(
     if not (_BUILT and all(paths)):
         return None
     names = tuple(os.fsencode(path) for path in paths if path)
-    misses = read(names, pieces.astype(np.int64).tobytes(), out, keep_cached)
+    try:
+        direct = not keep_cached and machine.is_local_disk(os.stat(names[0]).st_dev)
+    except OSError:
+        return None
+    misses = read(names, pieces.astype(np.int64).tobytes(), out, keep_cached, direct)
     return None if misses < 0 else misses

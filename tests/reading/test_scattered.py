@@ -18,7 +18,7 @@ from shardkit import (
     UsageError,
     pack,
 )
-from shardkit.reading import fetch
+from shardkit.reading import fetch, memory
 from shardkit.storage import LocalStore, _pieces, scattered
 
 
@@ -100,11 +100,28 @@ def test_another_dataset_in_its_place_is_refused(copy, tmp_path):
         list(reader)
 
 
+def test_many_pieces_straight_from_the_disk_also_after_a_fork(uneven):
+    paths, out = sorted(uneven.glob("*.tar"))[::2], memory.allocate(300 * 512)
+    pieces = np.array([[n // 150, n % 150 * 512, 512, (299 - n) * 512] for n in range(300)])
+    blocks = np.concatenate([np.fromfile(path, np.uint8, 150 * 512) for path in paths])
+
+    def is_read():
+        misses = scattered.read_pieces(list(map(str, paths)), pieces, out, keep_cached=False)
+        return misses == 300 and np.array_equal(out.reshape(300, -1)[::-1].ravel(), blocks)
+
+    assert is_read()
+    if not (child := os.fork()):
+        os._exit(not is_read())
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_pieces_are_checked(uneven):
     path, out = uneven / "shard-000000.tar", np.zeros(9000, np.uint8)
 
     def call(*piece, keep=True):
-        return _pieces.read((bytes(path),), np.array(piece, np.int64).tobytes(), out, keep)
+        return _pieces.read(
+            (bytes(path),), np.array(piece, np.int64).tobytes(), out, keep, not keep
+        )
 
     assert call(0, 700, 8000, 1000, keep=False) == 1
     assert out[1000:].tobytes() == path.read_bytes()[700:8700]
