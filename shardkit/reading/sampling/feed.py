@@ -23,7 +23,7 @@ from shardkit.reading.sampling.samplers import CallersSampler
 
 # A window is so many samples or batches, whichever comes first: enough to hide NumPy's cost for
 # each call, and few enough for a sampler that follows the training.
-_WINDOW_SAMPLES, _WINDOW_BATCHES = 512, 8
+_WINDOW_SAMPLES, _WINDOW_BATCHES = 1024, 8
 _BATCHES_IN_DECODERS = 4
 _SKIPPED_AT_ONCE = 1 << 16
 
