@@ -5,5 +5,6 @@ def read(
 ) -> int:
     """Each piece is four int64: a place in `paths`, an offset, a size and a place in `out`.
 
-    `direct` tries O_DIRECT first. Returns how many were asked of the disk, or -1 if one could not be read.
+    `direct` tries O_DIRECT first. Returns how many were asked of the disk, or -1 if one could not
+    be read.
     """
