@@ -260,6 +260,21 @@ class Part(ABC):
 
 
 @dataclass
+class WrappedPart(Part):
+    """Another part, whose entries a subclass changes as they are read."""
+
+    part: Part
+
+    def __post_init__(self) -> None:
+        part = self.part
+        self.identity, self.size, self.count = part.identity, part.size, part.count
+        self.portable = part.portable
+
+    def prefetch(self) -> None:
+        self.part.prefetch()
+
+
+@dataclass
 class Source:
     """One split of a source. It stays on the driver, and should take few bytes a sample."""
 

@@ -11,7 +11,7 @@ from shardkit.errors import UsageError
 from shardkit.format.arrays import is_array_member, name_of, outline, view_array
 from shardkit.format.columns import json_object
 from shardkit.sources import names
-from shardkit.sources.base import Item, Part, Skip, Source, SourceOptions
+from shardkit.sources.base import Item, Skip, Source, SourceOptions, WrappedPart
 from shardkit.sources.containers import image_extension
 from shardkit.sources.files import SkipsPart
 
@@ -82,18 +82,9 @@ def _with_arrays_as_pictures(source: Source, options: SourceOptions) -> Source:
 
 
 @dataclass
-class ImagelessPart(Part):
-    part: Part
+class ImagelessPart(WrappedPart):
     main: str
     sure: bool  # that its samples are meant to have no image
-
-    def __post_init__(self) -> None:
-        part = self.part
-        self.identity, self.size, self.count = part.identity, part.size, part.count
-        self.portable = part.portable
-
-    def prefetch(self) -> None:
-        self.part.prefetch()
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         for entry in self.part.read(start):

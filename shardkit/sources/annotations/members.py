@@ -11,9 +11,9 @@ from shardkit.sources.base import (
     Detected,
     Item,
     Overlay,
-    Part,
     Skip,
     Source,
+    WrappedPart,
     digest,
     flag_of,
     plural_of,
@@ -63,18 +63,9 @@ def without_overlay(source: Source, key: str, asked: str) -> Source:
 
 
 @dataclass
-class OverlaidPart(Part):
-    part: Part
+class OverlaidPart(WrappedPart):
     key: str  # the annotation
     asked: str
-
-    def __post_init__(self) -> None:
-        part = self.part
-        self.identity, self.size, self.count = part.identity, part.size, part.count
-        self.portable = part.portable
-
-    def prefetch(self) -> None:
-        self.part.prefetch()
 
     def read(self, start: int = 0) -> Iterator[Item | Skip]:
         for entry in self.part.read(start):
