@@ -223,7 +223,7 @@ def _in_a_native_type(pixels: np.ndarray, rules: PixelRules) -> np.ndarray:
         changed = (narrow.astype(name) != pixels) | (narrow != pixels)
     if (changed := changed & ~np.isnan(pixels)).any():
         rules.note("inexact", f"{name}, such as {pixels[changed][0]}")
-        raise BadImage(f"its {name} values do not fit in float32")
+        raise BadImage(f"its {name} values do not fit in float32: convert them to that first")
     return narrow
 
 

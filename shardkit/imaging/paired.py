@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from PIL import ExifTags, Image
 
-from shardkit.format.arrays import encode_array
 from shardkit.format.paired import Paired, stored_twin
 from shardkit.format.record import Codec
 from shardkit.format.tiles import Tiles, is_tiled
@@ -40,7 +39,7 @@ def read_twin(data: bytes, sides: tuple[int, int], rules: PixelRules) -> ReadOve
         if is_npy(data):
             axis = _band_axis(read_npy(data).shape, sides) or rules.band_axis
             rules = dataclasses.replace(rules, band_axis=axis)
-            return ReadOverlay(decode_native(_without_doubles(data, rules), rules), False, False)
+            return ReadOverlay(decode_native(data, rules), False, False)
         is_tiff = data.startswith(TIFF_MAGIC)
         image = _plain_tiff(data) if is_tiff else open_image(data)
         if image and image.mode == "CMYK":
@@ -76,20 +75,6 @@ def _plain_tiff(data: bytes) -> Image.Image | None:
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
     is_plain = (image.mode, bits) in _PLAIN_TIFFS and not getattr(image, "is_animated", False)
     return image if is_plain else None
-
-
-def _without_doubles(data: bytes, rules: PixelRules) -> bytes:
-    """float64 is NumPy's default, and no sign that a depth map is so exact."""
-    values = read_npy(data)
-    if values.dtype.name != "float64":
-        return data
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32)
-    if (np.isinf(floats) & np.isfinite(values)).any():
-        return data
-    if not np.array_equal(floats, values, equal_nan=True):
-        rules.note("rounded", "")
-    return encode_array(floats)
 
 
 def as_tiles(data: bytes) -> Tiles | None:

@@ -58,7 +58,6 @@ _WARNINGS = {
     "encoded": "{samples} a field {field} that is not Unicode text, and keeps its bytes. To store "
     f"it as UTF-8, {NAME_THE_ENCODING}",
     "tiny": _NOT_AS_A_RULE["tiny"],
-    "rounded": "{samples} a paired picture of float64, which is rounded to float32.",
     "shrunk": "{samples} a larger twin, and both are resized, which changes how the small picture "
     "was degraded. For super-resolution, --size 0 keeps their very pixels.",
     "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",

@@ -172,12 +172,21 @@ def test_a_twin_keeps_its_scale_when_it_is_turned_and_resized(tmp_path):
     assert (sample.paired("depth")[..., 0] == expected).mean() > 0.9
 
 
-def test_rounding_and_resizing_for_super_resolution_are_mentioned(tmp_path):
-    sample = {"image": np.zeros((258, 258), np.uint8), "hr": np.full((516, 516), 0.1)}
-    with pytest.warns(ShardkitWarning) as caught:
+def test_resizing_for_super_resolution_is_mentioned(tmp_path):
+    sample = {"image": np.zeros((258, 258), np.uint8), "hr": np.full((516, 516), 0.5)}
+    with pytest.warns(ShardkitWarning, match="--size 0"):
         pack([sample], tmp_path / "out", paired={"hr": "hr"})
-    assert [str(each.message).count("float32") for each in caught] == [1, 0]
-    assert "--size 0" in str(caught[1].message)
+
+
+@pytest.mark.parametrize("inexact", [1, 30])
+def test_a_twin_is_never_rounded(tmp_path, inexact):
+    depths = [np.full((8, 8), 0.1 if i < inexact else 0.5) for i in range(30)]
+    rows = [{"image": np.zeros((8, 8), np.uint8), "depth": depth} for depth in depths]
+    with pytest.raises(ShardkitError, match=r"(?s)sample 0.*float32.*convert"):
+        pack(rows, tmp_path / "out", paired={"depth": "depth"}, workers=0)
+    rows = [row | {"depth": row["depth"].astype("f4")} for row in rows]
+    pack(rows, tmp_path / "out", paired={"depth": "depth"}, shuffle=False, workers=0)
+    assert (Dataset(tmp_path / "out")[0].paired("depth") == np.float32(0.1)).all()
 
 
 def test_a_missing_or_odd_twin_is_a_bad_file(tmp_path):
