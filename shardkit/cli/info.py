@@ -84,6 +84,8 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"Counts and medians are of {summary['counted']:,} of them: --exact takes all."
     mean = byte_size(summary["mean_image_bytes"])
     yield "Images", f"{_sizes(summary)}; {mean} on average" if summary["images"] else "none"
+    if summary["images"] and (size := summary["training_size"]):
+        yield "", f"sized for evaluation: the training split has a short side of up to {size:,}"
     if pixels := summary["pixels"]:
         yield "Pixels", f"native: {Pixels(**pixels)}"
     if arrays := summary["arrays"]:

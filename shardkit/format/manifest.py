@@ -33,6 +33,8 @@ TYPED_FIELDS = "typed_fields"
 # In `origin`: how many appends `Dataset.split` divides as one with the first pack. By default all,
 # as splits of them may be in use.
 JOINED_APPENDS = "joined_appends"
+# In `origin`, if the splits for the other purpose have another size: their `size` and `format`.
+TRAINING, EVALUATION = "training", "evaluation"
 _OPTIONAL: dict[str, Any] = {"original_sizes": "", "annotations": [], "box_classes": []}
 _OPTIONAL |= {"earlier": [], "pixels": None, "paired": []}
 _MAX_BYTES = 256 << 20
@@ -193,6 +195,16 @@ class Manifest:
         count = self.origin.get(JOINED_APPENDS)
         return count if isinstance(count, int) else len(self.earlier)
 
+    @property
+    def packed_size(self) -> int:
+        """The short side that larger pictures were shrunk to. 0 if none was."""
+        return _size_in(self.origin.get("options"))
+
+    @property
+    def training_size(self) -> int:
+        """That of the training split, if this one is for evaluation and has another. Else 0."""
+        return _size_in(self.origin.get(TRAINING))
+
     def file(self, name: str) -> str:
         """The present name of a file that describes all samples, such as the index."""
         return name_after(len(self.earlier), name)
@@ -215,6 +227,11 @@ class Manifest:
         body["shards"] = [vars(shard) for shard in self.shards]
         body = {key: value for key, value in body.items() if value or key not in _OPTIONAL}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def _size_in(options: Any) -> int:
+    size = options.get("size") if isinstance(options, dict) else None
+    return size if type(size) is int and 0 < size <= MAX_SIDE else 0
 
 
 def name_after(appends: int, name: str) -> str:

@@ -384,6 +384,39 @@ class RandomSide:
 RandomSize = RandomFit | RandomSide
 
 
+def resizes(crop: Crop) -> bool:
+    return not isinstance(crop, CenterCrop | RandomCrop) or crop.resize is not None
+
+
+def enlargement(crop: Crop, widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """How many times as large each picture must be, for the crop not to enlarge or outgrow it.
+
+    To zoom in at random is augmentation, so a random scale counts at its widest view, and one that
+    jitters around a size counts at that size.
+    """
+    height, width = crop.shape
+    resize = getattr(crop, "resize", None)
+    resize = RandomFit(crop.shape, crop.scale) if isinstance(crop, ScaleJitter) else resize
+    resize = RandomFit(crop.shape, (1, 1)) if isinstance(crop, Letterbox) else resize
+    if isinstance(resize, RandomFit):
+        fit = np.minimum(resize.shape[0] / heights, resize.shape[1] / widths)
+        return np.asarray(fit * np.clip(1, *resize.scale))
+    if isinstance(resize, RandomSide | Integral):
+        short = resize.low if isinstance(resize, RandomSide) else int(resize)
+        return np.asarray(short / np.minimum(widths, heights))
+    if resize is not None:
+        height, width = resize
+    elif isinstance(crop, Buckets):
+        height, width = np.array(crop.shapes)[crop.nearest(widths, heights)].T
+    elif isinstance(crop, RandomCrop):
+        left, top, right, bottom = crop.padding
+        height, width = height - top - bottom, width - left - right
+    cover: np.ndarray = np.maximum(height / heights, width / widths)
+    if isinstance(crop, RandomResizedCrop):
+        cover = np.maximum(cover, np.sqrt(height * width / (crop.scale[1] * heights * widths)))
+    return cover
+
+
 def colour(fill: Any) -> tuple[float, ...]:
     """Three levels, from torchvision's forms of a fill: None, a level, or one for each channel."""
     try:

@@ -66,6 +66,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "boxes": BOXES in manifest.annotations,
         "box_classes": manifest.box_classes,
         "original_sizes": bool(manifest.original_sizes),
+        "training_size": manifest.training_size or None,
         "shuffled": manifest.shuffled,
         "options": options if isinstance(options, dict) else {},
         "skipped": manifest.skipped,

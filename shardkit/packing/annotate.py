@@ -29,7 +29,7 @@ from shardkit.imaging.masks import (
 )
 from shardkit.imaging.paired import as_tiles, read_twin
 from shardkit.imaging.resize import resize
-from shardkit.packing.options import OPTIONS, PackOptions
+from shardkit.packing.options import EVAL_SIZE, OPTIONS, PackOptions
 from shardkit.packing.transcode import (
     as_stored,
     fit_to_store,
@@ -169,7 +169,7 @@ def _twin(
         raise BadImage(f"{title} has {own}, and the others have {form}")
     exact, jpeg = members_of(name)
     if values.shape[:2] != (height, width):
-        if scale > 1 and options.size == OPTIONS["size"].default:
+        if scale > 1 and options.size in (OPTIONS["size"].default, EVAL_SIZE):
             frames.note("shrunk")
         if form.is_measured(
             decode_npy(image.data).dtype.name if image.codec == Codec.NPY else None

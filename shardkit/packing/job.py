@@ -37,6 +37,7 @@ from shardkit.packing.siblings import (
     find_siblings,
     warn_of_untrained_classes,
 )
+from shardkit.packing.sizing import Sizing
 from shardkit.packing.workspace import APPENDED_TO
 from shardkit.progress import Progress
 from shardkit.sources.base import Detected, Source, digest
@@ -108,6 +109,7 @@ def run_job(
     source: AnySource,
     dest: Destination,
     options: PackOptions,
+    sizing: Sizing,
     progress: Progress,
     storage: StorageOptions,
     target: Target | None,
@@ -119,7 +121,7 @@ def run_job(
         dest.check_free()  # before a sample is taken, which may not come again
 
     def open_job(pool: WorkerPool) -> _PackJob:
-        opened = OpenSource(source, dest, options, storage, target)
+        opened = OpenSource(source, dest, options, sizing, storage, target)
         if not (pool.is_parallel or options.dry_run) and _is_worth_ray(opened.detected):
             pool = pool_for(options, usable_cores())
         root = target.dest if target else dest
@@ -157,8 +159,9 @@ class _PackJob:
         self._dest, self._options, opened = context.dest, context.options, context.opened
         self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
         typed = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
+        self._sizing = opened.sizing
         self._origins = {
-            split: origin_of(split, source, opened.kind, self._options) | typed
+            split: origin_of(split, source, opened.kind, self._sizing.options_for(split)) | typed
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
@@ -185,7 +188,8 @@ class _PackJob:
 
     def run(self) -> list[PackedDataset]:
         dest, options = self._dest, self._options
-        self.context.progress.say(lines(*summary(self.context.opened.detected).split("\n")))
+        told = summary(self.context.opened.detected, self._sizing)
+        self.context.progress.say(lines(*told.split("\n")))
         listed = self._warn_of_listed_labels()
         dest.occupied(self._sources)  # refuse someone else's folder before making a lock in it
         self._siblings = self._find_siblings()
@@ -338,9 +342,11 @@ class _PackJob:
         elif first is not None:
             source = with_classes_of(datasets[first], source)
         base, splits = datasets.get(split), datasets.values() if self._target else ()
-        origin = with_late_options(base.origin, self._options) if base else self._origins[split]
         if base:
+            origin = with_late_options(base.origin, self._options)
             origin[JOINED_APPENDS] = base.joined_appends
+        else:
+            origin = self._origins[split] | self._sizing.notes(split, self._siblings)
         others, siblings = self._others(split), self._siblings.values()
         build = Build(self.context, source, origin, base, splits, others, places, siblings)
         if not base:

@@ -13,6 +13,7 @@ from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.options import OPTIONS, PackOptions
+from shardkit.packing.sizing import Sizing
 from shardkit.packing.transcode import are_kept_by_png
 from shardkit.packing.workspace import Workspace
 from shardkit.sources import iterables, open_source
@@ -45,18 +46,20 @@ class OpenSource:
         source: AnySource,
         dest: Destination,
         options: PackOptions,
+        sizing: Sizing,
         storage: StorageOptions,
         target: Target | None,
     ) -> None:
         self.options = _source_options(options, dest, target)
-        self.title = title_of(source)
+        self.title, self.sizing = title_of(source), sizing
         self.landmark = Path(os.sep)  # a path that every worker must see
         if not isinstance(source, str | os.PathLike):
             if options.repair:
                 raise UsageError(
                     "Samples from Python cannot repair a dataset. Pass overwrite=True."
                 )
-            as_they_are = not (options.size or options.format or options.range)
+            own = sizing.options_for("")
+            as_they_are = not (own.size or own.format or own.range)
             self.detected = iterables.open_iterable(source, self.options, as_they_are)
         elif is_url(path := os.fspath(source)):
             # The options are DEST's first: one service's credentials must not go to another.
@@ -73,16 +76,20 @@ class OpenSource:
         # Whether the listing saw a time for every file that is read. A table may name others.
         remote = is_url(self.title) or any(map(is_url, options.overlays.values()))
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
-        for each in () if options.format else self.detected.splits.values():
-            if each.main_member or options.pixels == "native" or each.default_format == "png":
+        for split, each in self.detected.splits.items():
+            own = sizing.options_for(split)
+            if own.format or own.pixels == "native" or each.main_member:
                 continue
-            if are_kept_by_png([item.image for item in examples_of(each)], options.size):
+            if each.default_format != "png" and are_kept_by_png(
+                [item.image for item in examples_of(each)], own.size
+            ):
                 each.default_format = "png"
         for each in self.detected.splits.values():
             if twins := sorted(filter(twin_name, each.overlays_from)):
                 each.fingerprint = digest([each.fingerprint, *twins])
         warn_if_slow()
         self._warn_if_unused(options)
+        sizing.warn_of_surprises(self.detected.splits)
 
     @contextlib.contextmanager
     def at_rest(self, workspace: Workspace) -> Iterator[None]:

@@ -26,6 +26,8 @@ from shardkit.option import (
 )
 from shardkit.sources.base import AnnotationOptions, InputOptions, Source, digest
 
+EVAL_SIZE = 1024
+
 
 @dataclass(kw_only=True)
 class ImageOptions:
@@ -37,6 +39,13 @@ class ImageOptions:
         MAX_SIDE,
         "The length of the short side. Images keep their aspect ratio and are never enlarged. 0 "
         "keeps every size.",
+    )
+    eval_size: IntOption[int | None] = IntOption(
+        None,
+        0,
+        MAX_SIDE,
+        "The same for a validation or test split, which its name in SOURCE tells, or DEST's.",
+        f"{EVAL_SIZE}, or --size if that is given",
     )
     format: ChoiceOption[str | None] = ChoiceOption(
         None,
@@ -257,11 +266,12 @@ def with_own_options(
             "new samples apart, and join the two with `+`."
         )
     own, given = _noted_options(origin), check_values(given)
-    # Another source may have other columns, and "none" says that it has no such column.
+    # Another source may have other columns, and "none" says that it has no such column. Sizes
+    # differ by split, so `Sizing` compares those.
     differences = [
         _was(name, value, given[name])
         for name, value in own.items()
-        if given.get(name, value) not in (value, "none")
+        if given.get(name, value) not in (value, "none") and name != "size"
     ]
     if deep_pictures_of(origin) and (own | given).get("range") not in (None, *_RANGES_OF_TYPES):
         differences.append(_was("range", None, given.get("range")))
@@ -272,6 +282,7 @@ def with_own_options(
         )
     if (kind := origin["options"].get("kind")) in _KINDS_NEVER_DETECTED:
         own["kind"] = kind
+    given.pop("size", None)
     return PackOptions(**own | given)
 
 

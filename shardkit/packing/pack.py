@@ -1,6 +1,5 @@
 """`pack`, the public function: its arguments become options, and system errors become ours."""
 
-import dataclasses
 import errno
 import inspect
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from shardkit.packing.job import PackedDataset, PackResult, run_job
 from shardkit.packing.opening import AnySource, title_of
 from shardkit.packing.options import OPTIONS, PackOptions, check_values
 from shardkit.packing.publishing import remedy_for
+from shardkit.packing.sizing import Sizing
 from shardkit.progress import Progress
 from shardkit.storage import StorageOptions
 
@@ -97,11 +97,8 @@ def pack(
     try:
         if target := Target.find(destination, checked, storage_options):
             checked = target.own_options(given)
-        elif "size" not in given and (
-            isinstance(source, StoredDataset) or checked.pixels == "native"
-        ):
-            checked = dataclasses.replace(checked, size=0)
-        return run_job(source, destination, checked, Progress(progress), storage_options, target)
+        sizing, shown = Sizing(source, destination, checked, given, target), Progress(progress)
+        return run_job(source, destination, checked, sizing, shown, storage_options, target)
     except MemoryError:
         raise ShardkitError(
             f"There is not enough memory to pack {title_of(source)}. With more, or with fewer "

@@ -28,6 +28,7 @@ from shardkit.packing.findings import (
 from shardkit.packing.gather import LABEL_BYTES
 from shardkit.packing.resize import ResizeSettings, convert
 from shardkit.packing.runs import Notes, PackedSample
+from shardkit.packing.sizing import Sizing
 from shardkit.sources.base import Detected, Item, Part, Skip, Source, plural_of, spread
 from shardkit.sources.files import SkipsPart
 from shardkit.sources.keys import key_of
@@ -72,6 +73,7 @@ class SplitPreview:
     boxes_from: str = ""
     pixels: str = ""  # the bands and type of native ones
     paired_from: dict[str, str] = field(default_factory=dict)  # by name, with their form
+    size: int = 0  # the short side that larger pictures are shrunk to, or 0
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class PackPreview:
         return "\n".join(map(printable, lines))
 
 
-def summary(detected: Detected) -> str:
+def summary(detected: Detected, sizing: Sizing) -> str:
     """The short form, which reads no sample."""
     lines = [f"Detected {detected.description} (--kind {detected.kind})."]
     for split, source in detected.splits.items():
@@ -124,6 +126,8 @@ def summary(detected: Detected) -> str:
         facts += [f"captions from {source.captions_from}"] * bool(source.captions_from)
         facts += [f"{plural_of(key)} from {where}" for key, where in source.overlays_from.items()]
         facts += [f"boxes from {source.boxes_from}"] * bool(source.boxes_from)
+        if (size := sizing.evaluation_size(split)) is not None and not source.main_member:
+            facts.append(f"kept {f'up to {size:,} px' if size else 'whole'} for evaluation")
         if skips := len(_known_skips(source)):
             facts.append(f"{skips:,} left out")
         lines.append(f"  {split + ': ' if split else ''}{', '.join(facts)}")
@@ -224,6 +228,7 @@ def _preview(
             for form in settings.paired
             if (where := source.overlays_from.get(annotation_of(form.name)))
         },
+        0 if source.main_member else settings.options.size,
     )
 
 
@@ -298,6 +303,7 @@ def _describe(split: SplitPreview) -> list[str]:
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
     rows += [(what, origin) for what, origin in annotations if origin]
+    rows += [("Size", f"a short side of up to {split.size:,} px")] * bool(split.size)
     rows += [("Pixels", f"native: {split.pixels}")] * bool(split.pixels)
     rows += [("Paired", f"{name} from {origin}") for name, origin in split.paired_from.items()]
     counts = [f"{name} ({count:,})" for name, count in split.class_counts.items()]

@@ -21,6 +21,7 @@ from shardkit.reading.given import GivenField, Value
 
 _RECORDS_PER_READ = 1 << 13
 _PROBES, _LABELS_PER_PROBE = 16, 256
+_SIZE_PROBES, _SIZES_PER_PROBE = 8, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,23 @@ class Component:
                 if len(chosen := self.chosen_within(first, min(first + length, stop))):
                     low = int(chosen[0])
                     yield low, int(chosen[-1]) + 1, chosen - low
+
+    @functools.cached_property
+    def some_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The N,2 stored and original heights and widths of the chosen samples, or of some."""
+        index, chosen = self.index, self.choice.chosen
+        places = np.arange(min(_SIZE_PROBES, chosen.count)) * chosen.count
+        found, stop = [np.zeros((0, 4), np.int64)], 0
+        for start in chosen.samples_at(places // max(len(places), 1)).tolist():
+            if start + _SIZES_PER_PROBE <= stop or stop == index.samples:
+                continue
+            start, stop = max(start, stop), min(start + _SIZES_PER_PROBE, index.samples)
+            runs = (index.records(first, end) for _, first, end in index.by_shard(start, stop))
+            records = np.concatenate(list(runs))
+            columns = records["height"], records["width"], index.original_sizes(start, stop)
+            found.append(np.column_stack(columns)[self.chosen_within(start, stop) - start])
+        sizes = np.unique(np.concatenate(found), axis=0)
+        return sizes[:, :2], sizes[:, 2:]
 
     def chosen_within(self, start: int, stop: int) -> np.ndarray:
         return self.choice.chosen.within(np.array([start]), np.array([stop]))

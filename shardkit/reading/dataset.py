@@ -29,6 +29,7 @@ from shardkit.reading.arguments import (
 )
 from shardkit.reading.columns import read_column
 from shardkit.reading.composition import Composition
+from shardkit.reading.fidelity import check_recipe
 from shardkit.reading.items import NATIVE_ARGUMENTS, ItemMaker, ItemMemory
 from shardkit.reading.keys import Keys
 from shardkit.reading.samples import Sample, as_own, chosen_samples, sample_at
@@ -58,7 +59,7 @@ class Dataset(StoredDataset):
 
         DataLoader(Dataset("packed/train", augment=pipeline), 256, shuffle=True, num_workers=8)
 
-    The other arguments are for URLs, as in `Reader`.
+    `upscale` and the other arguments, which are for URLs, are as in `Reader`.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Dataset(StoredDataset):
         crop: Crop | None = None,
         augment: Any = None,
         views: Sequence[Any] | None = None,
+        upscale: bool = False,
         normalize: Normalize | None = None,
         dtype: Any = None,
         channels: int | None = None,
@@ -78,11 +80,12 @@ class Dataset(StoredDataset):
         cache_bytes: int = CACHE_BYTES,
         timeout: float | None = TIMEOUT,
     ) -> None:
-        self.transform, self.target_transform = transform, target_transform
+        self.target_transform, self.upscale = target_transform, upscale
         self.crop, self.augment, self.views = crop, augment, views
         self.normalize, self.dtype, self.channels = normalize, dtype, channels
         index = open_index(path, with_timeout(storage_options, timeout), cache_dir, cache_bytes)
         self._source, self._memory = Composition.of(index, cache_dir), ItemMemory()
+        self.transform = transform
         if native_arguments(self):
             self._maker()  # which checks them
 
@@ -184,10 +187,13 @@ class Dataset(StoredDataset):
         """These samples and then the other's. Classes are matched by name."""
         if not isinstance(other, Dataset):
             return NotImplemented
-        return self._with(combining.concatenate(_sources([self, other])))
+        return self._joined([other], combining.concatenate(_sources([self, other])))
 
     def __setattr__(self, name: str, value: Any) -> None:
         check_dataset_assignment(self, name, value)
+        is_open = "_source" in vars(self)  # a subclass may set it sooner
+        if name == "transform" and is_open and not (self.upscale or native_arguments(self)):
+            check_recipe(self._source, [None] * (value is not None), value)
         super().__setattr__(name, snapshot(value) if name in NATIVE_ARGUMENTS else value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -248,6 +254,12 @@ class Dataset(StoredDataset):
         derived._source = source
         return derived
 
+    def _joined(self, others: Sequence["Dataset"], source: Composition) -> Self:
+        """They have one recipe, which each has accepted for its own samples."""
+        joined = self._with(source)
+        joined.upscale = self.upscale or any(each.upscale for each in others)
+        return joined
+
     def _number(self, index: int) -> int:
         number, count = operator.index(index), len(self)
         if not -count <= number < count:
@@ -257,7 +269,7 @@ class Dataset(StoredDataset):
     def _maker(self) -> ItemMaker:
         arguments = {name: getattr(self, name) for name in NATIVE_ARGUMENTS}
         transforms = self.transform, self.target_transform
-        return ItemMaker(self._source, arguments, *transforms, self._memory)
+        return ItemMaker(self._source, arguments, *transforms, self._memory, bool(self.upscale))
 
     def _items(self, indices: Iterable[int]) -> list[Any]:
         return self._maker().items([self._number(index) for index in indices])
@@ -284,7 +296,7 @@ def mix(datasets: Iterable[Dataset], proportions: Any, samples: int | None = Non
     if not listed or not all(isinstance(each, Dataset) for each in listed):
         raise UsageError("mix() takes a list of one or more Datasets.")
     samples = None if samples is None else whole_number("samples", samples)
-    return listed[0]._with(combining.mix(_sources(listed), proportions, samples))
+    return listed[0]._joined(listed, combining.mix(_sources(listed), proportions, samples))
 
 
 def index_of(dataset: Dataset) -> Index:

@@ -67,7 +67,7 @@ class Engine:
         """Set the reader's attribute `name`, which is its `source` or one of the spec's."""
         old, before, opening = self.spec, self.planner, Opening(self.planner.fetch.timeout)
         source = source or before.source
-        spec = replace(old, source=source, opening=opening, **arguments)
+        spec = self._spec_with(source, opening, **arguments)
         shapes = ((each.augmentations, each.has_views, each.size) for each in (old, spec))
         if source is not before.source or not same(*shapes):
             fields, batches = replace(self.fields, source=source), spec.planned_size
@@ -95,14 +95,16 @@ class Engine:
         """For a batch sampler's batch, and some to spare, as the decoders must open anew."""
         if samples > self.spec.size:
             size, opening = max(samples, self.spec.size * 3 // 2), Opening(self.decode.timeout)
-            source = self.planner.source
-            self.spec = replace(self.spec, source=source, opening=opening, batch_size=size)
+            self.spec = self._spec_with(self.planner.source, opening, batch_size=size)
             self._drop_pipeline()
 
     def follow_transform(self) -> None:
         """Workers have copies of it, so a change needs new ones, as a DataLoader would start."""
-        before, self._transform_print = self._transform_print, fingerprint(self.decode.function)
-        if self.pipeline and before != self._transform_print:
+        if (now := fingerprint(self.decode.function)) == self._transform_print:
+            return
+        self._spec_with(self.planner.source, Opening(self.decode.timeout))  # which checks it
+        self._transform_print = now
+        if self.pipeline:
             with self.pipeline.turn:
                 self._drop_pipeline()
 
@@ -127,6 +129,10 @@ class Engine:
         self.is_closed = True
         if self.pipeline:
             self.pipeline.close()
+
+    def _spec_with(self, source: Composition, opening: Opening, **arguments: Any) -> BatchSpec:
+        transform = self.decode.transform
+        return replace(self.spec, source=source, opening=opening, transform=transform, **arguments)
 
     def _concerns(self, spec: BatchSpec, planner: Planner) -> list[str]:
         return [*planner.concerns(), *self.decode.concerns(spec)]

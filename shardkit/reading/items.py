@@ -62,6 +62,7 @@ class ItemMaker:
     transform: Callable[[Any], Any] | None
     target_transform: Callable[[Any], Any] | None
     memory: ItemMemory
+    upscale: bool
 
     def __post_init__(self) -> None:
         if importlib.util.find_spec("torch") is None:
@@ -80,6 +81,8 @@ class ItemMaker:
             boxes=False,
             device="cpu",
             takes=None if self.transform is None else Takes.IMAGE,
+            upscale=self.upscale,
+            transform=self.transform,
             **self.arguments,
         )
 

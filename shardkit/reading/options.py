@@ -21,6 +21,7 @@ from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
 from shardkit.reading.composition import Composition
+from shardkit.reading.fidelity import check_recipe
 from shardkit.reading.functions import Takes
 from shardkit.reading.overlays import twin_specs
 from shardkit.reading.samples import check_largest_picture
@@ -68,8 +69,10 @@ class BatchSpec:
     channels: int | None = None
     images: bool | None = None  # by default, if the dataset has any
     paired: Any = ()
+    upscale: bool = False
+    transform: InitVar[Any] = None
 
-    def __post_init__(self, source: Composition, opening: Opening) -> None:
+    def __post_init__(self, source: Composition, opening: Opening, transform: Any) -> None:
         self.augment, self.views = snapshot(self.augment), snapshot(self.views)
         self.normalize, self.device = snapshot(self.normalize), _torch_device(self.device)
         self.mask_fill = whole_number("mask_fill", self.mask_fill, -math.inf)
@@ -78,6 +81,13 @@ class BatchSpec:
         self.native_pixels = source.native_pixels
         self.has_views = self.views is not None  # whether an output is a list of views
         self.augmentations = self._gather(source)  # one for each view, and always at least one
+        self.concern: str | None = None  # to warn of
+        if self.has_images and not self.upscale:
+            crops = [each.crop for each in self.augmentations]
+            check = functools.partial(check_recipe, source, crops, transform)
+            self.concern = opening.step(source.location, check)
+        for each in self.augmentations:
+            _check_crop_fits(each.crop, source)
         self.buckets = _buckets_of(self.augmentations)
         # For each view, the height and width of all its pictures, or of the largest bucket. None
         # if they differ within a batch.
@@ -102,8 +112,8 @@ class BatchSpec:
         # Do not allocate much on the word of the index alone.
         whole = self.has_images and not self._is_cropped
         if whole and self.largest_batch * self.stored.max_pixels > _TRUSTED_PIXELS:
-            check = functools.partial(check_largest_picture, source.with_largest_picture)
-            opening.step(source.location, check)
+            largest = source.with_largest_picture
+            opening.step(source.location, functools.partial(check_largest_picture, largest))
 
     @property
     def on_cuda(self) -> bool:
@@ -193,7 +203,6 @@ class BatchSpec:
                     "A `transform` takes plain pixels, so the pipeline before it cannot make "
                     "floats. Move ToTensor, ToDtype and Normalize to the end of the `transform`."
                 )
-            _check_crop_fits(each.crop, source)
         return found
 
     def _check_map(self) -> None:
@@ -322,6 +331,8 @@ class DecodeOptions:
 
     def concerns(self, spec: BatchSpec) -> Iterator[str]:
         """What the user should be warned of."""
+        if spec.concern:
+            yield spec.concern
         takes_images = spec.takes in (Takes.IMAGE, Takes.TV_TENSORS)
         if takes_images and _could_run_natively(self.transform, spec):
             yield (

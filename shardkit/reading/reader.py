@@ -65,6 +65,8 @@ class Reader:
         crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
         augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
         views: A list of such pipelines. `images` is then a list, with a batch for each.
+        upscale: Accept a recipe that needs more pixels than the pack kept, or that does not resize
+            a split that was kept larger than the training split.
         normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8. For
             native pixels it is in their own units, and None keeps their type.
         dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
@@ -114,6 +116,7 @@ class Reader:
         crop: Crop | None = None,
         augment: Any = None,
         views: Sequence[Any] | None = None,
+        upscale: bool = False,
         normalize: Normalize | None = None,
         dtype: Any = None,
         channels: int | None = None,
@@ -176,6 +179,8 @@ class Reader:
             takes=what_it_takes(transform, map),
             sampler=own.name if own else None,
             images=images,
+            upscale=bool(upscale),
+            transform=transform,
         )
         field_options = FieldOptions(source, fields, timeout)
         decode = DecodeOptions(spec, decoder, threads, gpu_bytes, transform, map, timeout)

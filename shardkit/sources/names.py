@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from shardkit.format.manifest import EVALUATION, TRAINING
+
 IMAGE_EXTENSIONS = (
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"),
     *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "qoi"),
@@ -33,6 +35,13 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|data|images?)*(
 _ANY_SPLIT = "|".join([*SPLITS, "trainval", "dev", "eval", "evaluation", "holdout"])
 _ANY_SPLIT_WORD = re.compile(rf"(?<![a-z])({_ANY_SPLIT})(?:set|data|images?)*(?![a-z])")
 _SPLIT_FOLDER = re.compile(rf"{_FILLER}({_ANY_SPLIT}){_FILLER}")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")  # as in COCOValSet
+_TRAINING_WORD = re.compile(r"(?<![a-z])train(?:ing|val|test|aug)?(?:set|data|images?)*(?![a-z])")
+_EVALUATION_WORD = re.compile(
+    r"(?<![a-z])(?:mini|public|private)?"
+    r"(?:val(?:id|idate|idation)?|test(?:ing|dev|[ab])?|eval(?:uation)?|h[eo]ld[\W_]?out)"
+    r"(?:set|data|images?|imgs?|split|list)*(?![a-z])"
+)
 WORDNET_ID = re.compile(r"n\d{8}")
 
 # A class's tar stands in a tree as one member, `CLASS/` and this, and is listed only when it is
@@ -104,6 +113,16 @@ def split_named(folder: str) -> str | None:
     """The split, if a folder's name says nothing else."""
     match = _SPLIT_FOLDER.fullmatch(unicodedata.normalize("NFKC", folder).lower())
     return SPLITS.get(match[1], match[1]) if match else None
+
+
+def purpose_of(name: str) -> str | None:
+    """TRAINING or EVALUATION, if a split's, a folder's or a file's name tells."""
+    name = unicodedata.normalize("NFKC", name)
+    words = f"{name} {_WORD_START.sub(' ', name)}".lower()
+    if _TRAINING_WORD.search(words):
+        return TRAINING
+    is_rare = split_named(name) == "dev" or name.lower() in ("query", "gallery")
+    return EVALUATION if is_rare or _EVALUATION_WORD.search(words) else None
 
 
 def split_order(splits: Iterable[str]) -> list[str]:

@@ -143,8 +143,9 @@ def test_an_argument_overrides_a_config_even_with_the_default_value(tmp_path):
     assert isinstance(result, PackResult)
 
 
-@pytest.mark.parametrize("size", [256, 512])
+@pytest.mark.parametrize("size", [256, 512, 0])
 def test_the_ready_configs(tmp_path, size):
     source = class_folder(tmp_path / "source", 1, size=(600, 600))
-    pack(source, tmp_path / "out", config=ROOT / f"configs/imagenet-{size}.toml")
-    assert Dataset(tmp_path / "out")[0].image().shape == (size, size, 3)
+    for split, kept in ("train", size or 600), ("val", 600):
+        pack(source, tmp_path / split, config=ROOT / f"configs/imagenet-{size or 'originals'}.toml")
+        assert Dataset(tmp_path / split)[0].image().shape == (kept, kept, 3)

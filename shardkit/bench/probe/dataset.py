@@ -28,6 +28,7 @@ from shardkit.plan.schedule import FULL, Order, Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.dataset import Dataset, composition_of, index_of
 from shardkit.reading.fetch import Fetcher, WindowSlot
+from shardkit.reading.fidelity import check_recipe
 from shardkit.reading.ranks import fits_in_cache
 from shardkit.reading.reader import Reader
 from shardkit.reading.stats import Meter
@@ -41,6 +42,7 @@ PAGE = 4096
 
 _DECODED_BYTES = 32 << 20
 _DECODED_BATCH = 256
+_ANY_SIZE: dict[str, Any] = {"upscale": True}  # the rate is right, and a note tells the rest
 _SCATTERED_AT_ONCE = 128  # or a hard disk would overrun the probe's time by far
 
 
@@ -121,6 +123,7 @@ def measure_decoding(
     cores, recipe = usable_cores(), None
     threads = f"Reader, {counted(cores, 'thread')}"
     if work.recipe:
+        runner.notes.extend(_refusals(dataset, work))
         name = threads if work.native else f"Reader, transform in {counted(cores, 'worker')}"
         batch_size = min(max(BATCH_SIZE, 4 * cores), _DECODED_BATCH)  # of floats, and many views
         recipe = RecipeRates(
@@ -134,6 +137,14 @@ def measure_decoding(
             if recipe and work.native:
                 recipe.decoding["gpu"] = on_gpu(work.arguments | {"device": "cuda"})
     return bare, recipe
+
+
+def _refusals(dataset: Dataset, work: Workload) -> Iterator[str]:
+    try:
+        if not work.arguments.get("upscale"):
+            check_recipe(composition_of(dataset), work.crops, work.arguments.get("transform"))
+    except UsageError as error:
+        yield f"A Reader would refuse this recipe at the packed size. {error}"
 
 
 def fetch_as_reader(
@@ -238,7 +249,7 @@ def decode_in_memory(
         threads=usable_cores(),
         rank=0,
         world_size=parts,
-        **arguments,
+        **arguments | _ANY_SIZE,
     ) as reader:
         for _ in _finished_batches(reader):
             pass
@@ -287,7 +298,7 @@ def read_epochs(
         rank=tally.rank,
         world_size=tally.ranks,
         page_cache=page_cache,
-        **work.arguments,
+        **work.arguments | _ANY_SIZE,
     ) as reader:
         tally.start()
         for _ in range(epochs):

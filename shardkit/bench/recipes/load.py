@@ -18,7 +18,10 @@ from shardkit.bench.recipes.standard import NATIVE, STANDARD
 from shardkit.errors import UsageError
 from shardkit.imaging.levels import IMAGENET
 
-_ARGUMENTS = ("crop", "augment", "views", "transform", "normalize", "dtype", "masks", "boxes")
+_ARGUMENTS = (
+    *("crop", "augment", "views", "transform", "upscale"),
+    *("normalize", "dtype", "masks", "boxes"),
+)
 _MODULE = "shardkit_recipe"  # not `__main__`, so that a training script does not start to train
 
 

@@ -31,6 +31,7 @@ class Workload:
     on_pil: Callable[[Any], Any] | None = None  # the recipe, if it can run on a PIL image
     needs_crop: bool = False  # whether the recipe has none, and so follows the bare crop
     not_native: str = ""  # why it had to become a `transform`
+    crops: tuple[Crop | None, ...] = ()  # of the recipe's own views
 
     @property
     def native(self) -> bool:
@@ -84,7 +85,8 @@ def _fit(recipe: Recipe, usual: RandomResizedCrop, images: IndexSummary | None) 
     if any(each.levels.dtype == "bfloat16" for each in found):
         arguments["device"] = "cpu"  # NumPy has no such type
     largest = max(crops, key=lambda each: each.shape[0] * each.shape[1], default=usual)
-    return Workload(recipe, largest, arguments, len(pipelines), on_pil, needs_crop)
+    own = () if needs_crop else tuple(each.crop for each in found)
+    return Workload(recipe, largest, arguments, len(pipelines), on_pil, needs_crop, crops=own)
 
 
 def _steps(pipeline: Any) -> list[Any]:
