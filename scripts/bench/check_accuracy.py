@@ -90,9 +90,9 @@ def validate(model: Model, folder: Path, dataset: shardkit.Dataset, side: int) -
             for key, label, ours in zip(batch.keys, batch.labels, batch.images, strict=True):
                 theirs = T.Compose(steps)(original(folder, key))
                 before, after = model.logits([theirs, ours]).argmax(1)
-                rows.append([before == label, after == label, before == after, theirs.equal(ours)])
+                rows.append([before == label, after == label, before == after])
     shares = torch.tensor(rows).double().mean(0).tolist()
-    names = "top1_originals", "top1_packed", "same_prediction", "same_pixels"
+    names = "top1_originals", "top1_packed", "same_prediction"
     return {name: round(100 * share, 2) for name, share in zip(names, shares, strict=True)}
 
 

@@ -37,6 +37,7 @@ from shardkit.imaging.cuda.emulated import EmulatedGpu
 
 OPTIONS: dict[str, Any] = {
     "crop": RandomResizedCrop(224, flip=True),
+    "upscale": True,  # at any --size
     "normalize": IMAGENET,
     "shuffle": True,
     "seed": 0,

@@ -47,6 +47,7 @@ def ours(
         shuffle=not validate,
         seed=0,
         crop=CenterCrop(SIDE, resize=256) if validate else RandomResizedCrop(SIDE, flip=True),
+        upscale=True,  # as the peers do, at any --size
         normalize=IMAGENET if normalize else None,
         device="cpu",
         threads=cores,

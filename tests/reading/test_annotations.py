@@ -219,7 +219,8 @@ def test_a_letterbox_keeps_the_whole_picture_and_its_shape(data):
 
 def test_sizes_and_crops_are_in_the_original_pixels(halved):
     """So that a prediction can be put back on the source picture."""
-    with Reader(halved, 5, seed=0, crop=Letterbox(96, flip=True), boxes=True) as reader:
+    crop = Letterbox(96, flip=True)
+    with Reader(halved, 5, seed=0, crop=crop, upscale=True, boxes=True) as reader:
         for number, batch, row in samples(reader):
             assert tuple(batch.original_sizes[row]) == shape_of(number)
             boxes, (top, left, height, width) = batch.boxes[row], batch.crop_boxes[row]

@@ -212,7 +212,7 @@ RECIPES = [
 
 def test_matrices_move_points_to_where_the_pictures_show_them(ramps):
     points = np.random.default_rng(0).uniform((15, 15, 1), (105, 85, 1), (200, 3))
-    with Reader(ramps, 12, seed=0, views=RECIPES) as reader:
+    with Reader(ramps, 12, seed=0, views=RECIPES, upscale=True) as reader:
         (batch,) = reader
     for images, matrices in zip(
         batch.images, pickle.loads(pickle.dumps(batch)).matrices, strict=True
