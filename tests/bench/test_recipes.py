@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from support.pictures import picture, write_dataset, write_folder
 
-from shardkit import CenterCrop, RandomResizedCrop, Reader, UsageError
+from shardkit import CenterCrop, RandomResizedCrop, Reader, UsageError, pack
 from shardkit.bench import report
 from shardkit.bench.findings import BenchOptions
 from shardkit.bench.probe import measure
@@ -168,3 +168,9 @@ def test_a_recipe_that_fails_on_a_picture_is_told(name, words, tmp_path):
     for path in write_folder(tmp_path / "folder", 3), write_dataset(tmp_path / "packed", [3]):
         with pytest.raises(ProbeFailed, match=words):
             measured(path, name)
+
+
+def test_a_recipe_that_needs_more_pixels_is_measured_with_a_note(tmp_path):
+    pack(write_folder(tmp_path / "folder", 6), tmp_path / "packed", size=16)
+    result = measured(tmp_path / "packed", "arguments")
+    assert result["recipe"]["images_per_s"]["cpu"] > 0 and "--size 24" in "".join(result["notes"])
