@@ -47,7 +47,8 @@ struct Entropy {
 };
 
 Entropy *entropy_new(void) {
-    return calloc(1, sizeof(Entropy));
+    Entropy *self = aligned_alloc(64, sizeof *self);
+    return self ? memset(self, 0, sizeof *self) : NULL;
 }
 
 void entropy_free(Entropy *self) {

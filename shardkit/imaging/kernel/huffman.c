@@ -6,6 +6,7 @@
  * place. */
 #include "scan.h"
 
+#define ZZ false
 enum {
     STEPS_PER_LOAD = 3,
 #ifndef LEAST_PAIRED     /* the fuzzer's files are small */
@@ -98,7 +99,6 @@ static const Table *build_table(Table *table, const JHUFF_TBL *source, int kind)
 void huffman_start(Huffman *self, Header *header, const Grid *grid,
                    const uint8_t order[BLOCK_SIZE]) {
     self->mcu_size = grid->size;
-    self->coefficients = (int16_t *)((uintptr_t)(self->memory + BLOCK_SIZE) & -64);
     for (int i = 0; i < grid->size; i++) {
         int k = i % BLOCK_SIZE;
         int before = (k + BLOCK_SIZE - 1) % BLOCK_SIZE;
@@ -134,21 +134,28 @@ void huffman_start(Huffman *self, Header *header, const Grid *grid,
     }
 }
 
+/* The bits from `bit` on, and then a one, whose place tells how many are used up. */
 INLINE uint64_t bits_at(const uint8_t *data, size_t bit) {
     uint64_t word;
     memcpy(&word, data + bit / 8, sizeof word);
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     word = __builtin_bswap64(word);
 #endif
-    return word << bit % 8;
+    return (word | 1) << bit % 8;
 }
 
-INLINE void take(const Huffman *self, const Step *step, uint64_t bits, Lane *lane) {
-    self->store_at[lane->place % MAX_MCU_SIZE][lane->place] = step->lead;
-    lane->bit += step->bits;
-    lane->place = (lane->place | step->fill) + step->advance;
-    self->store_before[lane->place % MAX_MCU_SIZE][lane->place] =
-        (bits >> step->shift) + step->bias;
+/* Where those bits have got to, since they were loaded at `bit`. */
+INLINE size_t bit_reached(size_t bit, uint64_t bits) {
+    return (bit & -8) + __builtin_ctzll(bits);
+}
+
+/* Returns the next place. */
+INLINE size_t take(Huffman *self, const Step *step, uint64_t bits, size_t place, bool as_stored) {
+    size_t next = (place | step->fill) + step->advance;
+    int16_t value = (bits >> step->shift) + step->bias;
+    (as_stored ? self->coefficients : self->store_at[place % MAX_MCU_SIZE])[place] = step->lead;
+    (as_stored ? self->coefficients - 1 : self->store_before[next % MAX_MCU_SIZE])[next] = value;
+    return next;
 }
 
 /* Nonsense is no error here, as a lane may have started at a guess. It ends the block, and marks
@@ -166,83 +173,95 @@ static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
         self->coefficients[lane->place & -BLOCK_SIZE] = 0;
         step = (Step){.bits = 1, .shift = 63, .fill = BLOCK_SIZE - 1, .advance = 1};
     }
-    take(self, &step, bits, lane);
+    lane->bit += step.bits;
+    lane->place = take(self, &step, bits, lane->place, false);
 }
 
 /* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its
  * registers. */
-INLINE void run_together(Huffman *self, const uint8_t *data, Lane *const lanes[LANES], int count) {
-    Lane at[LANES];
+INLINE void run_together(Huffman *self, const uint8_t *data, Lane *lanes, int count,
+                         bool as_stored) {
+    size_t places[LANES];
+    uint64_t bits[LANES];
     Lane *rare = NULL;
-    for (int i = 0; i < count; i++)
-        at[i] = *lanes[i];
+    for (int i = 0; i < count; i++) {
+        places[i] = lanes[i].place;
+        bits[i] = bits_at(data, lanes[i].bit);
+    }
     for (;;) {
-        uint64_t bits[LANES] = {0};
 #pragma GCC unroll 8
         for (int turn = 0; turn < STEPS_PER_LOAD; turn++) {
 #pragma GCC unroll 8
             for (int i = 0; i < count; i++) {
-                if (!turn)
-                    bits[i] = bits_at(data, at[i].bit);
-                const Step *step = &self->table_at[at[i].place % MAX_MCU_SIZE]
+                const Step *step = &self->table_at[places[i] % MAX_MCU_SIZE]
                                         ->lookup[bits[i] >> (64 - LOOKUP_BITS)];
                 size_t used = step->bits;
                 if (__builtin_expect(!used, 0)) {
-                    rare = lanes[i];
+                    rare = lanes + i;
                     goto stop;
                 }
-                take(self, step, bits[i], &at[i]);
+                places[i] = take(self, step, bits[i], places[i], as_stored);
                 bits[i] <<= used;
-                if (__builtin_expect(at[i].place >= at[i].end_place, 0))
+                if (__builtin_expect(places[i] >= lanes[i].end_place, 0))
                     goto stop;
-                if (turn == STEPS_PER_LOAD - 1 && __builtin_expect(at[i].bit >= at[i].end_bit, 0))
-                    goto stop;
+                if (turn == STEPS_PER_LOAD - 1) {
+                    size_t bit = bit_reached(lanes[i].bit, bits[i]);
+                    if (__builtin_expect(bit >= lanes[i].end_bit, 0))
+                        goto stop;
+                    bits[i] = bits_at(data, lanes[i].bit = bit);
+                }
             }
         }
     }
 stop:
-    for (int i = 0; i < count; i++)
-        lanes[i]->bit = at[i].bit, lanes[i]->place = at[i].place;
+    for (int i = 0; i < count; i++) {
+        lanes[i].bit = bit_reached(lanes[i].bit, bits[i]);
+        lanes[i].place = places[i];
+    }
     if (rare)
         take_rare_symbol(self, data, rare);
 }
 
-INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
-    Lane *lanes[LANES];
+INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end, bool as_stored) {
+    Lane *homes[LANES];
+    Lane *lanes = self->running;
     for (int count = 0;;) {
-        while (count < LANES && next < end)
-            lanes[count++] = next++;
+        for (; count < LANES && next < end; count++)
+            lanes[count] = *(homes[count] = next++);
         switch (count) { /* a constant keeps the lanes in registers */
         case 0:
             return;
         case 1:
-            run_together(self, data, lanes, 1);
+            run_together(self, data, lanes, 1, as_stored);
             break;
         case 2:
-            run_together(self, data, lanes, 2);
+            run_together(self, data, lanes, 2, as_stored);
             break;
         case 3:
-            run_together(self, data, lanes, 3);
+            run_together(self, data, lanes, 3, as_stored);
             break;
         default:
-            run_together(self, data, lanes, LANES);
+            run_together(self, data, lanes, LANES, as_stored);
         }
         for (int i = count - 1; i >= 0; i--) {
-            Lane *lane = lanes[i];
+            Lane *lane = lanes + i;
             if (lane->bit >= lane->end_bit) {
                 lane->end_place =
                     MIN(lane->end_place, (lane->place + self->mcu_size - 1) & -self->mcu_size);
                 lane->end_bit = SIZE_MAX;
             }
-            if (lane->place >= lane->end_place)
-                lanes[i] = lanes[--count];
+            if (lane->place >= lane->end_place) {
+                *homes[i] = *lane;
+                *lane = lanes[--count];
+                homes[i] = homes[count];
+            }
         }
     }
 }
 
 #ifdef SIMD
 SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
-    run_all(self, data, lanes, lanes + count);
+    run_all(self, data, lanes, lanes + count, ZZ);
 }
 #endif
 
@@ -253,5 +272,5 @@ void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
     if (use_simd)
         return run_with_bmi2(self, data, lanes, count);
 #endif
-    run_all(self, data, lanes, lanes + count);
+    run_all(self, data, lanes, lanes + count, ZZ);
 }

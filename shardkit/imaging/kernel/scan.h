@@ -45,7 +45,7 @@ typedef struct {
 enum {
     LANES = 4,
     LOOKUP_BITS = 11,
-    LOADED_BITS = 57, /* the least that eight bytes hold, from any bit of the first */
+    LOADED_BITS = 56, /* the least that eight bytes hold, from any bit of the first, less one */
     LATE_BITS = LOADED_BITS +
         7, /* by which a lane may pass `end_bit` unawares, and a segment's padding */
     MAX_VALUE_BITS = 11,
@@ -82,8 +82,8 @@ typedef struct {
     int16_t *store_at[MAX_MCU_SIZE], *store_before[MAX_MCU_SIZE];
     Table first_dc, dc[NUM_HUFF_TBLS], single_ac[NUM_HUFF_TBLS], paired_ac[NUM_HUFF_TBLS], none;
     size_t mcu_size;
-    int16_t *coefficients,
-        memory[BLOCK_SIZE + MAX_PLACES]; /* the first is in the second, on a cache line */
+    Lane running[LANES];
+    int16_t coefficients[MAX_PLACES] ALIGNED(64);
 } Huffman;
 
 /* `order` gives the place in a block of each coefficient, by its row and column. The first stays
