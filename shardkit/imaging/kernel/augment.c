@@ -63,7 +63,7 @@ INLINE void swap_pictures(Canvas *canvas) {
     canvas->spare = pixels;
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 /* These two take whole groups of eight, and return how many pixels that was. */
 SIMD static int widen_simd(const uint8_t *pixels, uint32_t *words, int count) {
     const __m256i spread = _mm256_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1, 4,
@@ -94,7 +94,7 @@ SIMD static int narrow_simd(const uint32_t *words, uint8_t *pixels, int count) {
 
 static void widen(const uint8_t *pixels, uint32_t *words, int count) {
     int i = 0;
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         i = widen_simd(pixels, words, count);
 #endif
@@ -104,7 +104,7 @@ static void widen(const uint8_t *pixels, uint32_t *words, int count) {
 
 static void narrow(const uint32_t *words, uint8_t *pixels, int count) {
     int i = 0;
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         i = narrow_simd(words, pixels, count);
 #endif
@@ -304,7 +304,7 @@ INLINE void erase_inline(const Erase *erase, int format, int channels, uint8_t *
     }
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD static void operate_avx2(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
@@ -322,7 +322,7 @@ SIMD static void erase_avx2(const Erase *erase, int format, int channels, uint8_
 #endif
 
 void operate(const Operation *operation, Canvas *canvas) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return (use_simd == AVX512 ? operate_avx512 : operate_avx2)(operation, canvas);
 #endif
@@ -330,7 +330,7 @@ void operate(const Operation *operation, Canvas *canvas) {
 }
 
 void erase_values(const Erase *erase, int format, int channels, uint8_t *out, int width) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return erase_avx2(erase, format, channels, out, width);
 #endif

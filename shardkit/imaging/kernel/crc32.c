@@ -2,7 +2,7 @@
 #include "kernel.h"
 #include <zlib.h>
 
-#ifdef SIMD
+#ifdef __x86_64__
 /* Move 128 bits forward by the distance that `powers` stands for, and add the data there. */
 SIMD INLINE __m128i fold(__m128i sum, __m128i powers, __m128i data) {
     return _mm_clmulepi64_si128(sum, powers, 0x00) ^ _mm_clmulepi64_si128(sum, powers, 0x11) ^ data;
@@ -51,7 +51,7 @@ SIMD static uint32_t checksum_simd(const uint8_t *data, size_t size) {
 #endif
 
 uint32_t checksum(const uint8_t *data, size_t size) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd && size >= 64)
         return checksum_simd(data, size);
 #endif

@@ -240,7 +240,7 @@ INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
     }
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
     run_all(self, data, lanes, lanes + count);
 }
@@ -249,7 +249,7 @@ SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, 
 /* A lane's coefficients must start as zeros. It notices `end_bit` up to LOADED_BITS late, and then
  * ends its MCU. On irregular data it may write part of a block past `end_place`. */
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return run_with_bmi2(self, data, lanes, count);
 #endif

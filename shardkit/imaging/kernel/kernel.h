@@ -7,7 +7,7 @@
  *   planes.c   does that for native pixels, of any bands and type
  *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
- * gpu.h has the host's share of decoding on a GPU.
+ * vectors.h lets one loop serve AVX2 and NEON. gpu.h has the host's share of decoding on a GPU.
  *
  * A function that can fail returns a message, and NULL on success. */
 #ifndef SHARDKIT_KERNEL_H
@@ -19,13 +19,8 @@
 #include <string.h>
 
 #include "operations.h"
+#include "vectors.h"
 #include "weights.h"
-
-#if defined(__x86_64__)
-#include <immintrin.h>
-#define SIMD __attribute__((target("avx2,bmi2,pclmul")))
-#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,vpclmulqdq")))
-#endif
 
 #define NO_MEMORY "out of memory"
 #define WRONG_SIZE "the image's size differs from the index's"
@@ -38,19 +33,21 @@ enum { CODEC_PIXELS, CODEC_JPEG, CODEC_PNG, CODEC_NPY = 4 };
 /* The formats that only planes.c knows. */
 enum { FORMAT_UINT16 = FORMAT_COUNT, FORMAT_INT16, FORMAT_INT32, FORMAT_INT64 };
 
-enum { PORTABLE, AVX2, AVX512 };
+enum { PORTABLE, VECTORS /* AVX2 or NEON */, AVX512 };
 
 extern int use_simd;
 
 static inline int best_simd(void) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
         __builtin_cpu_supports("pclmul")) {
         return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
                        __builtin_cpu_supports("vpclmulqdq")
                    ? AVX512
-                   : AVX2;
+                   : VECTORS;
     }
+#elif defined(SIMD)
+    return VECTORS;
 #endif
     return PORTABLE;
 }
@@ -226,21 +223,22 @@ void resizer_free(Resizer *resizer);
 
 #ifdef SIMD
 /* Weighted sums to levels. */
-SIMD INLINE __m256i to_bytes(const __m256i sums[4]) {
-    __m256i shifted[4];
-    for (int i = 0; i < 4; i++)
-        shifted[i] = _mm256_srai_epi32(sums[i], WEIGHT_BITS);
-    return _mm256_packus_epi16(_mm256_packs_epi32(shifted[0], shifted[1]),
-                               _mm256_packs_epi32(shifted[2], shifted[3]));
+SIMD INLINE Bytes to_bytes(const Ints sums[4]) {
+    return to_levels(shifted_to_shorts(sums[0], sums[1], WEIGHT_BITS),
+                     shifted_to_shorts(sums[2], sums[3], WEIGHT_BITS));
 }
 
-/* What two weights make of 16-bit lanes that each hold two levels, given the second weight. As
- * weights add up to one, that is the first level and a share of the difference, which fits in 16
- * bits. */
-SIMD INLINE __m256i between(__m256i levels, __m256i second_weights) {
-    __m256i twice_differences = _mm256_maddubs_epi16(levels, _mm256_set1_epi16(0x02FE));
-    return _mm256_add_epi16(levels & _mm256_set1_epi16(0xFF),
-                            _mm256_mulhrs_epi16(twice_differences, second_weights));
+/* Picks the two pixels from byte `at` on, as a pair of shorts for each channel. */
+SIMD INLINE Bytes pick_two_pixels(uint16_t at) {
+    const Shorts first =
+        (Shorts)EACH_PART(0, NOTHING, 1, NOTHING, 2, NOTHING, 3, NOTHING, 0, 0, 0, 0, 0, 0, 0, 0);
+    return (Bytes)pair_shorts(first + at, first + at + 3, false);
+}
+
+/* What two weights make of pairs of levels, given the second weight. As weights add up to one, that
+ * is the first level and a share of the difference, which fits in 16 bits. */
+SIMD INLINE Shorts between(Bytes pairs, Shorts second_weights) {
+    return add_firsts(scaled(mix_bytes(pairs, -2, 2), second_weights), pairs);
 }
 #endif
 

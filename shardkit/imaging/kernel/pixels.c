@@ -1,4 +1,4 @@
-/* From coefficients to rows of RGB for the resizer, in AVX2, to the same bytes as libjpeg-turbo.
+/* From coefficients to rows of RGB for the resizer, to the same bytes as libjpeg-turbo.
  * cuda/kernels/pixels.h has the same arithmetic in plain C. */
 #include "scan.h"
 
@@ -18,78 +18,132 @@ INLINE uint8_t *row_of(const Plane *plane, int row) {
 }
 
 /* The transform multiplies pairs of values: 0 and 4, 2 and 6, 1 and 3, 5 and 7. So coefficients are
- * stored with their rows interleaved in those pairs, and their columns in that order. */
+ * stored with their rows in those pairs, and their columns in that order. */
 static void order_in_pairs(uint8_t order[BLOCK_SIZE]) {
     static const uint8_t rank[BLOCK_SIDE] = {0, 4, 2, 5, 1, 6, 3, 7};
-    for (int i = 0; i < BLOCK_SIZE; i++)
-        order[i] = rank[i / 8] / 2 * 16 + rank[i % 8] * 2 + rank[i / 8] % 2;
-}
-
-SIMD INLINE __m256i mix(__m256i pairs, int first, int second) {
-    return _mm256_madd_epi16(pairs, _mm256_set1_epi32((uint16_t)first | (uint32_t)second << 16));
-}
-
-/* Eight transforms at once. Each of `packed` gets two results in a row, for four of them in each
- * half. */
-SIMD INLINE void transform(const __m256i pairs[4], int offset, int shift, __m256i packed[4]) {
-    static const int16_t odd_weights[4][4] = {{11363, 9633, 6437, 2260},
-                                              {9633, -2259, -11362, -6436},
-                                              {6437, -11362, 2261, 9633},
-                                              {2260, -6436, 9633, -11363}};
-    __m256i half = _mm256_set1_epi32((offset << shift) + (1 << (shift - 1)));
-    __m256i sum = _mm256_add_epi32(mix(pairs[0], 8192, 8192), half);
-    __m256i difference = _mm256_add_epi32(mix(pairs[0], 8192, -8192), half);
-    __m256i outer = mix(pairs[1], 10703, 4433);
-    __m256i inner = mix(pairs[1], 4433, -10704);
-    __m256i even[4] = {_mm256_add_epi32(sum, outer), _mm256_add_epi32(difference, inner),
-                       _mm256_sub_epi32(difference, inner), _mm256_sub_epi32(sum, outer)};
-    __m256i results[BLOCK_SIDE];
-    for (int i = 0; i < 4; i++) {
-        const int16_t *weights = odd_weights[i];
-        __m256i odd = _mm256_add_epi32(mix(pairs[2], weights[0], weights[1]),
-                                       mix(pairs[3], weights[2], weights[3]));
-        results[i] = _mm256_srai_epi32(_mm256_add_epi32(even[i], odd), shift);
-        results[7 - i] = _mm256_srai_epi32(_mm256_sub_epi32(even[i], odd), shift);
+    for (int i = 0; i < BLOCK_SIZE; i++) {
+        int row = rank[i / 8];
+        int column = rank[i % 8];
+        order[i] = row / 2 * 16 + column / 4 * 8 + pair_place(column % 4, row % 2, 4);
     }
-    for (int i = 0; i < 4; i++)
-        packed[i] = _mm256_packs_epi32(results[2 * i], results[2 * i + 1]);
 }
 
-/* Returns the magnitudes between the two passes, ored together. */
-SIMD INLINE __m256i inverse_dct(const int16_t *block, const Plane *plane, uint8_t *out) {
-    __m256i pairs[4];
-    __m256i packed[4];
-    __m256i magnitudes = _mm256_setzero_si256();
-    for (int i = 0; i < 4; i++) {
-        pairs[i] = _mm256_mullo_epi16(_mm256_loadu_si256((const __m256i *)block + i),
-                                      ((const __m256i *)plane->quantisers)[i]);
-    }
-    transform(pairs, 0, 11, packed);
-    for (int i = 0; i < 4; i++)
-        magnitudes |= _mm256_abs_epi16(packed[i]);
+enum { ROUNDS = 2 / PARTS }; /* in which a block's eight rows or columns are transformed */
 
+/* The steps that move values between parts, or that NEON has an instruction for:
+ *
+ *   turn          makes the second pass's pairs of the first one's results
+ *   store_rows    stores each part as two rows, four rows below the last part's
+ *   store_pixels  clamps three channels, and stores them as RGB */
+#ifdef __x86_64__
+SIMD INLINE void turn(Shorts packed[ROUNDS][4], Shorts pairs[ROUNDS][4]) {
     __m256 *rows = (__m256 *)packed;
     __m256 upper[2] = {_mm256_shuffle_ps(rows[0], rows[1], 0x88),
                        _mm256_shuffle_ps(rows[0], rows[1], 0xDD)};
     __m256 lower[2] = {_mm256_shuffle_ps(rows[2], rows[3], 0x88),
                        _mm256_shuffle_ps(rows[2], rows[3], 0xDD)};
     for (int i = 0; i < 2; i++) {
-        pairs[i] = (__m256i)_mm256_permute2f128_ps(upper[i], lower[i], 0x20);
-        pairs[2 + i] = (__m256i)_mm256_permute2f128_ps(upper[i], lower[i], 0x31);
+        pairs[0][i] = (Shorts)_mm256_permute2f128_ps(upper[i], lower[i], 0x20);
+        pairs[0][2 + i] = (Shorts)_mm256_permute2f128_ps(upper[i], lower[i], 0x31);
     }
-    transform(pairs, 128, 18, packed);
+}
 
-    __m256i by_rows = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-    __m256i left = _mm256_shuffle_epi8(_mm256_packus_epi16(packed[0], packed[1]), by_rows);
-    __m256i right = _mm256_shuffle_epi8(_mm256_packus_epi16(packed[2], packed[3]), by_rows);
-    __m256i first = _mm256_unpacklo_epi32(left, right);
-    __m256i second = _mm256_unpackhi_epi32(left, right);
-    __m128i two_rows[4] = {_mm256_castsi256_si128(first), _mm256_castsi256_si128(second),
-                           _mm256_extracti128_si256(first, 1), _mm256_extracti128_si256(second, 1)};
-    for (size_t i = 0, stride = plane->stride; i < 4; i++, out += 2 * stride) {
-        _mm_storel_epi64((__m128i *)out, two_rows[i]);
-        _mm_storeh_pi((__m64 *)(out + stride), (__m128)two_rows[i]);
+SIMD INLINE void store_rows(Ints rows, uint8_t *out, size_t stride) {
+    __m128i parts[2] = {_mm256_castsi256_si128((__m256i)rows),
+                        _mm256_extracti128_si256((__m256i)rows, 1)};
+    for (int i = 0; i < 2; i++, out += 4 * stride) {
+        _mm_storel_epi64((__m128i *)out, parts[i]);
+        _mm_storeh_pi((__m64 *)(out + stride), (__m128)parts[i]);
+    }
+}
+
+SIMD INLINE void store_pixels(Shorts red, Shorts green, Shorts blue, uint8_t *out) {
+    __m256i reds_greens = (__m256i)to_levels(red, green);
+    __m256i blues = (__m256i)to_levels(blue, blue);
+#define PICK(bytes, ...) \
+    _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(_mm_setr_epi8(__VA_ARGS__)))
+    __m256i head = PICK(reds_greens, 0, 8, -1, 1, 9, -1, 2, 10, -1, 3, 11, -1, 4, 12, -1, 5) |
+                   PICK(blues, -1, -1, 0, -1, -1, 1, -1, -1, 2, -1, -1, 3, -1, -1, 4, -1);
+    __m256i tail = PICK(reds_greens, 13, -1, 6, 14, -1, 7, 15, -1, -1, -1, -1, -1, -1, -1, -1, -1) |
+                   PICK(blues, -1, 5, -1, -1, 6, -1, -1, 7, -1, -1, -1, -1, -1, -1, -1, -1);
+    _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(head));
+    _mm_storel_epi64((__m128i *)(out + 16), _mm256_castsi256_si128(tail));
+    _mm_storeu_si128((__m128i *)(out + 24), _mm256_extracti128_si256(head, 1));
+    _mm_storel_epi64((__m128i *)(out + 40), _mm256_extracti128_si256(tail, 1));
+}
+#else
+INLINE void turn(Shorts packed[ROUNDS][4], Shorts pairs[ROUNDS][4]) {
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int side = 0; side < 2; side++) {
+            uint16x8_t *rows = (uint16x8_t *)packed[side] + 2 * round;
+            uint16x8_t even = vuzp1q_u16(rows[0], rows[1]);
+            uint16x8_t odd = vuzp2q_u16(rows[0], rows[1]);
+            pairs[round][2 * side] = (Shorts)vuzp1q_u16(even, odd);
+            pairs[round][2 * side + 1] = (Shorts)vuzp2q_u16(even, odd);
+        }
+    }
+}
+
+INLINE void store_rows(Ints rows, uint8_t *out, size_t stride) {
+    vst1q_lane_u64((uint64_t *)out, (uint64x2_t)rows, 0);
+    vst1q_lane_u64((uint64_t *)(out + stride), (uint64x2_t)rows, 1);
+}
+
+INLINE void store_pixels(Shorts red, Shorts green, Shorts blue, uint8_t *out) {
+    uint8x8x3_t channels = {
+        {vqmovun_s16((int16x8_t)red), vqmovun_s16((int16x8_t)green), vqmovun_s16((int16x8_t)blue)}};
+    vst3_u8(out, channels);
+}
+#endif
+
+/* Four transforms at once in each part. Each of `packed` gets two results in a row for them. */
+SIMD INLINE void transform(const Shorts pairs[4], int offset, int shift, Shorts packed[4]) {
+    static const int16_t odd_weights[4][4] = {{11363, 9633, 6437, 2260},
+                                              {9633, -2259, -11362, -6436},
+                                              {6437, -11362, 2261, 9633},
+                                              {2260, -6436, 9633, -11363}};
+    uint32_t half = (offset << shift) + (1 << (shift - 1));
+    Ints sum = mix(pairs[0], 8192, 8192) + half;
+    Ints difference = mix(pairs[0], 8192, -8192) + half;
+    Ints outer = mix(pairs[1], 10703, 4433);
+    Ints inner = mix(pairs[1], 4433, -10704);
+    Ints even[4] = {sum + outer, difference + inner, difference - inner, sum - outer};
+    Ints results[BLOCK_SIDE];
+    for (int i = 0; i < 4; i++) {
+        const int16_t *weights = odd_weights[i];
+        Ints odd = add_mix(mix(pairs[2], weights[0], weights[1]), pairs[3], weights[2], weights[3]);
+        results[i] = even[i] + odd;
+        results[7 - i] = even[i] - odd;
+    }
+    for (int i = 0; i < 4; i++)
+        packed[i] = shifted_to_shorts(results[2 * i], results[2 * i + 1], shift);
+}
+
+/* Returns the magnitudes between the two passes, ored together. */
+SIMD INLINE Shorts inverse_dct(const int16_t *block, const Plane *plane, uint8_t *out) {
+    Shorts pairs[ROUNDS][4];
+    Shorts packed[ROUNDS][4];
+    Shorts magnitudes = {0};
+#pragma GCC unroll 2
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int i = 0, at = 8 * round; i < 4; i++, at += 16)
+            pairs[round][i] = (Shorts)load(block + at) * (Shorts)load(plane->quantisers + at);
+        transform(pairs[round], 0, 11, packed[round]);
+        for (int i = 0; i < 4; i++)
+            magnitudes |= magnitudes_of(packed[round][i]);
+    }
+    turn(packed, pairs);
+
+    const Bytes by_rows = EACH_PART(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    size_t stride = plane->stride;
+#pragma GCC unroll 2
+    for (int round = 0; round < ROUNDS; round++, out += 4 * stride) {
+        Shorts columns[4];
+        transform(pairs[round], 128, 18, columns);
+        Ints left = (Ints)picked(to_levels(columns[0], columns[1]), by_rows);
+        Ints right = (Ints)picked(to_levels(columns[2], columns[3]), by_rows);
+        store_rows(alternate_ints(left, right, false), out, stride);
+        store_rows(alternate_ints(left, right, true), out + 2 * stride, stride);
     }
     return magnitudes;
 }
@@ -97,7 +151,7 @@ SIMD INLINE __m256i inverse_dct(const int16_t *block, const Plane *plane, uint8_
 /* Fills the planes with the crop's share of one row of MCUs. */
 SIMD static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane *planes,
                                         int row) {
-    __m256i magnitudes = _mm256_setzero_si256();
+    Shorts magnitudes = {0};
     for (int done = 0, count; done < length_of(grid->columns); done += count) {
         const int16_t *mcus =
             entropy_mcus(entropy, row * grid->across + grid->columns.first + done, &count);
@@ -120,8 +174,7 @@ SIMD static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, cons
     }
     /* No encoder makes magnitudes of 2^14 or more. Damage can, and libjpeg-turbo overflows in its
      * own way. */
-    return _mm256_testz_si256(magnitudes, _mm256_set1_epi16((int16_t)0xC000)) ? PIXELS_MADE
-                                                                              : PIXELS_OVERFLOWED;
+    return is_zero((Ints)(magnitudes & 0xC000)) ? PIXELS_MADE : PIXELS_OVERFLOWED;
 }
 
 /* At the picture's edges, halved chroma is its own neighbour. */
@@ -133,49 +186,27 @@ static void repeat_edges(const Plane *plane, int row, int last_column) {
     }
 }
 
-SIMD INLINE __m256i widened(const uint8_t *samples) {
-    return _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)samples));
-}
+enum { PIXELS = VECTOR / 2 }; /* at a time */
 
-/* Sixteen pixels' chroma, less 128, from an even column on: three parts of the nearest sample to
- * one of the next, along both axes. */
-SIMD INLINE __m256i upsampled(const uint8_t *near, const uint8_t *far, __m256i rounding) {
-    const __m256i neighbours = _mm256_setr_epi8(1, 0, 1, 2, 2, 1, 2, 3, 3, 2, 3, 4, 4, 3, 4, 5, 5,
-                                                4, 5, 6, 6, 5, 6, 7, 7, 6, 7, 8, 8, 7, 8, 9);
-    __m256i a = _mm256_shuffle_epi8(
-        _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(near - 1))), neighbours);
-    __m256i b = _mm256_shuffle_epi8(
-        _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(far - 1))), neighbours);
-    __m256i sum = _mm256_add_epi16(_mm256_maddubs_epi16(a, _mm256_set1_epi16(0x0309)),
-                                   _mm256_maddubs_epi16(b, _mm256_set1_epi16(0x0103)));
-    return _mm256_srai_epi16(_mm256_add_epi16(sum, rounding), 4);
+/* Their chroma, less 128, from an even column on: three parts of the nearest sample to one of the
+ * next, along both axes. */
+SIMD INLINE Shorts upsampled(const uint8_t *near, const uint8_t *far, Shorts rounding) {
+    static const uint8_t nearest[32] = {1, 1, 2, 2, 3, 3, 4, 4, [16] = 5, 5, 6, 6, 7, 7, 8, 8};
+    static const uint8_t next[32] = {0, 2, 1, 3, 2, 4, 3, 5, [16] = 4, 6, 5, 7, 6, 8, 7, 9};
+    Bytes neighbours = pair_bytes(load(nearest), load(next), false);
+    Shorts sum = mix_bytes(picked(load_into_each_part(near - 1), neighbours), 9, 3) +
+                 mix_bytes(picked(load_into_each_part(far - 1), neighbours), 3, 1);
+    return (Shorts)((SignedShorts)(sum + rounding) >> 4);
 }
 
 /* The factors are libjpeg's, halved to fit in 16 bits, which changes no result. */
-SIMD INLINE void store_rgb(__m256i luma, __m256i cb, __m256i cr, uint8_t *out) {
-    __m256i red = _mm256_add_epi16(_mm256_add_epi16(luma, cr),
-                                   _mm256_mulhrs_epi16(cr, _mm256_set1_epi16(13173)));
-    __m256i blue = _mm256_add_epi16(_mm256_add_epi16(luma, cb),
-                                    _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(25297)));
-    __m256i tints[2] = {_mm256_unpacklo_epi16(cb, cr), _mm256_unpackhi_epi16(cb, cr)};
-    for (int i = 0; i < 2; i++) {
-        tints[i] = _mm256_srai_epi32(
-            _mm256_add_epi32(mix(tints[i], -11277, -23401), _mm256_set1_epi32(1 << 14)), 15);
-    }
-    __m256i green = _mm256_add_epi16(luma, _mm256_packs_epi32(tints[0], tints[1]));
-
-    __m256i reds_greens = _mm256_packus_epi16(red, green);
-    __m256i blues = _mm256_packus_epi16(blue, blue);
-#define PICK(bytes, ...) \
-    _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(_mm_setr_epi8(__VA_ARGS__)))
-    __m256i head = PICK(reds_greens, 0, 8, -1, 1, 9, -1, 2, 10, -1, 3, 11, -1, 4, 12, -1, 5) |
-                   PICK(blues, -1, -1, 0, -1, -1, 1, -1, -1, 2, -1, -1, 3, -1, -1, 4, -1);
-    __m256i tail = PICK(reds_greens, 13, -1, 6, 14, -1, 7, 15, -1, -1, -1, -1, -1, -1, -1, -1, -1) |
-                   PICK(blues, -1, 5, -1, -1, 6, -1, -1, 7, -1, -1, -1, -1, -1, -1, -1, -1);
-    _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(head));
-    _mm_storel_epi64((__m128i *)(out + 16), _mm256_castsi256_si128(tail));
-    _mm_storeu_si128((__m128i *)(out + 24), _mm256_extracti128_si256(head, 1));
-    _mm_storel_epi64((__m128i *)(out + 40), _mm256_extracti128_si256(tail, 1));
+SIMD INLINE void store_rgb(Shorts luma, Shorts cb, Shorts cr, uint8_t *out) {
+    Shorts red = luma + cr + scaled(cr, (Shorts){0} + 13173);
+    Shorts blue = luma + cb + scaled(cb, (Shorts){0} + 25297);
+    Ints tints[2];
+    for (int i = 0; i < 2; i++)
+        tints[i] = add_mix((Ints){0} + (1 << 14), pair_shorts(cb, cr, i), -11277, -23401);
+    store_pixels(red, luma + shifted_to_shorts(tints[0], tints[1], 15), blue, out);
 }
 
 /* `columns` count from the planes' start, and the first is even. It writes up to 15 pixels more. */
@@ -183,8 +214,8 @@ SIMD static void convert_row(const Grid *grid, const Plane *planes, int y, int h
                              uint8_t *out) {
     const uint8_t *luma = row_of(planes, y);
     if (grid->blocks == 1) {
-        for (int x = columns.first; x < columns.end; x += 16, out += 48)
-            store_rgb(widened(luma + x), _mm256_setzero_si256(), _mm256_setzero_si256(), out);
+        for (int x = columns.first; x < columns.end; x += PIXELS, out += 3 * PIXELS)
+            store_rgb(load_widened(luma + x), (Shorts){0}, (Shorts){0}, out);
         return;
     }
     bool halved = grid->luma_down == 2;
@@ -195,18 +226,17 @@ SIMD static void convert_row(const Grid *grid, const Plane *planes, int y, int h
     const uint8_t *cr = row_of(planes + 2, near);
     const uint8_t *far_cr = row_of(planes + 2, far);
     if (grid->luma_across == 1) {
-        __m256i middle = _mm256_set1_epi16(128);
-        for (int x = columns.first; x < columns.end; x += 16, out += 48) {
-            store_rgb(widened(luma + x), _mm256_sub_epi16(widened(cb + x), middle),
-                      _mm256_sub_epi16(widened(cr + x), middle), out);
+        for (int x = columns.first; x < columns.end; x += PIXELS, out += 3 * PIXELS) {
+            store_rgb(load_widened(luma + x), load_widened(cb + x) - 128,
+                      load_widened(cr + x) - 128, out);
         }
         return;
     }
     /* libjpeg rounds even and odd columns differently. */
-    __m256i rounding = _mm256_sub_epi16(_mm256_set1_epi32(halved ? 8 | 7 << 16 : 4 | 8 << 16),
-                                        _mm256_set1_epi16(16 * 128));
-    for (size_t x = columns.first / 2, end = (columns.end + 1) / 2; x < end; x += 8, out += 48) {
-        store_rgb(widened(luma + 2 * x), upsampled(cb + x, far_cb + x, rounding),
+    Shorts rounding = (Shorts)((Ints){0} + (halved ? 8u | 7 << 16 : 4u | 8 << 16)) - 16 * 128;
+    for (size_t x = columns.first / 2, end = (columns.end + 1) / 2; x < end;
+         x += PIXELS / 2, out += 3 * PIXELS) {
+        store_rgb(load_widened(luma + 2 * x), upsampled(cb + x, far_cb + x, rounding),
                   upsampled(cr + x, far_cr + x, rounding), out);
     }
 }

@@ -414,7 +414,7 @@ INLINE void move_inline(Move *move, const Operation *next, const Operation *end)
         store_row(move, y, move->canvas + y * size);
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD static void move_avx2(Move *move, const Operation *first, const Operation *end) {
     move_inline(move, first, end);
 }
@@ -530,7 +530,7 @@ const char *move_planes(Worker *worker, const Output *output, size_t index, cons
         return NULL;
     }
     lay_tile(&move.tile, planes);
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd) {
         move_avx2(&move, program->operations, end);
         return NULL;

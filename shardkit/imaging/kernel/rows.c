@@ -1,4 +1,4 @@
-/* The vertical filter and the last step to a stored row, in portable C and in AVX2.
+/* The vertical filter and the last step to a stored row, in portable C and with vectors.
  * Both give the same bytes. */
 #include "kernel.h"
 
@@ -6,38 +6,30 @@
 SIMD INLINE void filter_rows_by(int pairs, const uint8_t **restrict rows,
                                 const int16_t *restrict weights, uint8_t *restrict out,
                                 size_t size) {
-    const __m256i zero = _mm256_setzero_si256();
-    const __m256i half = _mm256_set1_epi32(HALF);
-    for (size_t next = 0; next < size; next += 32) {
-        size_t at = MIN(next, size - 32); /* the last step overlaps rather than overruns */
-        __m256i sums[4] = {half, half, half, half};
+    const Ints half = (Ints){0} + HALF;
+    for (size_t next = 0; next < size; next += VECTOR) {
+        size_t at = MIN(next, size - VECTOR); /* the last step overlaps rather than overruns */
+        Ints sums[4] = {half, half, half, half};
         for (int pair = 0; pair < pairs; pair++) {
-            int32_t both; /* not by _mm_loadu_si32, which GCC 9 lacks and GCC 11.2 gets wrong */
-            memcpy(&both, weights + 2 * pair, sizeof both);
-            __m256i weight = _mm256_set1_epi32(both);
-            __m256i a = _mm256_loadu_si256((const __m256i *)(rows[2 * pair] + at));
-            __m256i b = _mm256_loadu_si256((const __m256i *)(rows[2 * pair + 1] + at));
-            __m256i low = _mm256_unpacklo_epi8(a, b);
-            __m256i high = _mm256_unpackhi_epi8(a, b);
-            __m256i words[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
-                                _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
+            Shorts weight = each_pair(weights + 2 * pair);
+            Bytes a = load(rows[2 * pair] + at);
+            Bytes b = load(rows[2 * pair + 1] + at);
             for (int i = 0; i < 4; i++)
-                sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(words[i], weight));
+                sums[i] = add_products(sums[i], pair_widened(a, b, i), weight);
         }
-        _mm256_storeu_si256((__m256i *)(out + at), to_bytes(sums));
+        store(out + at, to_bytes(sums));
     }
 }
 
 SIMD INLINE void blend_rows(const uint8_t *first, const uint8_t *second, int weight, uint8_t *out,
                             size_t size) {
-    const __m256i weights = _mm256_set1_epi16(weight);
-    for (size_t next = 0; next < size; next += 32) {
-        size_t at = MIN(next, size - 32);
-        __m256i a = _mm256_loadu_si256((const __m256i *)(first + at));
-        __m256i b = _mm256_loadu_si256((const __m256i *)(second + at));
-        __m256i low = between(_mm256_unpacklo_epi8(a, b), weights);
-        __m256i high = between(_mm256_unpackhi_epi8(a, b), weights);
-        _mm256_storeu_si256((__m256i *)(out + at), _mm256_packus_epi16(low, high));
+    const Shorts weights = (Shorts){0} + (uint16_t)weight;
+    for (size_t next = 0; next < size; next += VECTOR) {
+        size_t at = MIN(next, size - VECTOR);
+        Bytes a = load(first + at);
+        Bytes b = load(second + at);
+        store(out + at, to_levels(between(pair_bytes(a, b, false), weights),
+                                  between(pair_bytes(a, b, true), weights)));
     }
 }
 
@@ -51,7 +43,9 @@ SIMD static void filter_rows_simd(const uint8_t **rows, const int16_t *weights, 
     else
         filter_rows_by(pairs, rows, weights, out, size);
 }
+#endif
 
+#ifdef __x86_64__
 /* Returns how many values it stored. A float batch dwarfs the cache, so the stores go past it. */
 SIMD static size_t store_floats_simd(const Style *style, const uint8_t *row, float *out,
                                      size_t size) {
@@ -112,7 +106,7 @@ SIMD static void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count) {
 #endif
 
 static void make_greys(const uint8_t *pixels, uint8_t *out, size_t count) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd && count >= 32)
         return greys_simd(pixels, out, count);
 #endif
@@ -142,7 +136,7 @@ INLINE void store_grey_inline(const Style *style, const uint8_t *pixels, uint8_t
     }
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD static void store_grey_avx2(const Style *style, const uint8_t *pixels, uint8_t *out,
                                  size_t count) {
     store_grey_inline(style, pixels, out, count);
@@ -150,7 +144,7 @@ SIMD static void store_grey_avx2(const Style *style, const uint8_t *pixels, uint
 #endif
 
 void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return store_grey_avx2(style, pixels, out, count);
 #endif
@@ -160,7 +154,7 @@ void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t 
 void filter_rows(const uint8_t **rows, const int16_t *weights, int count, uint8_t *out,
                  size_t size) {
 #ifdef SIMD
-    if (use_simd && size >= 32)
+    if (use_simd && size >= VECTOR)
         return filter_rows_simd(rows, weights, count, out, size);
 #endif
     enum { STRIP = 256 }; /* in strips, which compilers vectorise */
@@ -184,7 +178,7 @@ void store_levels(const Style *style, const uint8_t *row, uint8_t *out, size_t s
                 ((uint16_t *)out)[at + channel] = style->table[channel][row[at + channel]];
         return;
     }
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         at = store_floats_simd(style, row, (float *)out, size);
 #endif
@@ -198,7 +192,7 @@ void store_levels(const Style *style, const uint8_t *row, uint8_t *out, size_t s
 
 /* Stores that went past the cache must land before another thread is told of them. */
 void finish_stores(void) {
-#ifdef SIMD
+#ifdef __x86_64__
     _mm_sfence();
 #endif
 }

@@ -84,7 +84,7 @@ INLINE int read_marker(const uint8_t *mark, const uint8_t *end, const uint8_t **
     return mark < end ? *mark : 0;
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 /* A bit for each of 64 bytes. */
 SIMD INLINE uint64_t equal_bytes(const uint8_t *bytes, char value) {
     __m256i values = _mm256_set1_epi8(value);
@@ -133,7 +133,7 @@ SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end
  * before it there, less their stuffed zeros. */
 int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
     const uint8_t *at = *in;
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         at = approach_marker(at, end, out, ahead);
 #endif

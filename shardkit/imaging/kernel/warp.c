@@ -1,7 +1,7 @@
 /* The affine warp, in portable C and in AVX2. Both give the same bytes. */
 #include "kernel.h"
 
-#ifdef SIMD
+#ifdef __x86_64__
 /* `tap_weights` for each phase: as 16-bit pairs to go across a row, and as words to go down. */
 typedef struct {
     int16_t across[4];
@@ -65,7 +65,7 @@ static void fill_ends(const Warp *warp, const Canvas *canvas, int y, int *first,
         }                                                                                    \
     }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD INLINE void warp_simd_by(int taps, const Warp *warp, const Canvas *canvas) {
     const uint8_t *pixels = canvas->pixels;
     int width = canvas->width;
@@ -114,7 +114,7 @@ INLINE void warp_by(int taps, const Warp *warp, const Canvas *canvas) {
 void warp_picture(const Warp *warp, const Canvas *canvas) {
     if (warp->taps == 1)
         return warp_by(1, warp, canvas);
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return warp_simd(warp, canvas);
 #endif
