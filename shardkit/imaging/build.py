@@ -23,7 +23,10 @@ class BuildKernel(build_ext):
         super().run()
         built = Path(self.get_ext_fullpath(self.extensions[0].name))
         log = built.with_name("_kernel.log")
-        (built if self.cause else log).unlink(missing_ok=True)  # an earlier build's
+        # What earlier builds left. Python would prefer a kernel that is named for its version.
+        for path in built.parent.glob("_kernel.*"):
+            if path.suffix in (".so", ".log") and (path != built or self.cause):
+                path.unlink()
         if self.cause:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.write_text(f"its build failed: {self.cause}")

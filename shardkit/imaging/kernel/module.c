@@ -1,9 +1,20 @@
 /* The Python interface, described in _kernel.pyi. Every size is checked against its buffer here. */
-#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include "gpu.h"
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+/* What a later Python builds must run on 3.11, which takes "y#" only under these names of the
+ * stable ABI, and counts references to None. Later headers forget both. */
+PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
+PyAPI_FUNC(PyObject *) _Py_BuildValue_SizeT(const char *, ...);
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#define Py_BuildValue _Py_BuildValue_SizeT
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
 
 int use_simd;
 
@@ -26,7 +37,7 @@ typedef struct {
     QueueObject *owner;
 } JobObject;
 
-static PyTypeObject JobType;
+static PyTypeObject *JobType;
 
 static bool refuse(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
@@ -162,7 +173,7 @@ static bool hold_output(const Job *job, Output *output, Py_buffer *buffer, PyObj
 }
 
 static bool hold_outputs(HeldJob *held, PyObject *tuple, bool on_device) {
-    size_t count = PyTuple_GET_SIZE(tuple);
+    size_t count = PyTuple_Size(tuple);
     if (!count || count > MAX_VIEWS)
         return refuse("too few or too many outputs");
     Output *outputs = calloc(count, sizeof(Output));
@@ -171,7 +182,7 @@ static bool hold_outputs(HeldJob *held, PyObject *tuple, bool on_device) {
         return PyErr_NoMemory() != NULL;
     held->job.output_count = count;
     for (size_t i = 0; i < count; i++) {
-        if (!hold_output(&held->job, outputs + i, held->outs + i, PyTuple_GET_ITEM(tuple, i),
+        if (!hold_output(&held->job, outputs + i, held->outs + i, PyTuple_GetItem(tuple, i),
                          on_device)) {
             return false;
         }
@@ -205,7 +216,7 @@ static bool check_codecs(const Job *job) {
 }
 
 static PyObject *Queue_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    QueueObject *self = (QueueObject *)type->tp_alloc(type, 0);
+    QueueObject *self = (QueueObject *)PyType_GenericAlloc(type, 0);
     if (self) {
         queue_init(&self->queue);
         self->pid = getpid();
@@ -214,7 +225,7 @@ static PyObject *Queue_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 }
 
 static PyObject *Queue_submit(QueueObject *self, PyObject *args) {
-    JobObject *job = (JobObject *)JobType.tp_alloc(&JobType, 0);
+    JobObject *job = (JobObject *)PyType_GenericAlloc(JobType, 0);
     if (!job)
         return NULL;
     HeldJob *held = &job->held;
@@ -224,10 +235,10 @@ static PyObject *Queue_submit(QueueObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y#O!", &held->bytes, &tasks, &size, &PyTuple_Type, &outputs) ||
         !hold_tasks(held, tasks, size) || !check_codecs(&held->job) ||
         !hold_outputs(held, outputs, false)) {
-        Py_DECREF(job);
+        Py_DECREF((PyObject *)job);
         return NULL;
     }
-    job->owner = (QueueObject *)Py_NewRef(self);
+    job->owner = (QueueObject *)Py_NewRef((PyObject *)self);
     queue_put(&self->queue, &held->job);
     return (PyObject *)job;
 }
@@ -282,8 +293,9 @@ static void Job_dealloc(JobObject *self) {
     if (self->owner && self->owner->pid == getpid())
         queue_cancel(&self->owner->queue, &self->held.job);
     release(&self->held);
-    Py_XDECREF(self->owner);
-    Py_TYPE(self)->tp_free(self);
+    Py_XDECREF((PyObject *)self->owner);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)JobType);
 }
 
 static PyObject *resize(PyObject *module, PyObject *args) {
@@ -385,7 +397,7 @@ static PyObject *describe_round(const Staging *staging, const Launch *launches, 
         PyObject *item = Py_BuildValue("iiii", launches[i].kernel, launches[i].blocks,
                                        launches[i].rows, launches[i].step);
         if (item)
-            PyList_SET_ITEM(list, i, item);
+            PyList_SetItem(list, i, item);
         else
             Py_CLEAR(list);
     }
@@ -405,7 +417,7 @@ static PyObject *stage(PyObject *module, PyObject *args) {
         return NULL;
     }
     Staging staging = {.upload = upload.buf, .upload_room = upload.len, .arena_size = arena_size};
-    Py_ssize_t least = MIN_UPLOAD + PyTuple_GET_SIZE(outputs) * UPLOAD_PER_VIEW;
+    Py_ssize_t least = MIN_UPLOAD + PyTuple_Size(outputs) * UPLOAD_PER_VIEW;
     bool ok = check_aligned(&upload, 16) &&
               ((size && MIN(upload.len, arena_size) >= least) ||
                refuse("no tasks, or no room for them")) &&
@@ -468,26 +480,31 @@ static PyObject *set_simd(PyObject *module, PyObject *wanted) {
     return PyLong_FromLong(use_simd = MIN(MAX(level, PORTABLE), best_simd()));
 }
 
-static PyTypeObject QueueType = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "shardkit.imaging._kernel.Queue",
-    .tp_basicsize = sizeof(QueueObject),
-    .tp_new = Queue_new,
-    .tp_methods = (PyMethodDef[]){{"submit", (PyCFunction)Queue_submit, METH_VARARGS},
-                                  {"work", (PyCFunction)Queue_work, METH_VARARGS},
-                                  {"close", (PyCFunction)Queue_close, METH_NOARGS},
-                                  {"busy_seconds", (PyCFunction)Queue_busy_seconds, METH_NOARGS},
-                                  {NULL}},
+static PyMethodDef queue_methods[] = {
+    {"submit", (PyCFunction)Queue_submit, METH_VARARGS},
+    {"work", (PyCFunction)Queue_work, METH_VARARGS},
+    {"close", (PyCFunction)Queue_close, METH_NOARGS},
+    {"busy_seconds", (PyCFunction)Queue_busy_seconds, METH_NOARGS},
+    {NULL},
 };
 
-static PyTypeObject JobType = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "shardkit.imaging._kernel.Job",
-    .tp_basicsize = sizeof(JobObject),
-    .tp_dealloc = (destructor)Job_dealloc,
-    .tp_methods = (PyMethodDef[]){{"wait", (PyCFunction)Job_wait, METH_O},
-                                  {"failure", (PyCFunction)Job_failure, METH_NOARGS},
-                                  {NULL}},
+static PyType_Spec queue_spec = {
+    .name = "shardkit.imaging._kernel.Queue",
+    .basicsize = sizeof(QueueObject),
+    .slots = (PyType_Slot[]){{Py_tp_new, Queue_new}, {Py_tp_methods, queue_methods}, {0}},
+};
+
+static PyMethodDef job_methods[] = {
+    {"wait", (PyCFunction)Job_wait, METH_O},
+    {"failure", (PyCFunction)Job_failure, METH_NOARGS},
+    {NULL},
+};
+
+static PyType_Spec job_spec = {
+    .name = "shardkit.imaging._kernel.Job",
+    .basicsize = sizeof(JobObject),
+    .flags = Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, Job_dealloc}, {Py_tp_methods, job_methods}, {0}},
 };
 
 static PyModuleDef definition = {
@@ -504,12 +521,18 @@ static PyModuleDef definition = {
                                  {NULL}},
 };
 
+/* The reference is kept for as long as the process lives. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && !PyModule_AddType(module, type) ? type : NULL;
+}
+
 #define PAIR(name, block) "(si)"
 #define NAME_AND_BLOCK(name, block) , #name, block
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (!module || PyModule_AddType(module, &QueueType) || PyModule_AddType(module, &JobType) ||
+    if (!module || !add_type(module, &queue_spec) || !(JobType = add_type(module, &job_spec)) ||
         PyModule_AddObject(module, "GPU_KERNELS",
                            Py_BuildValue("(" EACH_KERNEL(PAIR) ")" EACH_KERNEL(NAME_AND_BLOCK)))) {
         Py_XDECREF(module);
