@@ -131,7 +131,7 @@ WIDE INLINE void filter_groups_by(int pairs, const Resizer *resizer, const uint8
         group += LANES;
         for (int pair = 0; pair < pairs; pair++, group += LANES) {
             __m512i words = _mm512_maskz_permutexvar_epi8(low_bytes, picks, window);
-            sums = _mm512_add_epi32(sums, _mm512_madd_epi16(words, _mm512_load_si512(group)));
+            sums = _mm512_dpwssd_epi32(sums, words, _mm512_load_si512(group));
             picks = _mm512_add_epi8(picks, _mm512_set1_epi8(6)); /* on to the next two pixels */
         }
         sums = _mm512_max_epi32(_mm512_srai_epi32(sums, WEIGHT_BITS), _mm512_setzero_si512());

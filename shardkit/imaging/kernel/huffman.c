@@ -6,7 +6,6 @@
  * place. */
 #include "scan.h"
 
-#define ZZ false
 enum {
     STEPS_PER_LOAD = 3,
 #ifndef LEAST_PAIRED     /* the fuzzer's files are small */
@@ -14,7 +13,7 @@ enum {
 #endif
 };
 
-static const uint8_t ZIGZAG[BLOCK_SIZE] = {
+const uint8_t ZIGZAG[BLOCK_SIZE] = {
     0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
     41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
     30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
@@ -99,13 +98,15 @@ static const Table *build_table(Table *table, const JHUFF_TBL *source, int kind)
 void huffman_start(Huffman *self, Header *header, const Grid *grid,
                    const uint8_t order[BLOCK_SIZE]) {
     self->mcu_size = grid->size;
-    for (int i = 0; i < grid->size; i++) {
+    self->as_stored = !order;
+    for (int i = 0; order && i < MAX_MCU_SIZE; i++) {
         int k = i % BLOCK_SIZE;
         int before = (k + BLOCK_SIZE - 1) % BLOCK_SIZE;
         self->store_at[i] = self->coefficients + order[ZIGZAG[k]] - k;
         self->store_before[i] = self->coefficients + order[ZIGZAG[before]] - before - 1;
-        self->table_at[i] = &self->none;
     }
+    for (int i = 0; i < grid->gap + 1; i++)
+        self->table_at[i] = &self->none;
     for (int block = 0; block < grid->blocks; block++) {
         const jpeg_component_info *part = &header->comp_info[grid->components[block]];
         const JHUFF_TBL *dc = header->dc_huff_tbl_ptrs[part->dc_tbl_no];
@@ -126,12 +127,8 @@ void huffman_start(Huffman *self, Header *header, const Grid *grid,
                 build_table(&self->first_dc, dc, grid->gap + 1); /* it leaps the gap */
         }
     }
-    for (int i = grid->size; i < MAX_MCU_SIZE; i++) {
-        int same = i - grid->size;
-        self->table_at[i] = self->table_at[same];
-        self->store_at[i] = self->store_at[same];
-        self->store_before[i] = self->store_before[same];
-    }
+    for (int i = grid->size; i < MAX_MCU_SIZE; i++)
+        self->table_at[i] = self->table_at[i - grid->size];
 }
 
 /* The bits from `bit` on, and then a one, whose place tells how many are used up. */
@@ -174,7 +171,7 @@ static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
         step = (Step){.bits = 1, .shift = 63, .fill = BLOCK_SIZE - 1, .advance = 1};
     }
     lane->bit += step.bits;
-    lane->place = take(self, &step, bits, lane->place, false);
+    lane->place = take(self, &step, bits, lane->place, self->as_stored);
 }
 
 /* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its
@@ -222,7 +219,8 @@ stop:
         take_rare_symbol(self, data, rare);
 }
 
-INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end, bool as_stored) {
+INLINE void run_in_turns(Huffman *self, const uint8_t *data, Lane *next, Lane *end,
+ bool as_stored) {
     Lane *homes[LANES];
     Lane *lanes = self->running;
     for (int count = 0;;) {
@@ -259,9 +257,16 @@ INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end, b
     }
 }
 
+INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
+    if (self->as_stored)
+        run_in_turns(self, data, next, end, true);
+    else
+        run_in_turns(self, data, next, end, false);
+}
+
 #ifdef __x86_64__
 SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
-    run_all(self, data, lanes, lanes + count, ZZ);
+    run_all(self, data, lanes, lanes + count);
 }
 #endif
 
@@ -272,5 +277,5 @@ void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
     if (use_simd)
         return run_with_bmi2(self, data, lanes, count);
 #endif
-    run_all(self, data, lanes, lanes + count, ZZ);
+    run_all(self, data, lanes, lanes + count);
 }

@@ -37,12 +37,19 @@ enum { PORTABLE, VECTORS /* AVX2 or NEON */, AVX512 };
 
 extern int use_simd;
 
+/* A vector loop, or its AVX-512 form. */
+#ifdef WIDE
+#define WIDEST(loop) (use_simd == AVX512 ? loop##_wide : loop)
+#else
+#define WIDEST(loop) loop
+#endif
+
 static inline int best_simd(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
         __builtin_cpu_supports("pclmul")) {
         return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
-                       __builtin_cpu_supports("vpclmulqdq")
+                       __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("vpclmulqdq")
                    ? AVX512
                    : VECTORS;
     }

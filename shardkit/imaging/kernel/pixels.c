@@ -28,6 +28,12 @@ static void order_in_pairs(uint8_t order[BLOCK_SIZE]) {
     }
 }
 
+/* For the first four results, of values 1, 3, 5 and 7. */
+static const int16_t ODD_WEIGHTS[4][4] = {{11363, 9633, 6437, 2260},
+                                          {9633, -2259, -11362, -6436},
+                                          {6437, -11362, 2261, 9633},
+                                          {2260, -6436, 9633, -11363}};
+
 enum { ROUNDS = 2 / PARTS }; /* in which a block's eight rows or columns are transformed */
 
 /* The steps that move values between parts, or that NEON has an instruction for:
@@ -98,10 +104,6 @@ INLINE void store_pixels(Shorts red, Shorts green, Shorts blue, uint8_t *out) {
 
 /* Four transforms at once in each part. Each of `packed` gets two results in a row for them. */
 SIMD INLINE void transform(const Shorts pairs[4], int offset, int shift, Shorts packed[4]) {
-    static const int16_t odd_weights[4][4] = {{11363, 9633, 6437, 2260},
-                                              {9633, -2259, -11362, -6436},
-                                              {6437, -11362, 2261, 9633},
-                                              {2260, -6436, 9633, -11363}};
     uint32_t half = (offset << shift) + (1 << (shift - 1));
     Ints sum = mix(pairs[0], 8192, 8192) + half;
     Ints difference = mix(pairs[0], 8192, -8192) + half;
@@ -110,7 +112,7 @@ SIMD INLINE void transform(const Shorts pairs[4], int offset, int shift, Shorts 
     Ints even[4] = {sum + outer, difference + inner, difference - inner, sum - outer};
     Ints results[BLOCK_SIDE];
     for (int i = 0; i < 4; i++) {
-        const int16_t *weights = odd_weights[i];
+        const int16_t *weights = ODD_WEIGHTS[i];
         Ints odd = add_mix(mix(pairs[2], weights[0], weights[1]), pairs[3], weights[2], weights[3]);
         results[i] = even[i] + odd;
         results[7 - i] = even[i] - odd;
@@ -148,10 +150,121 @@ SIMD INLINE Shorts inverse_dct(const int16_t *block, const Plane *plane, uint8_t
     return magnitudes;
 }
 
-/* Fills the planes with the crop's share of one row of MCUs. */
-SIMD static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane *planes,
-                                        int row) {
+/* Blocks of one component, each `step` after the last, that lie `spacing` apart in their plane. */
+typedef struct {
+    const int16_t *first;
+    size_t count, step, spacing;
+} Blocks;
+
+/* No encoder makes magnitudes of 2^14 or more. Damage can, and libjpeg-turbo overflows in its own
+ * way. */
+enum { OVERFLOWING = 0xC000 };
+
+/* False if they overflow. */
+SIMD static bool inverse_dcts(Blocks blocks, const Plane *shared, uint8_t *out) {
+    const Plane plane = *shared;
     Shorts magnitudes = {0};
+    for (size_t i = 0; i < blocks.count; i++)
+        magnitudes |= inverse_dct(blocks.first + i * blocks.step, &plane, out + i * blocks.spacing);
+    return is_zero((Ints)(magnitudes & OVERFLOWING));
+}
+
+#ifdef WIDE
+/* AVX-512 holds a block in two registers, and can put it in any order at once. */
+static struct {
+    uint16_t from_stored[BLOCK_SIZE]; /* the first pass's pairs */
+    uint32_t turned[BLOCK_SIZE / 2];  /* the second's */
+    uint8_t in_rows[BLOCK_SIZE];
+    uint8_t interleaved[128]; /* RGB, from packed reds and greens, and then blues */
+    uint8_t neighbours[64];   /* the nearest chroma and the next, for each pixel */
+} ALIGNED(64) picks;
+
+__attribute__((constructor)) static void prepare_picks(void) {
+    uint8_t order[BLOCK_SIZE];
+    order_in_pairs(order);
+    for (int i = 0; i < BLOCK_SIZE; i++) {
+        int row = i / 8, column = i % 8;
+        int back = MIN(column, 7 - column); /* the last four results come in reverse */
+        picks.from_stored[order[ZIGZAG[i]]] = i;
+        if (row < 4)
+            picks.turned[i] = column / 4 * 16 + back % 2 * 8 + row / 2 * 4 + back / 2 * 2 + row % 2;
+        picks.in_rows[i] = back % 2 * 32 + row / 4 * 16 + column / 4 * 8 + back / 2 * 4 + row % 4;
+        picks.neighbours[i] = 1 + i / 4 + (i % 2 ? i % 4 - 2 : 0);
+    }
+    for (int i = 0; i < 3 * 32; i++)
+        picks.interleaved[i] = i / 24 * 16 + i / 3 % 8 + (i % 3 == 2 ? 64 : i % 3 * 8);
+}
+
+WIDE INLINE __m512i weights_by_half(const int16_t low[2], const int16_t high[2]) {
+    return _mm512_mask_set1_epi32(_mm512_set1_epi32((uint16_t)low[0] | (uint32_t)low[1] << 16),
+                                  0xFF00, (uint16_t)high[0] | (uint32_t)high[1] << 16);
+}
+
+/* Adds results `i` and `i + 1`, one in each half, of two pairs that also take a half each. */
+WIDE INLINE __m512i add_results(__m512i sums, __m512i pairs, const int16_t weights[4][4], int i) {
+    __m512i swapped = _mm512_shuffle_i64x2(pairs, pairs, 0x4E);
+    sums = _mm512_dpwssd_epi32(sums, pairs, weights_by_half(weights[i], weights[i + 1] + 2));
+    return _mm512_dpwssd_epi32(sums, swapped, weights_by_half(weights[i] + 2, weights[i + 1]));
+}
+
+/* Eight transforms. The first of `packed` gets results 0 to 3, and the second 7 to 4. */
+WIDE INLINE void transform_wide(const __m512i pairs[2], int offset, int shift, __m512i packed[2]) {
+    static const int16_t even_weights[4][4] = {{8192, 8192, 10703, 4433},
+                                               {8192, -8192, 4433, -10704},
+                                               {8192, -8192, -4433, 10704},
+                                               {8192, 8192, -10703, -4433}};
+    __m512i half = _mm512_set1_epi32((offset << shift) + (1 << (shift - 1)));
+    __m512i sums[2], differences[2];
+    for (int i = 0; i < 2; i++) {
+        __m512i even = add_results(half, pairs[0], even_weights, 2 * i);
+        __m512i odd = add_results(_mm512_setzero_si512(), pairs[1], ODD_WEIGHTS, 2 * i);
+        sums[i] = _mm512_srai_epi32(_mm512_add_epi32(even, odd), shift);
+        differences[i] = _mm512_srai_epi32(_mm512_sub_epi32(even, odd), shift);
+    }
+    packed[0] = _mm512_packs_epi32(sums[0], sums[1]);
+    packed[1] = _mm512_packs_epi32(differences[0], differences[1]);
+}
+
+/* Of coefficients in the stored order. */
+WIDE static bool inverse_dcts_wide(Blocks blocks, const Plane *plane, uint8_t *out) {
+    __m512i quantisers[2], from_stored[2], turned[2], pairs[2], packed[2];
+    __m512i in_rows = _mm512_load_si512(picks.in_rows);
+    __m512i magnitudes = _mm512_setzero_si512();
+    for (int i = 0; i < 2; i++) {
+        quantisers[i] = _mm512_loadu_si512(plane->quantisers + 32 * i);
+        from_stored[i] = _mm512_load_si512(picks.from_stored + 32 * i);
+        turned[i] = _mm512_load_si512(picks.turned + 16 * i);
+    }
+    size_t stride = plane->stride;
+    for (size_t done = 0; done < blocks.count; done++, out += blocks.spacing) {
+        const int16_t *block = blocks.first + done * blocks.step;
+        __m512i stored[2] = {_mm512_loadu_si512(block), _mm512_loadu_si512(block + 32)};
+        for (int i = 0; i < 2; i++) {
+            pairs[i] = _mm512_mullo_epi16(
+                _mm512_permutex2var_epi16(stored[0], from_stored[i], stored[1]), quantisers[i]);
+        }
+        transform_wide(pairs, 0, 11, packed);
+        magnitudes |= _mm512_abs_epi16(packed[0]) | _mm512_abs_epi16(packed[1]);
+        for (int i = 0; i < 2; i++)
+            pairs[i] = _mm512_permutex2var_epi32(packed[0], turned[i], packed[1]);
+        transform_wide(pairs, 128, 18, packed);
+        __m512i levels = _mm512_permutexvar_epi8(in_rows, _mm512_packus_epi16(packed[0], packed[1]));
+        __m128i two_rows[4] = {
+            _mm512_castsi512_si128(levels), _mm512_extracti32x4_epi32(levels, 1),
+            _mm512_extracti32x4_epi32(levels, 2), _mm512_extracti32x4_epi32(levels, 3)};
+        for (int i = 0; i < 4; i++) {
+            _mm_storel_epi64((__m128i *)(out + 2 * i * stride), two_rows[i]);
+            _mm_storeh_pi((__m64 *)(out + (2 * i + 1) * stride), (__m128)two_rows[i]);
+        }
+    }
+    return !_mm512_test_epi16_mask(magnitudes, _mm512_set1_epi16((int16_t)OVERFLOWING));
+}
+#endif
+
+/* Fills the planes with the crop's share of one row of MCUs. */
+static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, const Plane *planes,
+                                   int row) {
+    bool fit = true;
     for (int done = 0, count; done < length_of(grid->columns); done += count) {
         const int16_t *mcus =
             entropy_mcus(entropy, row * grid->across + grid->columns.first + done, &count);
@@ -159,22 +272,17 @@ SIMD static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, cons
             return PIXELS_REFUSED;
         count = MIN(count, length_of(grid->columns) - done);
         for (int block = 0; block < grid->blocks; block++) {
-            const Plane plane = planes[grid->components[block]];
+            const Plane *plane = planes + grid->components[block];
             bool is_luma = !grid->components[block];
             int across = is_luma ? grid->luma_across : 1;
             int number = is_luma ? block : 0;
-            uint8_t *out = row_of(&plane, row * plane.rows / 2 + number / across * BLOCK_SIDE) +
+            uint8_t *out = row_of(plane, row * plane->rows / 2 + number / across * BLOCK_SIDE) +
                            BLOCK_SIDE * (done * across + number % across);
-            const int16_t *in = mcus + block * BLOCK_SIZE;
-            for (int i = count, step = grid->size; i > 0;
-                 i--, in += step, out += BLOCK_SIDE * across) {
-                magnitudes |= inverse_dct(in, &plane, out);
-            }
+            Blocks blocks = {mcus + block * BLOCK_SIZE, count, grid->size, BLOCK_SIDE * across};
+            fit &= WIDEST(inverse_dcts)(blocks, plane, out);
         }
     }
-    /* No encoder makes magnitudes of 2^14 or more. Damage can, and libjpeg-turbo overflows in its
-     * own way. */
-    return is_zero((Ints)(magnitudes & 0xC000)) ? PIXELS_MADE : PIXELS_OVERFLOWED;
+    return fit ? PIXELS_MADE : PIXELS_OVERFLOWED;
 }
 
 /* At the picture's edges, halved chroma is its own neighbour. */
@@ -199,46 +307,97 @@ SIMD INLINE Shorts upsampled(const uint8_t *near, const uint8_t *far, Shorts rou
     return (Shorts)((SignedShorts)(sum + rounding) >> 4);
 }
 
-/* The factors are libjpeg's, halved to fit in 16 bits, which changes no result. */
+/* libjpeg's factors, halved to fit in 16 bits, which changes no result. The first two lack a one. */
+enum { RED_BY_CR = 13173, BLUE_BY_CB = 25297, GREEN_BY_CB = -11277, GREEN_BY_CR = -23401 };
+
 SIMD INLINE void store_rgb(Shorts luma, Shorts cb, Shorts cr, uint8_t *out) {
-    Shorts red = luma + cr + scaled(cr, (Shorts){0} + 13173);
-    Shorts blue = luma + cb + scaled(cb, (Shorts){0} + 25297);
+    Shorts red = luma + cr + scaled(cr, (Shorts){0} + RED_BY_CR);
+    Shorts blue = luma + cb + scaled(cb, (Shorts){0} + BLUE_BY_CB);
     Ints tints[2];
     for (int i = 0; i < 2; i++)
-        tints[i] = add_mix((Ints){0} + (1 << 14), pair_shorts(cb, cr, i), -11277, -23401);
+        tints[i] = add_mix((Ints){0} + (1 << 14), pair_shorts(cb, cr, i), GREEN_BY_CB, GREEN_BY_CR);
     store_pixels(red, luma + shifted_to_shorts(tints[0], tints[1], 15), blue, out);
 }
 
-/* `columns` count from the planes' start, and the first is even. It writes up to 15 pixels more. */
-SIMD static void convert_row(const Grid *grid, const Plane *planes, int y, int height, Span columns,
-                             uint8_t *out) {
-    const uint8_t *luma = row_of(planes, y);
-    if (grid->blocks == 1) {
-        for (int x = columns.first; x < columns.end; x += PIXELS, out += 3 * PIXELS)
-            store_rgb(load_widened(luma + x), (Shorts){0}, (Shorts){0}, out);
-        return;
+/* A row's samples from an even column on. Grey has no chroma. */
+typedef struct {
+    const uint8_t *luma, *near[2], *far[2]; /* Cb, then Cr */
+    uint32_t rounding; /* for even and odd columns, as libjpeg has it, or 0 if chroma is whole */
+} Samples;
+
+/* It writes up to 31 pixels more. */
+SIMD static void convert_row(Samples row, size_t count, uint8_t *out) {
+    Shorts rounding = (Shorts)((Ints){0} + row.rounding) - 16 * 128;
+    for (size_t x = 0; x < count; x += PIXELS, out += 3 * PIXELS) {
+        Shorts chroma[2] = {{0}};
+        for (int i = 0; row.near[0] && i < 2; i++) {
+            chroma[i] = row.rounding ? upsampled(row.near[i] + x / 2, row.far[i] + x / 2, rounding)
+                                     : load_widened(row.near[i] + x) - 128;
+        }
+        store_rgb(load_widened(row.luma + x), chroma[0], chroma[1], out);
     }
+}
+
+#ifdef WIDE
+WIDE INLINE __m512i load_widened_wide(const uint8_t *samples) {
+    return _mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)samples));
+}
+
+WIDE INLINE __m512i mix_neighbours(const uint8_t *samples, __m512i neighbours, int nearest) {
+    __m512i loaded = _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)(samples - 1)));
+    return _mm512_maddubs_epi16(_mm512_permutexvar_epi8(neighbours, loaded),
+                                _mm512_set1_epi16(nearest | nearest / 3 << 8));
+}
+
+WIDE static void convert_row_wide(Samples row, size_t count, uint8_t *out) {
+    __m512i rounding = _mm512_sub_epi16(_mm512_set1_epi32(row.rounding), _mm512_set1_epi16(16 * 128));
+    __m512i neighbours = _mm512_load_si512(picks.neighbours);
+    __m512i head = _mm512_load_si512(picks.interleaved);
+    __m512i tail = _mm512_load_si512(picks.interleaved + 64);
+    for (size_t x = 0; x < count; x += 32, out += 3 * 32) {
+        __m512i luma = load_widened_wide(row.luma + x);
+        __m512i chroma[2] = {{0}}, tints[2];
+        for (int i = 0; row.near[0] && i < 2; i++) {
+            if (row.rounding) {
+                __m512i sum = _mm512_add_epi16(mix_neighbours(row.near[i] + x / 2, neighbours, 9),
+                                               mix_neighbours(row.far[i] + x / 2, neighbours, 3));
+                chroma[i] = _mm512_srai_epi16(_mm512_add_epi16(sum, rounding), 4);
+            } else {
+                chroma[i] = _mm512_sub_epi16(load_widened_wide(row.near[i] + x), _mm512_set1_epi16(128));
+            }
+        }
+        __m512i cb = chroma[0], cr = chroma[1];
+        __m512i red = _mm512_add_epi16(_mm512_add_epi16(luma, cr), _mm512_mulhrs_epi16(cr, _mm512_set1_epi16(RED_BY_CR)));
+        __m512i blue = _mm512_add_epi16(_mm512_add_epi16(luma, cb), _mm512_mulhrs_epi16(cb, _mm512_set1_epi16(BLUE_BY_CB)));
+        for (int i = 0; i < 2; i++) {
+            __m512i pairs = i ? _mm512_unpackhi_epi16(cb, cr) : _mm512_unpacklo_epi16(cb, cr);
+            __m512i weights = _mm512_set1_epi32((uint16_t)GREEN_BY_CB | (uint32_t)GREEN_BY_CR << 16);
+            tints[i] = _mm512_srai_epi32(_mm512_dpwssd_epi32(_mm512_set1_epi32(1 << 14), pairs, weights), 15);
+        }
+        __m512i green = _mm512_add_epi16(luma, _mm512_packs_epi32(tints[0], tints[1]));
+        __m512i reds_greens = _mm512_packus_epi16(red, green);
+        __m512i blues = _mm512_packus_epi16(blue, blue);
+        _mm512_storeu_si512(out, _mm512_permutex2var_epi8(reds_greens, head, blues));
+        _mm256_storeu_si256((__m256i *)(out + 64), _mm512_castsi512_si256(_mm512_permutex2var_epi8(reds_greens, tail, blues)));
+    }
+}
+#endif
+
+/* `x` counts from the planes' start. */
+static Samples samples_at(const Grid *grid, const Plane *planes, int x, int y, int height) {
     bool halved = grid->luma_down == 2;
     int near = y >> halved;
     int far = halved ? clamp(near + (y % 2 ? 1 : -1), 0, (height - 1) / 2) : y;
-    const uint8_t *cb = row_of(planes + 1, near);
-    const uint8_t *far_cb = row_of(planes + 1, far);
-    const uint8_t *cr = row_of(planes + 2, near);
-    const uint8_t *far_cr = row_of(planes + 2, far);
-    if (grid->luma_across == 1) {
-        for (int x = columns.first; x < columns.end; x += PIXELS, out += 3 * PIXELS) {
-            store_rgb(load_widened(luma + x), load_widened(cb + x) - 128,
-                      load_widened(cr + x) - 128, out);
-        }
-        return;
+    Samples row = {row_of(planes, y) + x};
+    if (grid->luma_across == 2) {
+        row.rounding = halved ? 8 | 7 << 16 : 4 | 8 << 16;
+        x /= 2;
     }
-    /* libjpeg rounds even and odd columns differently. */
-    Shorts rounding = (Shorts)((Ints){0} + (halved ? 8u | 7 << 16 : 4u | 8 << 16)) - 16 * 128;
-    for (size_t x = columns.first / 2, end = (columns.end + 1) / 2; x < end;
-         x += PIXELS / 2, out += 3 * PIXELS) {
-        store_rgb(load_widened(luma + 2 * x), upsampled(cb + x, far_cb + x, rounding),
-                  upsampled(cr + x, far_cr + x, rounding), out);
+    for (int i = 0; grid->blocks > 1 && i < 2; i++) {
+        row.near[i] = row_of(planes + 1 + i, near) + x;
+        row.far[i] = row_of(planes + 1 + i, far) + x;
     }
+    return row;
 }
 
 /* For a plain scan with the usual colours. It refuses one that is irregular, or if memory is short.
@@ -252,11 +411,11 @@ PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, con
     int height = header->image_height;
     size_t stride = width + 2 * BORDER;
     size_t plane_size = 2 * mcu_height * stride;
-    size_t line_size = 3 * (width + 16) + resizer->line_padding;
+    size_t line_size = 3 * (width + 32) + resizer->line_padding;
     uint8_t order[BLOCK_SIZE];
     uint8_t *memory = reserve(&worker->rows, MAX_CHANNELS * plane_size + line_size);
     order_in_pairs(order);
-    if (!memory || !entropy_start(entropy, header, grid, order))
+    if (!memory || !entropy_start(entropy, header, grid, use_simd == AVX512 ? NULL : order))
         return PIXELS_REFUSED;
     Plane planes[MAX_CHANNELS];
     for (int i = 0; i < header->num_components; i++) {
@@ -267,7 +426,7 @@ PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, con
             planes[i].quantisers[order[k]] = table->quantval[k];
     }
 
-    Span columns = {(resizer->x.first - left) & ~1, resizer->x.end - left};
+    int x = (resizer->x.first - left) & ~1;
     uint8_t *line = memory + MAX_CHANNELS * plane_size;
     for (int row = grid->rows.first, y = resizer->y.first; row < grid->rows.end; row++) {
         PixelOutcome outcome = decode_mcu_row(entropy, grid, planes, row);
@@ -278,7 +437,7 @@ PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, con
         int waiting = grid->luma_down == 2 &&
                       row < grid->down - 1; /* the last row needs the next one's chroma */
         for (int end = MIN((row + 1) * mcu_height - waiting, resizer->y.end); y < end; y++) {
-            convert_row(grid, planes, y, height, columns, line);
+            WIDEST(convert_row)(samples_at(grid, planes, x, y, height), resizer->x.end - left - x, line);
             resizer_push(resizer, line + 3 * (resizer->x.first % 2));
         }
     }

@@ -83,12 +83,15 @@ typedef struct {
     int16_t *store_at[MAX_MCU_SIZE], *store_before[MAX_MCU_SIZE];
     Table first_dc, dc[NUM_HUFF_TBLS], single_ac[NUM_HUFF_TBLS], paired_ac[NUM_HUFF_TBLS], none;
     size_t mcu_size;
+    bool as_stored;
     Lane running[LANES];
     int16_t coefficients[MAX_PLACES] ALIGNED(64);
 } Huffman;
 
+extern const uint8_t ZIGZAG[BLOCK_SIZE]; /* the row and column of each stored coefficient */
+
 /* `order` gives the place in a block of each coefficient, by its row and column. The first stays
- * first. */
+ * first. Without one they stay as they are stored, which is faster. */
 void huffman_start(Huffman *self, Header *header, const Grid *grid,
                    const uint8_t order[BLOCK_SIZE]);
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count);

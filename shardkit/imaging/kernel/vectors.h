@@ -16,7 +16,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SIMD __attribute__((target("avx2,bmi2,pclmul")))
-#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,vpclmulqdq")))
+#define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vnni,vpclmulqdq")))
 #define PARTS 2
 #define EACH_PART(...) ((Bytes){__VA_ARGS__, __VA_ARGS__})
 #define EITHER(avx2, neon) avx2
