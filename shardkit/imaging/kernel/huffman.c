@@ -13,10 +13,10 @@ enum {
 #endif
 };
 
-const uint8_t ZIGZAG[BLOCK_SIZE] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
+const uint8_t ZIGZAG[BLOCK_SIZE] = {0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,
+                                    12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28,
+                                    35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
+                                    58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
 
 /* The step for a code. The bit after the code says whether its value is `positive`. */
 static Step step_for(const Table *table, int length, int code, bool positive) {
@@ -220,7 +220,7 @@ stop:
 }
 
 INLINE void run_in_turns(Huffman *self, const uint8_t *data, Lane *next, Lane *end,
- bool as_stored) {
+                         bool as_stored) {
     Lane *homes[LANES];
     Lane *lanes = self->running;
     for (int count = 0;;) {

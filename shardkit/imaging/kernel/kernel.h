@@ -111,12 +111,12 @@ typedef struct {
 typedef struct {
     Taps x, y;
     const Style *style;
-    int width, height;     /* of the output */
-    int rows_in, rows_out; /* so far */
-    bool copies_columns;   /* the horizontal filter changes nothing */
-    int column_loop;       /* the one that `lanes` are laid out for */
-    size_t line_padding;   /* readable bytes that must follow a pushed row */
-    size_t ring_stride;
+    int width, height;             /* of the output */
+    int rows_in, rows_out;         /* so far */
+    bool copies_columns;           /* the horizontal filter changes nothing */
+    int column_loop;               /* the one that `lanes` are laid out for */
+    size_t line_padding;           /* readable bytes that must follow a pushed row */
+    size_t ring_stride, ring_rows; /* the second is a power of two */
     uint8_t *out;
     Scratch ring, lanes, sources, line;
 } Resizer;

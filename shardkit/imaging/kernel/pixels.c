@@ -3,7 +3,10 @@
 #include "scan.h"
 
 #ifdef SIMD
-enum { BORDER = 32 }; /* bytes on each side of a plane's row */
+enum {
+    BORDER = 32,                     /* bytes on each side of a plane's row */
+    MOST_LINES = 2 * BLOCK_SIDE + 1, /* that one row of MCUs completes */
+};
 
 /* Two rows of MCUs of one component, as a ring, since chroma is mixed with the rows around it. */
 typedef struct {
@@ -161,7 +164,8 @@ typedef struct {
 enum { OVERFLOWING = 0xC000 };
 
 /* False if they overflow. */
-SIMD static bool inverse_dcts(Blocks blocks, const Plane *shared, uint8_t *out) {
+SIMD static bool inverse_dcts(const Blocks *given, const Plane *shared, uint8_t *out) {
+    const Blocks blocks = *given; /* copies, which no store can change */
     const Plane plane = *shared;
     Shorts magnitudes = {0};
     for (size_t i = 0; i < blocks.count; i++)
@@ -225,9 +229,12 @@ WIDE INLINE void transform_wide(const __m512i pairs[2], int offset, int shift, _
     packed[1] = _mm512_packs_epi32(differences[0], differences[1]);
 }
 
-/* Of coefficients in the stored order. */
-WIDE static bool inverse_dcts_wide(Blocks blocks, const Plane *plane, uint8_t *out) {
-    __m512i quantisers[2], from_stored[2], turned[2], pairs[2], packed[2];
+/* Of coefficients in the stored order. Each step goes over a strip of blocks, as the processor
+ * cannot see from one whole block to the next, and would wait on each instruction. */
+WIDE static bool inverse_dcts_wide(const Blocks *blocks, const Plane *plane, uint8_t *out) {
+    enum { STRIP = 16 };
+
+    __m512i quantisers[2], from_stored[2], turned[2], pairs[2], packed[2], strip[STRIP][2];
     __m512i in_rows = _mm512_load_si512(picks.in_rows);
     __m512i magnitudes = _mm512_setzero_si512();
     for (int i = 0; i < 2; i++) {
@@ -235,27 +242,28 @@ WIDE static bool inverse_dcts_wide(Blocks blocks, const Plane *plane, uint8_t *o
         from_stored[i] = _mm512_load_si512(picks.from_stored + 32 * i);
         turned[i] = _mm512_load_si512(picks.turned + 16 * i);
     }
-    size_t stride = plane->stride;
-    for (size_t done = 0; done < blocks.count; done++, out += blocks.spacing) {
-        const int16_t *block = blocks.first + done * blocks.step;
-        __m512i stored[2] = {_mm512_loadu_si512(block), _mm512_loadu_si512(block + 32)};
-        for (int i = 0; i < 2; i++) {
-            pairs[i] = _mm512_mullo_epi16(
-                _mm512_permutex2var_epi16(stored[0], from_stored[i], stored[1]), quantisers[i]);
+    const int16_t *block = blocks->first;
+    size_t stride = plane->stride, step = blocks->step, spacing = blocks->spacing;
+    for (size_t left = blocks->count, count; (count = MIN(left, STRIP)); left -= count) {
+        for (size_t n = 0; n < count; n++, block += step) {
+            __m512i stored[2] = {_mm512_loadu_si512(block), _mm512_loadu_si512(block + 32)};
+            for (int i = 0; i < 2; i++) {
+                pairs[i] = _mm512_mullo_epi16(
+                    _mm512_permutex2var_epi16(stored[0], from_stored[i], stored[1]), quantisers[i]);
+            }
+            transform_wide(pairs, 0, 11, strip[n]);
         }
-        transform_wide(pairs, 0, 11, packed);
-        magnitudes |= _mm512_abs_epi16(packed[0]) | _mm512_abs_epi16(packed[1]);
-        for (int i = 0; i < 2; i++)
-            pairs[i] = _mm512_permutex2var_epi32(packed[0], turned[i], packed[1]);
-        transform_wide(pairs, 128, 18, packed);
-        __m512i levels = _mm512_permutexvar_epi8(in_rows, _mm512_packus_epi16(packed[0], packed[1]));
-        __m128i two_rows[4] = {
-            _mm512_castsi512_si128(levels), _mm512_extracti32x4_epi32(levels, 1),
-            _mm512_extracti32x4_epi32(levels, 2), _mm512_extracti32x4_epi32(levels, 3)};
-        for (int i = 0; i < 4; i++) {
-            _mm_storel_epi64((__m128i *)(out + 2 * i * stride), two_rows[i]);
-            _mm_storeh_pi((__m64 *)(out + (2 * i + 1) * stride), (__m128)two_rows[i]);
+        for (size_t n = 0; n < count; n++) {
+            magnitudes |= _mm512_abs_epi16(strip[n][0]) | _mm512_abs_epi16(strip[n][1]);
+            for (int i = 0; i < 2; i++)
+                pairs[i] = _mm512_permutex2var_epi32(strip[n][0], turned[i], strip[n][1]);
+            transform_wide(pairs, 128, 18, packed);
+            strip[n][0] =
+                _mm512_permutexvar_epi8(in_rows, _mm512_packus_epi16(packed[0], packed[1]));
         }
+        for (size_t n = 0; n < count; n++, out += spacing)
+            for (int row = 0; row < BLOCK_SIDE; row++)
+                memcpy(out + row * stride, (uint8_t *)strip[n] + row * BLOCK_SIDE, BLOCK_SIDE);
     }
     return !_mm512_test_epi16_mask(magnitudes, _mm512_set1_epi16((int16_t)OVERFLOWING));
 }
@@ -279,7 +287,7 @@ static PixelOutcome decode_mcu_row(Entropy *entropy, const Grid *grid, const Pla
             uint8_t *out = row_of(plane, row * plane->rows / 2 + number / across * BLOCK_SIDE) +
                            BLOCK_SIDE * (done * across + number % across);
             Blocks blocks = {mcus + block * BLOCK_SIZE, count, grid->size, BLOCK_SIDE * across};
-            fit &= WIDEST(inverse_dcts)(blocks, plane, out);
+            fit &= WIDEST(inverse_dcts)(&blocks, plane, out);
         }
     }
     return fit ? PIXELS_MADE : PIXELS_OVERFLOWED;
@@ -307,7 +315,8 @@ SIMD INLINE Shorts upsampled(const uint8_t *near, const uint8_t *far, Shorts rou
     return (Shorts)((SignedShorts)(sum + rounding) >> 4);
 }
 
-/* libjpeg's factors, halved to fit in 16 bits, which changes no result. The first two lack a one. */
+/* libjpeg's factors, halved to fit in 16 bits, which changes no result. The first two lack a one.
+ */
 enum { RED_BY_CR = 13173, BLUE_BY_CB = 25297, GREEN_BY_CB = -11277, GREEN_BY_CR = -23401 };
 
 SIMD INLINE void store_rgb(Shorts luma, Shorts cb, Shorts cr, uint8_t *out) {
@@ -326,7 +335,8 @@ typedef struct {
 } Samples;
 
 /* It writes up to 31 pixels more. */
-SIMD static void convert_row(Samples row, size_t count, uint8_t *out) {
+SIMD static void convert_row(const Samples *given, size_t count, uint8_t *out) {
+    const Samples row = *given;
     Shorts rounding = (Shorts)((Ints){0} + row.rounding) - 16 * 128;
     for (size_t x = 0; x < count; x += PIXELS, out += 3 * PIXELS) {
         Shorts chroma[2] = {{0}};
@@ -349,8 +359,10 @@ WIDE INLINE __m512i mix_neighbours(const uint8_t *samples, __m512i neighbours, i
                                 _mm512_set1_epi16(nearest | nearest / 3 << 8));
 }
 
-WIDE static void convert_row_wide(Samples row, size_t count, uint8_t *out) {
-    __m512i rounding = _mm512_sub_epi16(_mm512_set1_epi32(row.rounding), _mm512_set1_epi16(16 * 128));
+WIDE static void convert_row_wide(const Samples *given, size_t count, uint8_t *out) {
+    const Samples row = *given;
+    __m512i rounding =
+        _mm512_sub_epi16(_mm512_set1_epi32(row.rounding), _mm512_set1_epi16(16 * 128));
     __m512i neighbours = _mm512_load_si512(picks.neighbours);
     __m512i head = _mm512_load_si512(picks.interleaved);
     __m512i tail = _mm512_load_si512(picks.interleaved + 64);
@@ -363,22 +375,28 @@ WIDE static void convert_row_wide(Samples row, size_t count, uint8_t *out) {
                                                mix_neighbours(row.far[i] + x / 2, neighbours, 3));
                 chroma[i] = _mm512_srai_epi16(_mm512_add_epi16(sum, rounding), 4);
             } else {
-                chroma[i] = _mm512_sub_epi16(load_widened_wide(row.near[i] + x), _mm512_set1_epi16(128));
+                chroma[i] =
+                    _mm512_sub_epi16(load_widened_wide(row.near[i] + x), _mm512_set1_epi16(128));
             }
         }
         __m512i cb = chroma[0], cr = chroma[1];
-        __m512i red = _mm512_add_epi16(_mm512_add_epi16(luma, cr), _mm512_mulhrs_epi16(cr, _mm512_set1_epi16(RED_BY_CR)));
-        __m512i blue = _mm512_add_epi16(_mm512_add_epi16(luma, cb), _mm512_mulhrs_epi16(cb, _mm512_set1_epi16(BLUE_BY_CB)));
+        __m512i red = _mm512_add_epi16(_mm512_add_epi16(luma, cr),
+                                       _mm512_mulhrs_epi16(cr, _mm512_set1_epi16(RED_BY_CR)));
+        __m512i blue = _mm512_add_epi16(_mm512_add_epi16(luma, cb),
+                                        _mm512_mulhrs_epi16(cb, _mm512_set1_epi16(BLUE_BY_CB)));
         for (int i = 0; i < 2; i++) {
             __m512i pairs = i ? _mm512_unpackhi_epi16(cb, cr) : _mm512_unpacklo_epi16(cb, cr);
-            __m512i weights = _mm512_set1_epi32((uint16_t)GREEN_BY_CB | (uint32_t)GREEN_BY_CR << 16);
-            tints[i] = _mm512_srai_epi32(_mm512_dpwssd_epi32(_mm512_set1_epi32(1 << 14), pairs, weights), 15);
+            __m512i weights =
+                _mm512_set1_epi32((uint16_t)GREEN_BY_CB | (uint32_t)GREEN_BY_CR << 16);
+            tints[i] = _mm512_srai_epi32(
+                _mm512_dpwssd_epi32(_mm512_set1_epi32(1 << 14), pairs, weights), 15);
         }
         __m512i green = _mm512_add_epi16(luma, _mm512_packs_epi32(tints[0], tints[1]));
         __m512i reds_greens = _mm512_packus_epi16(red, green);
         __m512i blues = _mm512_packus_epi16(blue, blue);
         _mm512_storeu_si512(out, _mm512_permutex2var_epi8(reds_greens, head, blues));
-        _mm256_storeu_si256((__m256i *)(out + 64), _mm512_castsi512_si256(_mm512_permutex2var_epi8(reds_greens, tail, blues)));
+        _mm256_storeu_si256((__m256i *)(out + 64), _mm512_castsi512_si256(_mm512_permutex2var_epi8(
+                                                       reds_greens, tail, blues)));
     }
 }
 #endif
@@ -411,23 +429,23 @@ PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, con
     int height = header->image_height;
     size_t stride = width + 2 * BORDER;
     size_t plane_size = 2 * mcu_height * stride;
-    size_t line_size = 3 * (width + 32) + resizer->line_padding;
+    size_t line_size = (3 * (width + 32) + resizer->line_padding + 63) & ~63;
     uint8_t order[BLOCK_SIZE];
-    uint8_t *memory = reserve(&worker->rows, MAX_CHANNELS * plane_size + line_size);
+    uint8_t *memory = reserve(&worker->rows, MOST_LINES * line_size + MAX_CHANNELS * plane_size);
     order_in_pairs(order);
     if (!memory || !entropy_start(entropy, header, grid, use_simd == AVX512 ? NULL : order))
         return PIXELS_REFUSED;
     Plane planes[MAX_CHANNELS];
     for (int i = 0; i < header->num_components; i++) {
-        planes[i] =
-            (Plane){memory + i * plane_size + BORDER, stride, 2 * (i ? BLOCK_SIDE : mcu_height)};
+        planes[i] = (Plane){memory + MOST_LINES * line_size + i * plane_size + BORDER, stride,
+                            2 * (i ? BLOCK_SIDE : mcu_height)};
         const JQUANT_TBL *table = header->quant_tbl_ptrs[header->comp_info[i].quant_tbl_no];
         for (int k = 0; k < BLOCK_SIZE; k++)
             planes[i].quantisers[order[k]] = table->quantval[k];
     }
 
     int x = (resizer->x.first - left) & ~1;
-    uint8_t *line = memory + MAX_CHANNELS * plane_size;
+    uint8_t *lines = memory;
     for (int row = grid->rows.first, y = resizer->y.first; row < grid->rows.end; row++) {
         PixelOutcome outcome = decode_mcu_row(entropy, grid, planes, row);
         if (outcome != PIXELS_MADE)
@@ -436,10 +454,15 @@ PixelOutcome decode_pixels(Worker *worker, Entropy *entropy, Header *header, con
             repeat_edges(planes + i, row, (MIN(width, (int)header->image_width - left) - 1) / 2);
         int waiting = grid->luma_down == 2 &&
                       row < grid->down - 1; /* the last row needs the next one's chroma */
-        for (int end = MIN((row + 1) * mcu_height - waiting, resizer->y.end); y < end; y++) {
-            WIDEST(convert_row)(samples_at(grid, planes, x, y, height), resizer->x.end - left - x, line);
-            resizer_push(resizer, line + 3 * (resizer->x.first % 2));
-        }
+        int count = MIN((row + 1) * mcu_height - waiting, resizer->y.end) - y;
+        /* All before any is read, as reading what was just written in other widths stalls. */
+        Samples samples[MOST_LINES];
+        for (int i = 0; i < count; i++)
+            samples[i] = samples_at(grid, planes, x, y + i, height);
+        for (int i = 0; i < count; i++)
+            WIDEST(convert_row)(samples + i, resizer->x.end - left - x, lines + i * line_size);
+        for (int i = 0; i < count; i++, y++)
+            resizer_push(resizer, lines + i * line_size + 3 * (resizer->x.first % 2));
     }
     return PIXELS_MADE;
 }

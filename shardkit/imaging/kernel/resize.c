@@ -31,6 +31,9 @@ static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip
             start = MIN((int)walked, axis->length - 1);
             walked += how.scale;
             weights[0] = 1 << WEIGHT_BITS;
+        } else if (how.filter == BILINEAR) {
+            how.filter = BILINEAR;
+            count = weigh(&how, axis->shift + i, exact, weights, &start);
         } else {
             count = weigh(&how, axis->shift + i, exact, weights, &start);
         }
@@ -63,8 +66,9 @@ const char *resizer_start(Resizer *resizer, const View *view, const Style *style
         x->length == x->scaled && !view->flip && x->shift >= 0 && x->shift + x->size <= x->scaled;
     resizer->line_padding = 6 * resizer->x.pairs + 64;
     resizer->ring_stride = (3 * (size_t)x->size + 32 + 63) & ~63;
+    resizer->ring_rows = 2 << (31 - __builtin_clz(resizer->y.stride));
     resizer_rewind(resizer);
-    bool reserved = reserve(&resizer->ring, resizer->y.stride * resizer->ring_stride) &&
+    bool reserved = reserve(&resizer->ring, resizer->ring_rows * resizer->ring_stride) &&
                     reserve(&resizer->sources, resizer->y.stride * sizeof(uint8_t *)) &&
                     reserve(&resizer->line, resizer->ring_stride);
     return reserved ? prepare_columns(resizer) : NO_MEMORY;
@@ -75,7 +79,7 @@ void resizer_rewind(Resizer *resizer) {
 }
 
 static uint8_t *ring_row(const Resizer *resizer, int row) {
-    return (uint8_t *)resizer->ring.data + row % resizer->y.stride * resizer->ring_stride;
+    return (uint8_t *)resizer->ring.data + (row & (resizer->ring_rows - 1)) * resizer->ring_stride;
 }
 
 void resizer_push(Resizer *resizer, const uint8_t *row) {
@@ -90,11 +94,13 @@ void resizer_push(Resizer *resizer, const uint8_t *row) {
     else
         filter_columns(resizer, row, filtered);
 
+    /* Reading a row that was just written in other widths would stall, so that waits a turn. */
+    int ready = resizer->rows_in - (resizer->rows_in < y->end - y->first);
     for (; resizer->rows_out < resizer->height; resizer->rows_out++) {
         size_t i = resizer->rows_out;
         int start = y->starts[i];
         int count = y->counts[i];
-        if (start + count > resizer->rows_in)
+        if (start + count > ready)
             break;
         const uint8_t **sources = resizer->sources.data;
         for (int tap = 0; tap < count; tap++)
