@@ -157,7 +157,7 @@ INLINE size_t take(Huffman *self, const Step *step, uint64_t bits, size_t place,
 
 /* Nonsense is no error here, as a lane may have started at a guess. It ends the block, and marks
  * it. */
-static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
+INLINE void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
     const Table *table = self->table_at[lane->place % MAX_MCU_SIZE];
     uint64_t bits = bits_at(data, lane->bit);
     int length = 1; /* without a branch for each, which would be mispredicted */
@@ -174,10 +174,10 @@ static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
     lane->place = take(self, &step, bits, lane->place, self->as_stored);
 }
 
-/* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its
- * registers. */
-INLINE void run_together(Huffman *self, const uint8_t *data, Lane *lanes, int count,
-                         bool as_stored) {
+/* Until a lane reaches either of its ends, or a rare symbol, in which case it is returned. Taking
+ * that symbol in this loop would cost it its registers. */
+INLINE Lane *run_together(Huffman *self, const uint8_t *data, Lane *lanes, int count,
+                          bool as_stored) {
     size_t places[LANES];
     uint64_t bits[LANES];
     Lane *rare = NULL;
@@ -215,8 +215,7 @@ stop:
         lanes[i].bit = bit_reached(lanes[i].bit, bits[i]);
         lanes[i].place = places[i];
     }
-    if (rare)
-        take_rare_symbol(self, data, rare);
+    return rare;
 }
 
 INLINE void run_in_turns(Huffman *self, const uint8_t *data, Lane *next, Lane *end,
@@ -226,21 +225,24 @@ INLINE void run_in_turns(Huffman *self, const uint8_t *data, Lane *next, Lane *e
     for (int count = 0;;) {
         for (; count < LANES && next < end; count++)
             lanes[count] = *(homes[count] = next++);
+        Lane *rare;
         switch (count) { /* a constant keeps the lanes in registers */
         case 0:
             return;
         case 1:
-            run_together(self, data, lanes, 1, as_stored);
+            rare = run_together(self, data, lanes, 1, as_stored);
             break;
         case 2:
-            run_together(self, data, lanes, 2, as_stored);
+            rare = run_together(self, data, lanes, 2, as_stored);
             break;
         case 3:
-            run_together(self, data, lanes, 3, as_stored);
+            rare = run_together(self, data, lanes, 3, as_stored);
             break;
         default:
-            run_together(self, data, lanes, LANES, as_stored);
+            rare = run_together(self, data, lanes, LANES, as_stored);
         }
+        if (rare)
+            take_rare_symbol(self, data, rare);
         for (int i = count - 1; i >= 0; i--) {
             Lane *lane = lanes + i;
             if (lane->bit >= lane->end_bit) {

@@ -31,9 +31,6 @@ static const char *plan_taps(Taps *taps, const Axis *axis, int filter, bool flip
             start = MIN((int)walked, axis->length - 1);
             walked += how.scale;
             weights[0] = 1 << WEIGHT_BITS;
-        } else if (how.filter == BILINEAR) {
-            how.filter = BILINEAR;
-            count = weigh(&how, axis->shift + i, exact, weights, &start);
         } else {
             count = weigh(&how, axis->shift + i, exact, weights, &start);
         }
