@@ -14,48 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.synthetic import write_class_folder
-
 ROOT = Path(__file__).resolve().parents[1]
 COMPILERS = ["gcc=9", "gcc=10", "gcc=11.2", "gcc=12", "gcc=13", "gcc=14", "clang"]
-
-# With each instruction set: pack a folder, and read it in many ways and with every operation.
-# Only timm draws `lighten`, so that one is left to the known answers, which the import checks.
-WORK = """
-import hashlib, os, pathlib, sys, warnings
-import shardkit
-from shardkit import IMAGENET, RandomCrop, RandomResizedCrop, Reader, augment
-from shardkit.imaging import native
-from shardkit.imaging.geometry import INTERPOLATIONS
-
-warnings.simplefilter("error", shardkit.ShardkitWarning)
-assert native.kernel.__file__.startswith(os.getcwd())
-steps = [
-    *(augment.RandAugment(3, interpolation=name) for name in ("nearest", "bilinear", "bicubic")),
-    augment.ColorJitter(0.4, 0.4, 0.4, 0.3),
-    augment.GaussianBlur(9),
-]
-views = [
-    [RandomResizedCrop(67), *steps, augment.RandomErasing(value="random")],
-    [RandomCrop(33, 4, padding_mode="reflect", resize=33), *steps],
-]
-for level in range(native.kernel.set_simd(2) + 1):
-    native.kernel.set_simd(level)
-    digest = hashlib.sha256()
-    for format in ("jpeg", "png"):
-        packed = pathlib.Path(f"{format}{level}")
-        shardkit.pack(sys.argv[1], packed, size=120, format=format, workers=0)
-        digest.update((packed / "shard-000000.tar").read_bytes())
-        for name in INTERPOLATIONS:
-            crop = RandomResizedCrop(67, flip=True, interpolation=name)
-            for options in ({}, {"normalize": IMAGENET}, {"dtype": "float16"}):
-                for images, _ in Reader(packed, 8, seed=0, crop=crop, **options):
-                    digest.update(images.tobytes())
-        for dtype in ("float32", "float16"):
-            for images, _ in Reader(packed, 8, seed=0, views=views, dtype=dtype):
-                digest.update(b"".join(view.tobytes() for view in images))
-    print(digest.hexdigest()[:12])
-"""
 
 
 def install(folder: Path, *packages: str) -> Path:
@@ -73,7 +33,7 @@ def compiler_in(folder: Path, name: str) -> Path:
     return install(folder, name, "gcc_impl_linux-64") / "bin" / "clang"
 
 
-def digests(compiler: Path, libraries: Path, images: Path) -> list[str]:
+def digests(compiler: Path, libraries: Path) -> list[str]:
     """One for each instruction set. A warning, as of a kernel that is not used, is a failure."""
     with tempfile.TemporaryDirectory() as copy:
         ignored = shutil.ignore_patterns("*.so")
@@ -86,9 +46,9 @@ def digests(compiler: Path, libraries: Path, images: Path) -> list[str]:
             "CPPFLAGS": f"-I{libraries}/include",
             "PYTHONPATH": copy,
         }
-        build = ["import setuptools; setuptools.setup()", "build_ext", "--inplace"]
-        for arguments in (build, [WORK, str(images)]):
-            command = [sys.executable, "-c", *arguments]
+        build = ["-c", "import setuptools; setuptools.setup()", "build_ext", "--inplace"]
+        for arguments in (build, [str(ROOT / "scripts/kernel_work.py")]):
+            command = [sys.executable, *arguments]
             done = subprocess.run(
                 command, cwd=copy, env=environment, capture_output=True, text=True
             )
@@ -107,9 +67,9 @@ def main() -> int:
     options = parser.parse_args()
     folder = options.into.resolve()
     libraries = install(folder / "libraries", "libjpeg-turbo", "zlib")
-    images, found = write_class_folder(folder / "images", 3, 6), set()
+    found = set()
     for name in options.compilers:
-        results = digests(compiler_in(folder, name), libraries, images)
+        results = digests(compiler_in(folder, name), libraries)
         print(f"{name:10}", *results, flush=True)
         found.update(results)
     same = len(found) == 1 and not found.pop().startswith("FAILED")

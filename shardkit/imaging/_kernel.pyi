@@ -72,4 +72,7 @@ def crc32(data: bytes | bytearray | memoryview, /) -> int:
     """zlib's, many times faster. It keeps the GIL."""
 
 def set_simd(wanted: int, /) -> int:
-    """While nothing is decoding, choose portable C (0), AVX2 or AVX-512 (2). Returns what is on."""
+    """While nothing is decoding, choose portable C (0), AVX2 or NEON (1), or AVX-512 (2).
+
+    Returns what is on.
+    """

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import platform
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ from shardkit.imaging import known_answers
 
 __all__ = ["crc32", "kernel", "warn_if_slow"]
 
-INSTRUCTION_SETS = ("portable C", "AVX2", "AVX-512")
+_IS_ARM = platform.machine() in ("aarch64", "arm64")
+INSTRUCTION_SETS = ("portable C", "NEON") if _IS_ARM else ("portable C", "AVX2", "AVX-512")
 
 _BUILD_LOG = Path(__file__).with_name("_kernel.log")  # left by build.py if the build fails
 _REINSTALL = "reinstall shardkit with `--no-cache-dir`"

@@ -20,11 +20,12 @@ from shardkit.imaging.augment.programs import Output, plain_programs
 from shardkit.imaging.convert import decode_flawless
 from shardkit.imaging.geometry import INTERPOLATIONS, VIEW, make_views
 from shardkit.imaging.levels import IMAGENET, Levels
+from shardkit.imaging.native import INSTRUCTION_SETS
 from shardkit.imaging.resize import pillow_view, render, resize, resize_jpeg
 from shardkit.imaging.tasks import TASK
 
 BYTES = Levels()
-SIMD = {"portable": 0, "AVX2": 1, "AVX-512": 2}
+SIMD = {name: level for level, name in enumerate(INSTRUCTION_SETS)}
 SAMPLINGS = ["Y444", "Y422", "Y420", "Y440", "Y411", "Y441", "GRAY"]
 sides = st.one_of(st.integers(1, 20), st.integers(1, 150))
 seeds = st.integers(0, 2**16)

@@ -27,10 +27,10 @@ def test_every_instruction_set_knows_the_answers(best):
         assert known_answers.answer_of(kernel) == known_answers.ANSWER
 
 
-@pytest.mark.parametrize("first_wrong", [0, 1, 2])
+@pytest.mark.parametrize("first_wrong", range(len(native.INSTRUCTION_SETS)))
 def test_the_best_set_that_is_right_is_used(monkeypatch, first_wrong):
     def set_simd(wanted):
-        built.level = min(wanted, 2)
+        built.level = min(wanted, len(native.INSTRUCTION_SETS) - 1)
         return built.level
 
     def crc32(data):
@@ -41,7 +41,7 @@ def test_the_best_set_that_is_right_is_used(monkeypatch, first_wrong):
     used, concern = native._load()
     assert (used is built and built.level == first_wrong - 1) if first_wrong else used is None
     assert f"wrong results with {native.INSTRUCTION_SETS[first_wrong]}" in concern
-    assert f"so {['Pillow', 'portable C', 'AVX2'][first_wrong]} does its work" in concern
+    assert f"so {['Pillow', *native.INSTRUCTION_SETS][first_wrong]} does its work" in concern
 
 
 def test_a_kernel_of_another_version_is_not_used(monkeypatch):

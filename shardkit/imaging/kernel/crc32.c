@@ -1,4 +1,5 @@
-/* zlib's CRC-32. Carry-less multiplication is many times faster than most builds of zlib. */
+/* zlib's CRC-32. By carry-less multiplication, or by Arm's instructions for it, which most builds
+ * of zlib do not use. */
 #include "kernel.h"
 #include <zlib.h>
 
@@ -48,12 +49,35 @@ SIMD static uint32_t checksum_simd(const uint8_t *data, size_t size) {
     /* What is left has the same checksum as the whole, so zlib can finish it. */
     return crc32(crc32(0xffffffff, (const uint8_t *)sums, 16), data, size);
 }
+#elif defined(SIMD) && (defined(__ARM_FEATURE_CRC32) || defined(__linux__))
+#ifdef __ARM_FEATURE_CRC32
+#define HAS_ARM_CRC true
+#else /* the instructions are optional before Armv8.1 */
+#include <sys/auxv.h>
+#define HAS_ARM_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#endif
+
+/* In assembly, as compilers differ in how they offer an instruction that the target may lack. */
+static uint32_t checksum_arm(const uint8_t *data, size_t size) {
+    uint32_t sum = 0xffffffff;
+    for (; size >= 64; data += 64, size -= 64) {
+        for (int at = 0; at < 64; at += 8) {
+            uint64_t word;
+            memcpy(&word, data + at, sizeof word);
+            __asm__ volatile(".arch_extension crc\ncrc32x %w0, %w0, %x1" : "+r"(sum) : "r"(word));
+        }
+    }
+    return crc32(~sum, data, size);
+}
 #endif
 
 uint32_t checksum(const uint8_t *data, size_t size) {
 #ifdef __x86_64__
     if (use_simd && size >= 64)
         return checksum_simd(data, size);
+#elif defined(HAS_ARM_CRC)
+    if (use_simd && HAS_ARM_CRC)
+        return checksum_arm(data, size);
 #endif
     return crc32(0, data, size);
 }
