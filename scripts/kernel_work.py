@@ -1,4 +1,4 @@
-"""Fixed and broad work for the C kernel, by which check_compilers.py and check_arm.py compare builds.
+"""Fixed and broad work for the C kernel, with which two builds are compared.
 
 As a script, it prints a digest of the results for each instruction set.
 """

@@ -25,7 +25,7 @@ Call = tuple[str, tuple[Any, ...]]
 
 
 def build(folder: Path, compiler: str = COMPILER) -> Path:
-    """With an install's sources and flags, but without the GPU's stand-in, which is slow to build."""
+    """As an install does, but without the GPU's stand-in, which is slow to build."""
     if not ARM_ROOT.exists():
         sys.exit("The tools for Arm are missing. Run scripts/arm/install.sh.")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())

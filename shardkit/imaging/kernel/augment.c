@@ -138,17 +138,24 @@ INLINE uint64_t by_words(Operation operation, uint8_t *pixels, size_t count) {
     return total;
 }
 
-static void spread_channels(int code, uint8_t *restrict pixels, size_t size) {
-    unsigned counts[3][256] = {{0}};
-    uint8_t tables[3][256];
+void count_levels(const uint8_t *restrict pixels, size_t size, unsigned counts[restrict 3][256]) {
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++)
             counts[channel][pixels[at + channel]]++;
-    for (int channel = 0; channel < 3; channel++) {
-        Spread spread = spread_of(counts[channel]);
-        for (unsigned level = 0, darker = 0; level < 256; darker += counts[channel][level++])
-            tables[channel][level] = spread_level(code, spread, level, darker);
-    }
+}
+
+void spread_levels(int code, const unsigned counts[256], uint8_t table[256]) {
+    Spread spread = spread_of(counts);
+    for (unsigned level = 0, darker = 0; level < 256; darker += counts[level++])
+        table[level] = spread_level(code, spread, level, darker);
+}
+
+static void spread_channels(int code, uint8_t *restrict pixels, size_t size) {
+    unsigned counts[3][256] = {{0}};
+    uint8_t tables[3][256];
+    count_levels(pixels, size, counts);
+    for (int channel = 0; channel < 3; channel++)
+        spread_levels(code, counts[channel], tables[channel]);
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++)
             pixels[at + channel] = tables[channel][pixels[at + channel]];
@@ -325,6 +332,9 @@ void operate(const Operation *operation, Canvas *canvas) {
 #ifdef __x86_64__
     if (use_simd)
         return (use_simd == AVX512 ? operate_avx512 : operate_avx2)(operation, canvas);
+#elif defined(NEON)
+    if (use_simd && operate_neon(operation, canvas))
+        return;
 #endif
     operate_inline(operation, canvas);
 }

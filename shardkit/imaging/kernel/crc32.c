@@ -49,7 +49,7 @@ SIMD static uint32_t checksum_simd(const uint8_t *data, size_t size) {
     /* What is left has the same checksum as the whole, so zlib can finish it. */
     return crc32(crc32(0xffffffff, (const uint8_t *)sums, 16), data, size);
 }
-#elif defined(SIMD) && (defined(__ARM_FEATURE_CRC32) || defined(__linux__))
+#elif defined(NEON) && (defined(__ARM_FEATURE_CRC32) || defined(__linux__))
 #ifdef __ARM_FEATURE_CRC32
 #define HAS_ARM_CRC true
 #else /* the instructions are optional before Armv8.1 */

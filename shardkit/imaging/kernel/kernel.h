@@ -3,7 +3,7 @@
  *   module.c   the Python interface
  *   queue.c    hands samples to threads that never take the GIL
  *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with scan.h, png.c)
- *   program.c  makes its views, with operations.h and the inner loops of augment.c and warp.c
+ *   program.c  makes its views, with operations.h and the loops of augment.c, neon.c and warp.c
  *   planes.c   does that for native pixels, of any bands and type
  *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
@@ -53,7 +53,7 @@ static inline int best_simd(void) {
                    ? AVX512
                    : VECTORS;
     }
-#elif defined(SIMD)
+#elif defined(NEON)
     return VECTORS;
 #endif
     return PORTABLE;
@@ -207,8 +207,12 @@ const char *run_programs(Worker *worker, const Output *outputs, size_t count, si
                          Source source);
 bool operation_fits(const Operation *operation, int width, int height);
 void operate(const Operation *operation, Canvas *canvas);
+bool operate_neon(const Operation *operation, const Canvas *canvas); /* false if it cannot */
+void count_levels(const uint8_t *pixels, size_t size, unsigned counts[3][256]);
+void spread_levels(int code, const unsigned counts[256], uint8_t table[256]);
 void warp_picture(const Warp *warp, const Canvas *canvas); /* into the spare picture */
 void erase_values(const Erase *erase, int format, int channels, uint8_t *out, int width);
+void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count);
 void store_grey(const Style *style, const uint8_t *pixels, uint8_t *out, size_t count);
 
 int item_size_of(int format);        /* 0 for no format */

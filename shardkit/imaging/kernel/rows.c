@@ -92,7 +92,7 @@ SIMD INLINE __m256i eight_greys(const uint8_t *pixels) {
 }
 
 /* For at least 32 pixels. */
-SIMD static void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count) {
+SIMD void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count) {
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     for (size_t next = 0; next < count; next += 32) {
         size_t at = MIN(next, count - 32);
@@ -106,7 +106,7 @@ SIMD static void greys_simd(const uint8_t *pixels, uint8_t *out, size_t count) {
 #endif
 
 static void make_greys(const uint8_t *pixels, uint8_t *out, size_t count) {
-#ifdef __x86_64__
+#ifdef SIMD
     if (use_simd && count >= 32)
         return greys_simd(pixels, out, count);
 #endif

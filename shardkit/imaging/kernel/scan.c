@@ -84,15 +84,25 @@ INLINE int read_marker(const uint8_t *mark, const uint8_t *end, const uint8_t **
     return mark < end ? *mark : 0;
 }
 
-#ifdef __x86_64__
-/* A bit for each of 64 bytes. */
-SIMD INLINE uint64_t equal_bytes(const uint8_t *bytes, char value) {
+#ifdef SIMD
+#ifdef NEON
+enum { STEP = 16, MASK_BITS = 4 };
+#else
+enum { STEP = 64, MASK_BITS = 1 };
+#endif
+
+/* So many bits for each of a step's bytes. */
+SIMD INLINE uint64_t equal_bytes(const uint8_t *bytes, uint8_t value) {
+#ifdef NEON
+    return ((uint64x1_t)vshrn_n_u16((uint16x8_t)(load(bytes) == value), 4))[0];
+#else
     __m256i values = _mm256_set1_epi8(value);
     uint32_t low =
         _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)bytes), values));
     uint32_t high = _mm256_movemask_epi8(
         _mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)bytes + 1), values));
     return low | (uint64_t)high << 32;
+#endif
 }
 
 /* Does most of `next_marker`'s work, and stops at a marker or near the end. Every 200th byte or so
@@ -102,22 +112,22 @@ SIMD INLINE uint64_t equal_bytes(const uint8_t *bytes, char value) {
 SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end, uint8_t **out,
                                            uintptr_t ahead) {
     uint8_t *to = out ? *out : NULL;
-    while (end - in > 65) {
+    while (end - in > STEP + 1) {
         __builtin_prefetch((const void *)((uintptr_t)in + ahead), 0, 2);
-        uint64_t marks = equal_bytes(in, -1);
+        uint64_t marks = equal_bytes(in, 0xFF);
         uint64_t zeros = equal_bytes(in + 1, 0);
-        for (int i = 0; to && i < 2; i++)
-            _mm256_storeu_si256((__m256i *)to + i, _mm256_loadu_si256((const __m256i *)in + i));
+        for (int i = 0; to && i < STEP; i += VECTOR)
+            store(to + i, load(in + i));
         if (!to)
             marks &= ~zeros;
         if (__builtin_expect(!marks,
                              1)) { /* a branch, so that the next load need not wait for this one */
-            in += 64;
-            to = to ? to + 64 : NULL;
+            in += STEP;
+            to = to ? to + STEP : NULL;
             continue;
         }
-        int size = __builtin_ctzll(marks);
-        int is_stuffed = zeros >> size & 1;
+        int size = __builtin_ctzll(marks) / MASK_BITS;
+        int is_stuffed = zeros >> size * MASK_BITS & 1;
         in += size + 2 * is_stuffed;
         to = to ? to + size + is_stuffed : NULL;
         if (!is_stuffed)
@@ -133,7 +143,7 @@ SIMD static const uint8_t *approach_marker(const uint8_t *in, const uint8_t *end
  * before it there, less their stuffed zeros. */
 int next_marker(const uint8_t **in, const uint8_t *end, uint8_t **out, uintptr_t ahead) {
     const uint8_t *at = *in;
-#ifdef __x86_64__
+#ifdef SIMD
     if (use_simd)
         at = approach_marker(at, end, out, ahead);
 #endif

@@ -22,6 +22,7 @@
 #define EITHER(avx2, neon) avx2
 #elif defined(__AARCH64EL__)
 #include <arm_neon.h>
+#define NEON
 #define SIMD /* every such processor has NEON */
 #define PARTS 1
 #define EACH_PART(...) ((Bytes){__VA_ARGS__})
@@ -88,6 +89,14 @@ SIMD INLINE Shorts scaled(Shorts values, Shorts factors) {
 
 /* These two take signed numbers, and clamp them. Each part gets `a`'s and then `b`'s. */
 SIMD INLINE Shorts shifted_to_shorts(Ints a, Ints b, int shift) {
+#ifdef NEON /* compilers do not find these shorter ways, which want a literal */
+#define IN_ONE(bits)   \
+    if (shift == bits) \
+        return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, bits), (int32x4_t)b, bits);
+    IN_ONE(11)
+    IN_ONE(14) IN_ONE(15) if (shift >= 16) return (Shorts)(vuzp2q_s16((int16x8_t)a, (int16x8_t)b) >>
+                                                           (int16_t)(shift - 16));
+#endif
     SignedInts low = (SignedInts)a >> shift;
     SignedInts high = (SignedInts)b >> shift;
     return (Shorts)EITHER(_mm256_packs_epi32((__m256i)low, (__m256i)high),
@@ -150,6 +159,15 @@ SIMD INLINE Ints add_products(Ints sums, Shorts pairs, Shorts weights) {
 #endif
 }
 
+#ifdef NEON
+/* Hidden from the compiler, which would fill a register with each, and run out of registers. */
+INLINE int16x4_t two_constants(int first, int second) {
+    int16x4_t both = {first, second};
+    __asm__("" : "+w"(both));
+    return both;
+}
+#endif
+
 /* These three weigh each pair by constants, and add it up. Shorts are signed, and bytes are not. */
 SIMD INLINE Ints mix(Shorts pairs, int first, int second) {
 #ifdef __x86_64__
@@ -157,7 +175,8 @@ SIMD INLINE Ints mix(Shorts pairs, int first, int second) {
                                    _mm256_set1_epi32((uint16_t)first | (uint32_t)second << 16));
 #else
     int16x8_t both = (int16x8_t)pairs;
-    return (Ints)vmlal_high_n_s16(vmull_n_s16(vget_low_s16(both), first), both, second);
+    int16x4_t by = two_constants(first, second);
+    return (Ints)vmlal_high_lane_s16(vmull_lane_s16(vget_low_s16(both), by, 0), both, by, 1);
 #endif
 }
 
@@ -166,8 +185,9 @@ SIMD INLINE Ints add_mix(Ints sums, Shorts pairs, int first, int second) {
     return sums + mix(pairs, first, second);
 #else
     int16x8_t both = (int16x8_t)pairs;
-    return (Ints)vmlal_high_n_s16(vmlal_n_s16((int32x4_t)sums, vget_low_s16(both), first), both,
-                                  second);
+    int16x4_t by = two_constants(first, second);
+    return (Ints)vmlal_high_lane_s16(vmlal_lane_s16((int32x4_t)sums, vget_low_s16(both), by, 0),
+                                     both, by, 1);
 #endif
 }
 

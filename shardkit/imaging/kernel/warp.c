@@ -1,7 +1,7 @@
-/* The affine warp, in portable C and in AVX2. Both give the same bytes. */
+/* The affine warp, in portable C, AVX2 and NEON. All give the same bytes. */
 #include "kernel.h"
 
-#ifdef __x86_64__
+#ifdef SIMD
 /* `tap_weights` for each phase: as 16-bit pairs to go across a row, and as words to go down. */
 typedef struct {
     int16_t across[4];
@@ -11,6 +11,24 @@ typedef struct {
 /* `interpolated`, where no tap lies outside the picture. It writes a fourth byte. */
 SIMD INLINE void interpolate_simd(int taps, const uint8_t *corner, size_t stride, const Phase *x,
                                   const Phase *y, uint8_t *out) {
+#ifdef NEON
+    int16x4_t across = vld1_s16(x->across);
+    int32x4_t down = vld1q_s32(y->down), sum = {0};
+    for (int j = 0; j < taps; j++) {
+        Bytes row = load(corner + j * stride);
+        int16x8_t two = (int16x8_t)picked(row, pick_two_pixels(0));
+        int32x4_t line =
+            vmlal_high_lane_s16(vmull_lane_s16(vget_low_s16(two), across, 0), two, across, 1);
+        if (taps == 4) {
+            two = (int16x8_t)picked(row, pick_two_pixels(6));
+            line = vmlal_high_lane_s16(vmlal_lane_s16(line, vget_low_s16(two), across, 2), two,
+                                       across, 3);
+        }
+        sum += line * down[j];
+    }
+    int16x8_t words = (int16x8_t)shifted_to_shorts((Ints)sum, (Ints)sum, 16);
+    uint32_t pixel = ((uint32x2_t)vqshrun_n_s16(words, 2 * TAP_BITS - 16))[0];
+#else
     /* The first two pixels as 16-bit R R G G B B in the low half, and the next two in the high. */
     const __m256i spread =
         _mm256_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1, 6, -1, 9, -1, 7,
@@ -31,6 +49,7 @@ SIMD INLINE void interpolate_simd(int taps, const uint8_t *corner, size_t stride
     __m128i words = _mm_packs_epi32(_mm_srai_epi32(sum, 2 * TAP_BITS), sum);
     int32_t pixel =
         _mm_cvtsi128_si32(_mm_packus_epi16(words, words)); /* GCC 9 lacks _mm_storeu_si32 */
+#endif
     memcpy(out, &pixel, sizeof pixel);
 }
 #endif
@@ -65,7 +84,7 @@ static void fill_ends(const Warp *warp, const Canvas *canvas, int y, int *first,
         }                                                                                    \
     }
 
-#ifdef __x86_64__
+#ifdef SIMD
 SIMD INLINE void warp_simd_by(int taps, const Warp *warp, const Canvas *canvas) {
     const uint8_t *pixels = canvas->pixels;
     int width = canvas->width;
@@ -114,7 +133,7 @@ INLINE void warp_by(int taps, const Warp *warp, const Canvas *canvas) {
 void warp_picture(const Warp *warp, const Canvas *canvas) {
     if (warp->taps == 1)
         return warp_by(1, warp, canvas);
-#ifdef __x86_64__
+#ifdef SIMD
     if (use_simd)
         return warp_simd(warp, canvas);
 #endif
