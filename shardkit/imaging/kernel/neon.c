@@ -71,29 +71,31 @@ static void saturate(uint8_t *pixels, size_t size, float factor) {
     }
 }
 
-typedef struct {
-    uint8x16x4_t quarters[4];
-} LevelTable;
+enum { EVERY = -1 };
 
-INLINE LevelTable table_of(const uint8_t levels[256]) {
-    return (LevelTable){{vld1q_u8_x4(levels), vld1q_u8_x4(levels + 64), vld1q_u8_x4(levels + 128),
-                         vld1q_u8_x4(levels + 192)}};
-}
-
-/* A place outside a quarter finds a zero there. */
-INLINE uint8x16_t looked_up(const LevelTable *table, uint8x16_t levels) {
-    return vqtbl4q_u8(table->quarters[0], levels) | vqtbl4q_u8(table->quarters[1], levels ^ 64) |
-           vqtbl4q_u8(table->quarters[2], levels ^ 128) |
-           vqtbl4q_u8(table->quarters[3], levels ^ 192);
+/* Replaces every byte, or else those of one channel. A place outside a quarter finds a zero. */
+INLINE void look_up(const uint8_t table[256], uint8_t *pixels, size_t size, int channel) {
+    uint8x16x4_t first = vld1q_u8_x4(table), second = vld1q_u8_x4(table + 64);
+    uint8x16x4_t third = vld1q_u8_x4(table + 128), fourth = vld1q_u8_x4(table + 192);
+#define FOUND(levels)                                              \
+    (vqtbl4q_u8(first, levels) | vqtbl4q_u8(second, levels ^ 64) | \
+     vqtbl4q_u8(third, levels ^ 128) | vqtbl4q_u8(fourth, levels ^ 192))
+    for (size_t at = 0; at < size; at += channel == EVERY ? 16 : 48) {
+        if (channel == EVERY) {
+            vst1q_u8(pixels + at, FOUND(vld1q_u8(pixels + at)));
+        } else {
+            uint8x16x3_t some = vld3q_u8(pixels + at);
+            some.val[channel] = FOUND(some.val[channel]);
+            vst3q_u8(pixels + at, some);
+        }
+    }
 }
 
 static void blend_with(int base, uint8_t *pixels, size_t size, float factor) {
     uint8_t levels[256];
     for (int level = 0; level < 256; level++)
         levels[level] = blend(base, level, factor);
-    LevelTable table = table_of(levels);
-    for (size_t at = 0; at < size; at += 16)
-        vst1q_u8(pixels + at, looked_up(&table, vld1q_u8(pixels + at)));
+    look_up(levels, pixels, size, EVERY);
 }
 
 /* Counts only each channel's lowest and highest level, which is all that autocontrast asks. */
@@ -120,12 +122,7 @@ static void spread_by_tables(int code, uint8_t *pixels, size_t size) {
     for (int channel = 0; channel < 3; channel++) {
         uint8_t levels[256];
         spread_levels(code, counts[channel], levels);
-        LevelTable table = table_of(levels);
-        for (size_t at = 0; at < size; at += 48) {
-            uint8x16x3_t some = vld3q_u8(pixels + at);
-            some.val[channel] = looked_up(&table, some.val[channel]);
-            vst3q_u8(pixels + at, some);
-        }
+        look_up(levels, pixels, size, channel);
     }
 }
 
