@@ -13,10 +13,10 @@ enum {
 #endif
 };
 
-static const uint8_t ZIGZAG[BLOCK_SIZE] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
+const uint8_t ZIGZAG[BLOCK_SIZE] = {0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,
+                                    12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28,
+                                    35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
+                                    58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
 
 /* The step for a code. The bit after the code says whether its value is `positive`. */
 static Step step_for(const Table *table, int length, int code, bool positive) {
@@ -98,14 +98,15 @@ static const Table *build_table(Table *table, const JHUFF_TBL *source, int kind)
 void huffman_start(Huffman *self, Header *header, const Grid *grid,
                    const uint8_t order[BLOCK_SIZE]) {
     self->mcu_size = grid->size;
-    self->coefficients = (int16_t *)((uintptr_t)(self->memory + BLOCK_SIZE) & -64);
-    for (int i = 0; i < grid->size; i++) {
+    self->as_stored = !order;
+    for (int i = 0; order && i < MAX_MCU_SIZE; i++) {
         int k = i % BLOCK_SIZE;
         int before = (k + BLOCK_SIZE - 1) % BLOCK_SIZE;
         self->store_at[i] = self->coefficients + order[ZIGZAG[k]] - k;
         self->store_before[i] = self->coefficients + order[ZIGZAG[before]] - before - 1;
-        self->table_at[i] = &self->none;
     }
+    for (int i = 0; i < grid->gap + 1; i++)
+        self->table_at[i] = &self->none;
     for (int block = 0; block < grid->blocks; block++) {
         const jpeg_component_info *part = &header->comp_info[grid->components[block]];
         const JHUFF_TBL *dc = header->dc_huff_tbl_ptrs[part->dc_tbl_no];
@@ -126,34 +127,37 @@ void huffman_start(Huffman *self, Header *header, const Grid *grid,
                 build_table(&self->first_dc, dc, grid->gap + 1); /* it leaps the gap */
         }
     }
-    for (int i = grid->size; i < MAX_MCU_SIZE; i++) {
-        int same = i - grid->size;
-        self->table_at[i] = self->table_at[same];
-        self->store_at[i] = self->store_at[same];
-        self->store_before[i] = self->store_before[same];
-    }
+    for (int i = grid->size; i < MAX_MCU_SIZE; i++)
+        self->table_at[i] = self->table_at[i - grid->size];
 }
 
+/* The bits from `bit` on, and then a one, whose place tells how many are used up. */
 INLINE uint64_t bits_at(const uint8_t *data, size_t bit) {
     uint64_t word;
     memcpy(&word, data + bit / 8, sizeof word);
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     word = __builtin_bswap64(word);
 #endif
-    return word << bit % 8;
+    return (word | 1) << bit % 8;
 }
 
-INLINE void take(const Huffman *self, const Step *step, uint64_t bits, Lane *lane) {
-    self->store_at[lane->place % MAX_MCU_SIZE][lane->place] = step->lead;
-    lane->bit += step->bits;
-    lane->place = (lane->place | step->fill) + step->advance;
-    self->store_before[lane->place % MAX_MCU_SIZE][lane->place] =
-        (bits >> step->shift) + step->bias;
+/* Where those bits have got to, since they were loaded at `bit`. */
+INLINE size_t bit_reached(size_t bit, uint64_t bits) {
+    return (bit & -8) + __builtin_ctzll(bits);
+}
+
+/* Returns the next place. */
+INLINE size_t take(Huffman *self, const Step *step, uint64_t bits, size_t place, bool as_stored) {
+    size_t next = (place | step->fill) + step->advance;
+    int16_t value = (bits >> step->shift) + step->bias;
+    (as_stored ? self->coefficients : self->store_at[place % MAX_MCU_SIZE])[place] = step->lead;
+    (as_stored ? self->coefficients - 1 : self->store_before[next % MAX_MCU_SIZE])[next] = value;
+    return next;
 }
 
 /* Nonsense is no error here, as a lane may have started at a guess. It ends the block, and marks
  * it. */
-static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
+INLINE void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
     const Table *table = self->table_at[lane->place % MAX_MCU_SIZE];
     uint64_t bits = bits_at(data, lane->bit);
     int length = 1; /* without a branch for each, which would be mispredicted */
@@ -166,81 +170,103 @@ static void take_rare_symbol(Huffman *self, const uint8_t *data, Lane *lane) {
         self->coefficients[lane->place & -BLOCK_SIZE] = 0;
         step = (Step){.bits = 1, .shift = 63, .fill = BLOCK_SIZE - 1, .advance = 1};
     }
-    take(self, &step, bits, lane);
+    lane->bit += step.bits;
+    lane->place = take(self, &step, bits, lane->place, self->as_stored);
 }
 
-/* Until a lane reaches either of its ends, or a rare symbol. A call in this loop would cost it its
- * registers. */
-INLINE void run_together(Huffman *self, const uint8_t *data, Lane *const lanes[LANES], int count) {
-    Lane at[LANES];
+/* Until a lane reaches either of its ends, or a rare symbol, in which case it is returned. Taking
+ * that symbol in this loop would cost it its registers. */
+INLINE Lane *run_together(Huffman *self, const uint8_t *data, Lane *lanes, int count,
+                          bool as_stored) {
+    size_t places[LANES];
+    uint64_t bits[LANES];
     Lane *rare = NULL;
-    for (int i = 0; i < count; i++)
-        at[i] = *lanes[i];
+    for (int i = 0; i < count; i++) {
+        places[i] = lanes[i].place;
+        bits[i] = bits_at(data, lanes[i].bit);
+    }
     for (;;) {
-        uint64_t bits[LANES] = {0};
 #pragma GCC unroll 8
         for (int turn = 0; turn < STEPS_PER_LOAD; turn++) {
 #pragma GCC unroll 8
             for (int i = 0; i < count; i++) {
-                if (!turn)
-                    bits[i] = bits_at(data, at[i].bit);
-                const Step *step = &self->table_at[at[i].place % MAX_MCU_SIZE]
+                const Step *step = &self->table_at[places[i] % MAX_MCU_SIZE]
                                         ->lookup[bits[i] >> (64 - LOOKUP_BITS)];
                 size_t used = step->bits;
                 if (__builtin_expect(!used, 0)) {
-                    rare = lanes[i];
+                    rare = lanes + i;
                     goto stop;
                 }
-                take(self, step, bits[i], &at[i]);
+                places[i] = take(self, step, bits[i], places[i], as_stored);
                 bits[i] <<= used;
-                if (__builtin_expect(at[i].place >= at[i].end_place, 0))
+                if (__builtin_expect(places[i] >= lanes[i].end_place, 0))
                     goto stop;
-                if (turn == STEPS_PER_LOAD - 1 && __builtin_expect(at[i].bit >= at[i].end_bit, 0))
-                    goto stop;
+                if (turn == STEPS_PER_LOAD - 1) {
+                    size_t bit = bit_reached(lanes[i].bit, bits[i]);
+                    if (__builtin_expect(bit >= lanes[i].end_bit, 0))
+                        goto stop;
+                    bits[i] = bits_at(data, lanes[i].bit = bit);
+                }
             }
         }
     }
 stop:
-    for (int i = 0; i < count; i++)
-        lanes[i]->bit = at[i].bit, lanes[i]->place = at[i].place;
-    if (rare)
-        take_rare_symbol(self, data, rare);
+    for (int i = 0; i < count; i++) {
+        lanes[i].bit = bit_reached(lanes[i].bit, bits[i]);
+        lanes[i].place = places[i];
+    }
+    return rare;
 }
 
-INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
-    Lane *lanes[LANES];
+INLINE void run_in_turns(Huffman *self, const uint8_t *data, Lane *next, Lane *end,
+                         bool as_stored) {
+    Lane *homes[LANES];
+    Lane *lanes = self->running;
     for (int count = 0;;) {
-        while (count < LANES && next < end)
-            lanes[count++] = next++;
+        for (; count < LANES && next < end; count++)
+            lanes[count] = *(homes[count] = next++);
+        Lane *rare;
         switch (count) { /* a constant keeps the lanes in registers */
         case 0:
             return;
         case 1:
-            run_together(self, data, lanes, 1);
+            rare = run_together(self, data, lanes, 1, as_stored);
             break;
         case 2:
-            run_together(self, data, lanes, 2);
+            rare = run_together(self, data, lanes, 2, as_stored);
             break;
         case 3:
-            run_together(self, data, lanes, 3);
+            rare = run_together(self, data, lanes, 3, as_stored);
             break;
         default:
-            run_together(self, data, lanes, LANES);
+            rare = run_together(self, data, lanes, LANES, as_stored);
         }
+        if (rare)
+            take_rare_symbol(self, data, rare);
         for (int i = count - 1; i >= 0; i--) {
-            Lane *lane = lanes[i];
+            Lane *lane = lanes + i;
             if (lane->bit >= lane->end_bit) {
                 lane->end_place =
                     MIN(lane->end_place, (lane->place + self->mcu_size - 1) & -self->mcu_size);
                 lane->end_bit = SIZE_MAX;
             }
-            if (lane->place >= lane->end_place)
-                lanes[i] = lanes[--count];
+            if (lane->place >= lane->end_place) {
+                *homes[i] = *lane;
+                *lane = lanes[--count];
+                homes[i] = homes[count];
+            }
         }
     }
 }
 
-#ifdef SIMD
+INLINE void run_all(Huffman *self, const uint8_t *data, Lane *next, Lane *end) {
+    if (self->as_stored)
+        run_in_turns(self, data, next, end, true);
+    else
+        run_in_turns(self, data, next, end, false);
+}
+
+#ifdef __x86_64__
 SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
     run_all(self, data, lanes, lanes + count);
 }
@@ -249,7 +275,7 @@ SIMD static void run_with_bmi2(Huffman *self, const uint8_t *data, Lane *lanes, 
 /* A lane's coefficients must start as zeros. It notices `end_bit` up to LOADED_BITS late, and then
  * ends its MCU. On irregular data it may write part of a block past `end_place`. */
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return run_with_bmi2(self, data, lanes, count);
 #endif
