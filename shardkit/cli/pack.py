@@ -87,6 +87,11 @@ def _summary(dataset: packing.PackedDataset) -> Iterator[str]:
         "nothing new": f"There is nothing to add to {dataset.path}:",
     }
     yield f"{lead.get(dataset.status, f'{dataset.path} is already packed:')} {contents}."
+    if dataset.reencoded:
+        yield (
+            f"Encoded {counted(dataset.reencoded, 'picture')} anew at full size, with no visible "
+            "loss: a JPEG that is CMYK, turned by EXIF or flawed cannot keep its very pixels."
+        )
     if dataset.skipped:
         yield (
             f"Skipped {counted(dataset.skipped - dataset.left_out, 'bad file')} and left out "

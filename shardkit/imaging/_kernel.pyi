@@ -38,6 +38,13 @@ def resize_jpeg(
 ) -> bool:
     """As `resize`, if the file is a flawless JPEG of one sequential scan. It keeps the GIL."""
 
+def rewrite_jpeg(file: bytes, width: int, height: int, interval: int, /) -> bytes | None:
+    """The same coefficients as one sequential scan, from the tables on. It keeps the GIL.
+
+    A restart marker follows every `interval` MCUs, or with 0, each row of them. None if the file
+    is damaged, or if such a scan cannot give its pixels.
+    """
+
 def run_programs(
     pixels: np.ndarray, width: int, height: int, outputs: tuple[_Output, ...], /
 ) -> None:

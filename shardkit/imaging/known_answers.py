@@ -60,7 +60,8 @@ def _results(kernel: Any) -> Iterator[bytes]:
     work = [_with_operations(), crops[0], _with_operations(), *crops[1:]]
     yield from _other_channels(kernel, crops[3])
     queue = kernel.Queue()
-    padded = _JPEG + bytes(4096)  # only a long file is decoded two symbols at a time
+    rewritten = _JPEG[:2] + (kernel.rewrite_jpeg(_JPEG, _WIDTH, _HEIGHT, 2) or b"")
+    padded = rewritten + bytes(4096)  # only a long file is decoded two symbols at a time
     for codec, file in ((Codec.JPEG, padded), (Codec.PNG, _png())):
         tasks = np.zeros(len(_VIEWS), TASK)
         tasks["size"] = tasks["image_size"] = len(file)

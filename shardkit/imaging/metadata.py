@@ -3,6 +3,7 @@
 Only what decides how it looks is kept, so the pixels are the very same. Nothing is decoded.
 """
 
+import itertools
 import re
 import struct
 import zlib
@@ -35,6 +36,12 @@ def without_metadata(data: bytes) -> bytes:
     if data[4:8] == b"ftyp":
         return blanking.heif(data)
     return data
+
+
+def jpeg_preamble(data: bytes) -> bytes:
+    """A JPEG's start, and the segments before its first scan that tell what its colours mean."""
+    pieces = itertools.takewhile(lambda piece: piece[1] != _START_OF_SCAN, _jpeg(data))
+    return data[:2] + b"".join(piece for piece in pieces if piece[1] >= _APP0)
 
 
 def _jpeg(data: bytes) -> Iterator[bytes]:

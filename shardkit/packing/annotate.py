@@ -29,11 +29,13 @@ from shardkit.imaging.masks import (
 )
 from shardkit.imaging.paired import as_tiles, read_twin
 from shardkit.imaging.resize import resize
+from shardkit.packing.findings import REENCODED
 from shardkit.packing.options import OPTIONS, PackOptions
 from shardkit.packing.transcode import (
     as_stored,
     fit_to_store,
     is_plain_jpeg,
+    keep_jpeg,
     resize_native,
     strict_and_quiet_pillow,
 )
@@ -168,7 +170,7 @@ def _twin(
     if own not in (form, replace(form, channels=1) if form.channels == 3 else form):
         raise BadImage(f"{title} has {own}, and the others have {form}")
     exact, jpeg = members_of(name)
-    if values.shape[:2] != (height, width):
+    if resized := values.shape[:2] != (height, width):
         if scale > 1 and options.size == OPTIONS["size"].default:
             frames.note("shrunk")
         if form.is_measured(
@@ -179,12 +181,16 @@ def _twin(
             resizer = resize if own.is_rgb and image.codec != Codec.NPY else resize_native
             values = resizer(values, width, height, options.interpolation)
     elif own == form and not turned and is_plain_jpeg(twin.data):
-        return {jpeg: bytes(as_stored(fit_to_store(twin.data, frames.rules), "jpg").data)}
+        data = fit_to_store(twin.data, frames.rules)
+        kept = keep_jpeg(data, RESTART_MCUS) or as_stored(data, "jpg")
+        return {jpeg: bytes(kept.data)}
     elif own == form and not turned and as_tiles(twin.data):  # a packed dataset's
         return {exact: twin.data}
     values = np.broadcast_to(values, (height, width, form.channels))
     if lossy and form.is_rgb and options.format in ("jpeg", "webp"):
-        return {jpeg: encode(values, "jpeg", options.quality, RESTART_MCUS)}
+        if not resized:
+            frames.note(REENCODED)
+        return {jpeg: encode(values, "jpeg", options.quality, RESTART_MCUS, faithful=not resized)}
     return {exact: encode_tiles(values)}
 
 

@@ -59,6 +59,7 @@ from shardkit.packing.findings import (
     deep_pictures,
     describe_warnings,
     native_pixels,
+    reencoded_pictures,
     stop_if_wrong,
 )
 from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, split_fields
@@ -77,8 +78,9 @@ from shardkit.packing.opening import OpenSource, examples_of
 from shardkit.packing.options import (
     DEEP_PICTURES,
     LABELS_GIVEN,
+    REENCODED_PICTURES,
     PackOptions,
-    deep_pictures_of,
+    count_in,
     restart_mcus_of,
     with_options_of,
 )
@@ -166,7 +168,7 @@ class Build:
         self.resized.excuse(self._old_skips)
         self._keeps_names = False
         self._check_images()
-        self._deep_before = deep_pictures_of(origin)  # these vouch for a dark one
+        self._deep_before = count_in(origin, DEEP_PICTURES)  # these vouch for a dark one
         self._expected = expected_entries(source)
         self._source_bytes = sum(part.size for part in source.parts)
 
@@ -300,6 +302,8 @@ class Build:
         origin |= {LABELS_GIVEN: True} if self._options.labels else {}
         if deep := self._deep_before + deep_pictures(self.resized.notes.warnings):
             origin[DEEP_PICTURES] = deep
+        if reencoded := reencoded_pictures(self.resized.notes.warnings):
+            origin[REENCODED_PICTURES] = count_in(origin, REENCODED_PICTURES) + reencoded
         return dataclasses.replace(manifest, skipped=len(skips), origin=origin), names
 
     def _settings(self, origin: Mapping[str, Any], paired: Sequence[Paired]) -> ResizeSettings:

@@ -14,6 +14,7 @@ Findings = Mapping[str, tuple[int, str]]  # for each key: how many samples, and 
 
 ENOUGH_TO_TELL = 64  # samples, before the rest is seen
 NATIVE = "native"  # followed by a type and a count of bands
+REENCODED = "reencoded"  # not resized, and yet its very pixels could not be kept
 _NATIVE = "Or pass --pixels native, which keeps every band and value."
 _RANGE = (
     "Give `shardkit pack` the values that become black and white in all pictures, as in --range "
@@ -117,6 +118,10 @@ def native_pixels(findings: Findings, stored: Pixels | None = None) -> Pixels | 
 def deep_pictures(findings: Findings) -> int:
     """Those that fill their type's range."""
     return findings.get("deep", (0, ""))[0]
+
+
+def reencoded_pictures(findings: Findings) -> int:
+    return findings.get(REENCODED, (0, ""))[0]
 
 
 def describe_warnings(findings: Findings) -> list[str]:

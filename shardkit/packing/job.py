@@ -22,7 +22,9 @@ from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
 from shardkit.packing.options import (
     LABELS_GIVEN,
+    REENCODED_PICTURES,
     PackOptions,
+    count_in,
     origin_of,
     with_late_options,
     with_markers_of,
@@ -70,6 +72,7 @@ class PackedDataset:
     repaired: tuple[str, ...] = ()  # the files that were rebuilt
     added: int = 0  # by an append
     changed: tuple[str, ...] = ()  # always empty, as a changed sample stops an append
+    reencoded: int = 0  # unresized JPEGs that could not keep their very pixels, such as CMYK ones
 
 
 @dataclass(frozen=True)
@@ -403,7 +406,8 @@ class _PackJob:
         path = self._dest.folder.child(split).location
         counts = manifest.samples, len(manifest.classes), len(manifest.shards), manifest.size
         skips = manifest.skipped, manifest.origin.get("left_out", 0)
-        return PackedDataset(path, split, status, *counts, *skips, **more)
+        reencoded = count_in(manifest.origin, REENCODED_PICTURES)
+        return PackedDataset(path, split, status, *counts, *skips, reencoded=reencoded, **more)
 
     def _warn_of_listed_labels(self) -> bool:
         """Warn of labels that are rarely meant. False if only reading tells them."""

@@ -164,6 +164,7 @@ _NOTED_IF_GIVEN = ("band_axis", "drawn_on", "pixels", "range", "split_column")
 LABELS_GIVEN = "labels_given"  # so an append must have them too
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it
+REENCODED_PICTURES = "reencoded_pictures"  # how many were encoded anew without being resized
 _RANGES_OF_TYPES = (0, 1), (0, 65_535)
 
 
@@ -202,8 +203,8 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
-def deep_pictures_of(origin: Mapping[str, Any]) -> int:
-    return count if type(count := origin.get(DEEP_PICTURES)) is int else 0
+def count_in(origin: Mapping[str, Any], name: str) -> int:
+    return count if type(count := origin.get(name)) is int else 0
 
 
 def with_markers_of(model: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
@@ -263,7 +264,10 @@ def with_own_options(
         for name, value in own.items()
         if given.get(name, value) not in (value, "none")
     ]
-    if deep_pictures_of(origin) and (own | given).get("range") not in (None, *_RANGES_OF_TYPES):
+    if count_in(origin, DEEP_PICTURES) and (own | given).get("range") not in (
+        None,
+        *_RANGES_OF_TYPES,
+    ):
         differences.append(_was("range", None, given.get("range")))
     if differences:
         raise UsageError(

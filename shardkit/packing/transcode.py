@@ -10,7 +10,7 @@ from PIL import ImageFile
 from shardkit.format.arrays import encode_array
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
-from shardkit.imaging import planes
+from shardkit.imaging import native, planes
 from shardkit.imaging.augment.programs import plain_programs
 from shardkit.imaging.bands import decode_native
 from shardkit.imaging.convert import (
@@ -31,9 +31,9 @@ from shardkit.imaging.convert import (
 )
 from shardkit.imaging.geometry import make_views
 from shardkit.imaging.headers import UPRIGHT, JpegHeader, jpeg_header, png_orientation
-from shardkit.imaging.metadata import without_metadata
+from shardkit.imaging.metadata import jpeg_preamble, without_metadata
 from shardkit.imaging.resize import resize, resize_jpeg
-from shardkit.packing.findings import NATIVE
+from shardkit.packing.findings import NATIVE, REENCODED
 
 EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _CODECS = {"jpeg": Codec.JPEG, "png": Codec.PNG, "webp": Codec.OTHER}
@@ -58,7 +58,11 @@ def transcode(
     if header and _is_plain(header):
         full = header.width, header.height
         check_size(*full)
-        keep = format == "jpeg" and header.baseline and target_size(*full, size) == full
+        if format == "jpeg" and target_size(*full, size) == full:
+            if rules.as_acf97a0:
+                keep = header.baseline
+            elif kept := keep_jpeg(data, restart_mcus):
+                return kept
         scalable = size and min(full) >= 2 * _SCALING_MARGIN * size
         if not scalable and not keep:
             pixels = resize_jpeg(data, full, *target_size(*full, size), interpolation)
@@ -74,7 +78,7 @@ def transcode(
         if _ends_early(flaw, pixels):
             raise BadImage("the image is truncated")
     if keep:
-        return StoredImage(fit_to_store(data, rules), "jpg", *full, Codec.JPEG)
+        return StoredImage(data, "jpg", *full, Codec.JPEG)
 
     width, height = target_size(*full, size)
     if max(width, height) > LONGEST_SIDE[format]:
@@ -82,8 +86,25 @@ def transcode(
         raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
-    encoded = encode(pixels, format, quality, restart_mcus)
+    stays_jpeg = format == "jpeg" and data.startswith(b"\xff\xd8")
+    if faithful := stays_jpeg and (width, height) == full and not rules.as_acf97a0:
+        rules.note(REENCODED, "")
+    encoded = encode(pixels, format, quality, restart_mcus, faithful)
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
+
+
+def keep_jpeg(data: bytes, restart_mcus: int | None) -> StoredImage | None:
+    """An upright grey or colour JPEG's very pixels, less its metadata. Raises BadImage.
+
+    The kernel makes it one scan with restart markers, so that readers can skip to a crop.
+    """
+    if not ((header := jpeg_header(data)) and _is_plain(header)):
+        return None
+    check_size(*(size := (header.width, header.height)))
+    if native.kernel is None:
+        return as_stored(without_metadata(data), "jpg")
+    body = native.kernel.rewrite_jpeg(data, *size, restart_mcus or 0)
+    return StoredImage(jpeg_preamble(data) + body, "jpg", *size, Codec.JPEG) if body else None
 
 
 def keep_native(
@@ -159,7 +180,7 @@ def target_size(width: int, height: int, size: int) -> tuple[int, int]:
 
 
 def is_plain_jpeg(data: bytes) -> bool:
-    return bool((header := jpeg_header(data)) and header.baseline and _is_plain(header))
+    return bool((header := jpeg_header(data)) and _is_plain(header))
 
 
 def _is_plain(header: JpegHeader) -> bool:

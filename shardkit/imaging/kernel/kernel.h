@@ -7,7 +7,7 @@
  *   planes.c   does that for native pixels, of any bands and type
  *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
- * gpu.h has the host's share of decoding on a GPU.
+ * gpu.h has the host's share of decoding on a GPU. rewrite.c gives a JPEG restart markers.
  *
  * A function that can fail returns a message, and NULL on success. */
 #ifndef SHARDKIT_KERNEL_H
@@ -217,6 +217,10 @@ uint32_t checksum(const uint8_t *data, size_t size);
 const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 void jpeg_free(Jpeg *jpeg);
+
+typedef struct Rewriter Rewriter;
+Rewriter *rewriter_new(void);
+const char *rewrite_jpeg(Rewriter *self, Source *source, int interval);
 
 /* Start, then push source rows y.first to y.end, each as RGB from column x.first to x.end. */
 const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out);

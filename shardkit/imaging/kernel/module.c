@@ -357,6 +357,25 @@ static PyObject *resize_jpeg(PyObject *module, PyObject *args) {
     return ok ? PyBool_FromLong(taken) : NULL;
 }
 
+/* The GIL guards the rewriter too. */
+static PyObject *rewrite(PyObject *module, PyObject *args) {
+    static Rewriter *rewriter;
+    Py_buffer file;
+    Source source = {.codec = CODEC_JPEG};
+    unsigned short interval;
+    if (!rewriter && !(rewriter = rewriter_new()))
+        return PyErr_NoMemory();
+    if (!PyArg_ParseTuple(args, "y*iiH", &file, &source.width, &source.height, &interval))
+        return NULL;
+    source.data = file.buf;
+    source.size = file.len;
+    const char *error = rewrite_jpeg(rewriter, &source, interval);
+    PyBuffer_Release(&file);
+    if (error)
+        return strcmp(error, NO_MEMORY) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return PyBytes_FromStringAndSize((const char *)source.data, source.size);
+}
+
 static bool check_pixels(const Planes *planes, const Task *task, size_t size) {
     if (planes->bands) {
         return size == planes_size(planes, task->width, task->height) ||
@@ -513,6 +532,7 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"resize", resize, METH_VARARGS},
                                  {"resize_jpeg", resize_jpeg, METH_VARARGS},
+                                 {"rewrite_jpeg", rewrite, METH_VARARGS},
                                  {"run_programs", run_on_pixels, METH_VARARGS},
                                  {"stage", stage, METH_VARARGS},
                                  {"emulate", emulate, METH_VARARGS},
