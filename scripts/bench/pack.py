@@ -4,7 +4,8 @@
 
 IMAGES is any folder of images. They are repeated, as links, to a class folder of `--files` files,
 so the source is in memory and the processors set the pace. Each packer is timed as a whole
-command, start-up included. They run in turn, and the medians are compared.
+command, start-up included. They run in turn, and the medians are compared. `--size 0`, which
+writes each JPEG again from its coefficients, runs beside them.
 """
 
 import argparse
@@ -79,8 +80,12 @@ def main() -> None:
         source, dest = Path(scratch, "source"), Path(scratch, "dest")
         repeat_images(args.images, source, args.files)
         peer = [__file__, source, "--peer-into", dest]
-        ours = ["-m", "shardkit", "pack", source, dest, "--quiet", f"--size={SIZE}"]
-        commands = {"shardkit": [sys.executable, *ours], "Pillow": [sys.executable, *peer]}
+        ours = ["-m", "shardkit", "pack", source, dest, "--quiet"]
+        commands = {
+            "shardkit": [sys.executable, *ours, f"--size={SIZE}"],
+            "--size 0": [sys.executable, *ours, "--size=0"],
+            "Pillow": [sys.executable, *peer],
+        }
         if args.simd_python:
             commands["pillow-simd"] = [args.simd_python, *peer]
         times: dict[str, list[float]] = {name: [] for name in commands}

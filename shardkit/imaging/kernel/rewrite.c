@@ -81,7 +81,8 @@ static void fill_codes(Code *codes, int runs, const JHUFF_TBL *table) {
     }
 }
 
-/* All files get the standard's tables, so a reader builds its look-ups once. */
+/* All files get the standard's tables, so a reader builds its look-ups once. A file's own best
+ * would save 5% of its bytes, and take a second pass. */
 static void fill_books(Rewriter *self) {
     struct jpeg_compress_struct defaults = {.err = &self->errors};
     jpeg_create_compress(&defaults);
@@ -160,7 +161,8 @@ static void put_header(Rewriter *self, int interval) {
     make_room(self, HEADER_BYTES);
     for (int i = 0; i < count; i++) {
         const JQUANT_TBL *table = quantisers_of(self, i);
-        if (i && !memcmp(table, quantisers_of(self, i - 1), sizeof table->quantval))
+        if (i && header->comp_info[i].quant_tbl_no == header->comp_info[i - 1].quant_tbl_no &&
+            !memcmp(table, quantisers_of(self, i - 1), sizeof table->quantval))
             numbers[i] = numbers[i - 1];
         else
             is_baseline &= put_quantisers(self, numbers[i] = i, table);
@@ -194,19 +196,28 @@ INLINE uint64_t big_endian(uint64_t word) {
     return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? __builtin_bswap64(word) : word;
 }
 
-/* It writes eight bytes each time, as a branch for a full word would be mispredicted. */
-INLINE void put_code(Bits *bits, Code code) {
+INLINE void add_code(Bits *bits, Code code) {
     unsigned length = code % (1 << LENGTH_BITS);
     bits->pending = bits->pending << length | code >> LENGTH_BITS;
     bits->count += length;
+}
+
+/* After at most two codes. It writes eight bytes, as a branch for a full word would be
+ * mispredicted. */
+INLINE void flush(Bits *bits) {
     uint64_t word = big_endian(bits->pending << (-bits->count & 63));
     memcpy(bits->next, &word, sizeof word);
     bits->next += bits->count / 8;
     bits->count %= 8;
 }
 
+INLINE void put_code(Bits *bits, Code code) {
+    add_code(bits, code);
+    flush(bits);
+}
+
 /* A bit for each coefficient that is not zero. */
-INLINE uint64_t nonzeros(const int16_t *block) {
+static inline uint64_t nonzeros(const int16_t *block) {
     uint8_t flags[BLOCK_SIZE];
     uint64_t mask = 0;
     for (int i = 0; i < BLOCK_SIZE; i++)
@@ -220,26 +231,45 @@ INLINE uint64_t nonzeros(const int16_t *block) {
     return mask;
 }
 
+#if defined(__x86_64__)
+SIMD static inline uint64_t nonzeros_with_avx2(const int16_t *block) {
+    uint64_t zeros = 0;
+    for (int i = 0; i < 2; i++) {
+        const __m256i *values = (const __m256i *)block + 2 * i;
+        __m256i bytes =
+            _mm256_packs_epi16(_mm256_loadu_si256(values), _mm256_loadu_si256(values + 1));
+        bytes = _mm256_cmpeq_epi8(_mm256_permute4x64_epi64(bytes, 0xD8), _mm256_setzero_si256());
+        zeros |= (uint64_t)(uint32_t)_mm256_movemask_epi8(bytes) << 32 * i;
+    }
+    return ~zeros;
+}
+#endif
+
 /* False if a value is too large for a baseline file. */
-INLINE bool put_block(Bits *bits, const Codebook *book, const int16_t *block, int difference) {
+INLINE bool put_block(Bits *bits, const Codebook *book, const int16_t *block, uint64_t mask,
+                      int difference) {
     if (abs(difference) >> MAX_VALUE_BITS)
         return false;
-    put_code(bits, book->dc[(uint16_t)difference]);
+    add_code(bits, book->dc[(uint16_t)difference]);
     const Code(*codes)[RUNS] = book->ac;
     size_t next = 1;
-    for (uint64_t left = nonzeros(block) & ~1ull; left; left &= left - 1) {
-        size_t place = __builtin_ctzll(left);
-        size_t run = place - next;
-        for (; __builtin_expect(run >= RUNS, 0); run -= RUNS)
-            put_code(bits, codes[0][RUNS - 1]);
-        Code code = codes[(uint16_t)block[place]][run];
-        if (__builtin_expect(!code, 0))
-            return false;
-        put_code(bits, code);
-        next = place + 1;
+    for (uint64_t left = mask & ~1ull; left;) {
+#pragma GCC unroll 2
+        for (int turn = 0; turn < 2 && left; turn++, left &= left - 1) {
+            size_t place = (unsigned)__builtin_ctzll(left);
+            size_t run = place - next;
+            for (; __builtin_expect(run >= RUNS, 0); run -= RUNS)
+                put_code(bits, codes[0][RUNS - 1]);
+            Code code = codes[(uint16_t)block[place]][run];
+            if (__builtin_expect(!code, 0))
+                return false;
+            add_code(bits, code);
+            if (!turn)
+                flush(bits);
+            next = place + 1;
+        }
     }
-    if (next < BLOCK_SIZE)
-        put_code(bits, codes[0][0]);
+    put_code(bits, next < BLOCK_SIZE ? codes[0][0] : 0);
     return true;
 }
 
@@ -275,7 +305,7 @@ static const int16_t *gather_mcu(Rewriter *self, int mcu) {
     return *self->gathered;
 }
 
-INLINE bool put_scan(Rewriter *self, int interval) {
+INLINE bool put_scan(Rewriter *self, int interval, uint64_t (*mask_of)(const int16_t *)) {
     Bits bits = {self->stretch};
     for (int mcu = 0, total = self->across * self->down, restarts = 0; mcu < total; restarts++) {
         int last_dc[MAX_CHANNELS] = {0};
@@ -284,9 +314,14 @@ INLINE bool put_scan(Rewriter *self, int interval) {
                 self->arrays ? gather_mcu(self, mcu) : entropy_mcus(self->entropy, mcu, &count);
             if (!block)
                 return false;
+            /* All at once, or each would wait for the mispredicted end of the block before. */
+            uint64_t masks[C_MAX_BLOCKS_IN_MCU];
+            for (int i = 0; i < self->blocks; i++)
+                masks[i] = mask_of(block + i * BLOCK_SIZE);
             for (int i = 0; i < self->blocks; i++, block += BLOCK_SIZE) {
                 int part = self->components[i];
-                if (!put_block(&bits, &self->books[part > 0], block, *block - last_dc[part]))
+                if (!put_block(&bits, &self->books[part > 0], block, masks[i],
+                               *block - last_dc[part]))
                     return false;
                 last_dc[part] = *block;
             }
@@ -305,8 +340,8 @@ INLINE bool put_scan(Rewriter *self, int interval) {
 }
 
 #if defined(__x86_64__)
-SIMD static bool put_scan_with_bmi2(Rewriter *self, int interval) {
-    return put_scan(self, interval);
+SIMD static bool put_scan_with_avx2(Rewriter *self, int interval) {
+    return put_scan(self, interval, nonzeros_with_avx2);
 }
 #endif
 
@@ -315,9 +350,9 @@ static bool put_file(Rewriter *self, int interval) {
     put_header(self, interval);
 #if defined(__x86_64__)
     if (use_simd)
-        return put_scan_with_bmi2(self, interval);
+        return put_scan_with_avx2(self, interval);
 #endif
-    return put_scan(self, interval);
+    return put_scan(self, interval, nonzeros);
 }
 
 /* False unless one scan can hold the components, and libjpeg can make pixels of them. */
