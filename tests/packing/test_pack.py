@@ -61,12 +61,12 @@ def test_every_image_is_resized_and_labelled_once(source, dest):
     ]
 
 
-def test_webdataset_reads_the_shards_and_small_jpegs_are_untouched(source, dest):
+def test_webdataset_reads_the_shards_and_small_jpegs_keep_their_pixels(source, dest):
     pack(source, dest, shard_size="40KB")
     shards = sorted(map(str, dest.glob("*.tar")))
     samples = webdataset.WebDataset(shards, shardshuffle=False)
     for theirs, ours in zip(samples, Dataset(dest), strict=True):
-        assert theirs["jpg"] == (source / ours.key).read_bytes()
+        assert np.array_equal(Image.open(io.BytesIO(theirs["jpg"])), Image.open(source / ours.key))
         assert int(theirs["cls"]) == ours.label
 
 

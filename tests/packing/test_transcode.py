@@ -64,7 +64,7 @@ def test_formats(format, extension, codec):
 
 
 def test_jpeg_output_is_baseline_420():
-    stored = run(encode(PIXELS, subsampling=0, progressive=True))
+    stored = run(encode(PIXELS, subsampling=0, progressive=True), 48)
     image = Image.open(io.BytesIO(stored.data))
     assert (JpegImagePlugin.get_sampling(image), "progressive" in image.info) == (2, False)
 
@@ -77,10 +77,10 @@ def test_both_encoders_give_the_same_bytes(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [0, 64, 256])
-def test_a_baseline_jpeg_that_needs_no_change_is_kept(size):
+def test_a_jpeg_that_is_not_resized_keeps_its_pixels(size):
     for data in (JPEG, encode(PIXELS[..., 0]), encode(PIXELS, subsampling=0, icc_profile=b"x")):
         stored = run(data, size, quality=10)
-        assert (stored.data, stored.width, stored.height) == (data, 96, 64)
+        assert (error(stored, decode_rgb(data)), stored.width, stored.height) == (0, 96, 64)
 
 
 def test_rotation_and_cmyk_are_changes():
@@ -88,7 +88,7 @@ def test_rotation_and_cmyk_are_changes():
     exif[0x0112] = 6
     turned = run(encode(PIXELS, exif=exif, quality=95))
     assert (turned.width, turned.height) == (64, 96)
-    assert error(turned, np.rot90(decode_rgb(JPEG), -1)) < 5
+    assert error(turned, np.rot90(decode_rgb(JPEG), -1)) < 1
     assert not Image.open(io.BytesIO(turned.data)).getexif()
     Image.fromarray(PIXELS).convert("CMYK").save(cmyk := io.BytesIO(), "JPEG")
     assert Image.open(io.BytesIO(run(cmyk.getvalue()).data)).mode == "RGB"
@@ -118,7 +118,7 @@ def test_a_cut_file_with_an_end_marker_is_refused():
 )
 def test_harmless_flaws_lose_nothing(data):
     assert run(data, format="png").data == run(JPEG, format="png").data
-    assert error(run(data), decode_rgb(JPEG)) < 5
+    assert error(run(data), decode_rgb(JPEG)) < 1
 
 
 def test_large_jpegs_are_decoded_small_but_never_too_small(monkeypatch):

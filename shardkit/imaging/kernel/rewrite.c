@@ -21,12 +21,6 @@ enum {
     MCU_BYTES = C_MAX_BLOCKS_IN_MCU * BLOCK_SIZE * sizeof(uint32_t),
 };
 
-/* By row and column, the place in a stored block. */
-static const uint8_t RANK[BLOCK_SIZE] = {
-    0,  1,  5,  6,  14, 15, 27, 28, 2,  4,  7,  13, 16, 26, 29, 42, 3,  8,  12, 17, 25, 30,
-    41, 43, 9,  11, 18, 24, 31, 40, 44, 53, 10, 19, 23, 32, 39, 45, 52, 54, 20, 22, 33, 38,
-    46, 51, 55, 60, 21, 34, 37, 47, 50, 56, 59, 61, 35, 36, 48, 49, 57, 58, 62, 63};
-
 /* A symbol's bits and its value's, then their number in LENGTH_BITS. 0 if there is no such code. */
 typedef uint32_t Code;
 
@@ -124,14 +118,13 @@ static void start_segment(Rewriter *self, int marker, int length) {
 
 /* Returns whether a baseline file can hold it. */
 static bool put_quantisers(Rewriter *self, int number, const JQUANT_TBL *table) {
-    int ranked[BLOCK_SIZE];
     bool wide = false;
     for (int i = 0; i < BLOCK_SIZE; i++)
-        wide |= (ranked[RANK[i]] = table->quantval[i]) > UINT8_MAX;
+        wide |= table->quantval[i] > UINT8_MAX;
     start_segment(self, DQT, 1 + (BLOCK_SIZE << wide));
     put_byte(self, wide << 4 | number);
     for (int i = 0; i < BLOCK_SIZE; i++)
-        (wide ? put_word : put_byte)(self, ranked[i]);
+        (wide ? put_word : put_byte)(self, table->quantval[ZIGZAG[i]]);
     return !wide;
 }
 
@@ -299,7 +292,7 @@ static const int16_t *gather_mcu(Rewriter *self, int mcu) {
         for (int n = 0; n < across * down; n++, block++) {
             const JCOEF *values = rows[n / across][mcu % self->across * across + n % across];
             for (int k = 0; k < BLOCK_SIZE; k++)
-                (*block)[RANK[k]] = values[k];
+                (*block)[k] = values[ZIGZAG[k]];
         }
     }
     return *self->gathered;
@@ -412,7 +405,7 @@ static const char *attempt(Rewriter *self, const Source *source, int interval) {
     self->arrays = NULL;
     if (is_plain_scan(info, MAX_BLOCKS)) {
         Grid grid = grid_under(info, (Span){0, source->width}, (Span){0, source->height});
-        if (!entropy_start(self->entropy, info, &grid, RANK))
+        if (!entropy_start(self->entropy, info, &grid, NULL))
             return NO_MEMORY;
         if (put_file(self, mcus) && entropy_ends_well(self->entropy))
             return NULL;

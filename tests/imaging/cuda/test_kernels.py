@@ -19,10 +19,12 @@ from shardkit import IMAGENET, RandomCrop, RandomResizedCrop, augment
 from shardkit.format.record import Codec
 from shardkit.imaging.augment.augmentation import Augmentation
 from shardkit.imaging.augment.programs import Code, Output, plain_programs
+from shardkit.imaging.convert import RESTART_MCUS
 from shardkit.imaging.geometry import INTERPOLATIONS, make_views
 from shardkit.imaging.levels import Levels
 from shardkit.imaging.native import kernel
 from shardkit.imaging.tasks import TASK
+from shardkit.packing.transcode import keep_jpeg
 from shardkit.reading.decode.interface import BadSample, Encoded
 from shardkit.reading.decode.pool import DecodePool
 
@@ -333,3 +335,15 @@ def test_staging_checks_its_arguments():
     for place, value in enumerate([4799, bytes(16), unknown_filter, 1, bytes(5), 1]):
         with pytest.raises(ValueError):
             kernel.stage(*sound[:2], ((*output[:place], value, *output[place + 1 :]),), *sound[3:])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, [(4, 2), (1, 1), (1, 1)], [(1, 2), (1, 1), (1, 1)]])
+def test_a_rewritten_original_is_taken_and_has_its_pixels(kind):
+    size = 75, 58
+    if kind in KINDS:
+        original = jpeg(picture(*size), kind, progressive=True)
+    else:
+        original = write_jpeg(*size, kind)
+    part = samples((keep_jpeg(original, RESTART_MCUS).data, size))
+    expected = Image.open(io.BytesIO(original)).convert("RGB").tobytes()
+    assert on_gpu(part) == on_cpu(part) == [expected]
