@@ -30,7 +30,7 @@ LONGEST_SIDE = {"jpeg": 65_500, "png": 65_535, "webp": 16_383}
 # MCUs between restart markers. Decoders skip to a crop by them, and a GPU has a thread for each.
 # With more, a GPU must search the detailed parts for places to start; fewer cost bytes.
 RESTART_MCUS = 3
-# With full chroma, photographs then change by at most 5 levels, at a PSNR of 48 dB or more.
+# With full chroma, photographs then change by 6 levels or less, at a PSNR of about 50 dB.
 FAITHFUL_QUALITY = 99
 
 # Pillow's other plug-ins read things that are not photographs, and some run programs.

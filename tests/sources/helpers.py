@@ -14,7 +14,7 @@ import numpy as np
 from support.pictures import encode, picture
 
 from shardkit.errors import ShardkitWarning
-from shardkit.imaging.convert import decode_rgb
+from shardkit.imaging.convert import RESTART_MCUS, decode_rgb
 from shardkit.sources import open_source
 from shardkit.sources.base import Item, Skip, SourceOptions
 
@@ -32,7 +32,8 @@ def labels(found):
 
 @functools.cache
 def jpeg(seed=0):
-    return encode(picture(16, 12, seed))
+    """With the markers that a pack would give it, so that it is stored byte for byte."""
+    return encode(picture(16, 12, seed), restart_marker_blocks=RESTART_MCUS)
 
 
 def images(*names):
