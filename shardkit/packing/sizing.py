@@ -4,7 +4,6 @@ A dataset notes its own size among its options. Where the other kind of split ha
 that too: for a reader, and for a split that an append or a repair brings later.
 """
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -12,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.manifest import EVALUATION, TRAINING
 from shardkit.format.stored import StoredDataset
 from shardkit.option import flag
@@ -137,14 +137,16 @@ def _size_and_format(noted: Any) -> dict[str, Any]:
 
 def _packed_by_acf97a0(dest: Destination) -> list[str]:
     """Its splits, finished or not. It had one size for all, which the same command must keep."""
-    with contextlib.suppress(ShardkitError, OSError):  # the pack itself explains it
+    try:
         origins = {split: each.origin for split, each in dest.datasets().items()}
         return [
             split
             for split, origin in ((dest.workspace.job() or {}) | origins).items()
             if "options" in origin and restart_mcus_of(origin) is None
         ]
-    return []
+    except (ShardkitError, OSError) as error:  # the pack itself explains it
+        raise_if_unavailable(error)
+        return []
 
 
 def _names_of(source: object) -> Iterator[str]:
