@@ -10,6 +10,7 @@ import time
 
 from support.pictures import encode, picture
 
+from shardkit.imaging.convert import RESTART_MCUS
 from shardkit.packing import opening
 from shardkit.sources.base import Detected, Item, Part, Source
 
@@ -19,6 +20,11 @@ PACK = [sys.executable, "-m", "shardkit", "pack"]
 @functools.cache
 def jpeg(seed, width=48, height=40):
     return encode(picture(width, height, seed))
+
+
+def stored_jpeg(seed):
+    """What a pack makes of `jpeg(seed)`, if it does not resize it."""
+    return encode(picture(48, 40, seed), restart_marker_blocks=RESTART_MCUS)
 
 
 def class_folder(folder, count=30, classes=("cat", "dog", "eel"), size=(48, 40), backwards=False):

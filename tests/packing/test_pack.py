@@ -20,6 +20,7 @@ from packing.support import (
     members,
     run_pack,
     skipped,
+    stored_jpeg,
     use_source,
 )
 from PIL import Image
@@ -152,9 +153,9 @@ def test_a_stream_names_its_classes_late_and_all_samples_get_the_same_members(de
     assert [sample.key for sample in Dataset(dest)] == ["same.jpg", "same.jpg", "caf\udce9.jpg"]
     blank = {"json": b"", "source.cls": b"", "txt": b""}
     assert members(dest) == [
-        {**blank, "jpg": jpeg(0), "cls": b"2", "txt": b"stripes", "source.cls": b"theirs"},
-        {**blank, "jpg": jpeg(1), "cls": b"0", "json": b"{}"},
-        {**blank, "jpg": jpeg(2), "cls": b"-1"},
+        {**blank, "jpg": stored_jpeg(0), "cls": b"2", "txt": b"stripes", "source.cls": b"theirs"},
+        {**blank, "jpg": stored_jpeg(1), "cls": b"0", "json": b"{}"},
+        {**blank, "jpg": stored_jpeg(2), "cls": b"-1"},
     ]
     assert [line["name"] for line in skipped(dest)] == ["bad.jpg", "odd.jpg", "notes.pdf"]
 

@@ -6,7 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from packing.support import class_folder, contents, jpeg, skipped
+from packing.support import class_folder, contents, jpeg, skipped, stored_jpeg
 from PIL import Image
 from sources.helpers import memory_under, write_files
 from support.pictures import encode, picture
@@ -38,7 +38,7 @@ def test_dicts_keep_their_keys_labels_and_fields(tmp_path):
     assert np.array_equal(Image.open(io.BytesIO(fields.pop("depth.png"))), PIXELS)
     assert json.loads(fields.pop("json")) == {"box": [0, 1], "score": 3}
     assert np.load(io.BytesIO(fields.pop("box.npy"))).tolist() == [0, 1]
-    assert fields == {"jpg": jpeg(3), "cls": b"0", "txt": "é".encode(), "bin": b"\0\1"}
+    assert fields == {"jpg": stored_jpeg(3), "cls": b"0", "txt": "é".encode(), "bin": b"\0\1"}
     assert packed[3].key == "k3"
 
 
@@ -168,7 +168,7 @@ def test_hugging_face_datasets(tmp_path, form):
     assert (packed.classes, packed.targets) == (["owl", "emu", "auk"], [1, 0, -1])
     if form in ("table", "streaming", "numpy"):
         assert [(s.key, s.fields["jpg"]) for s in packed] == [
-            (f"{n}.jpg", jpeg(n)) for n in range(3)
+            (f"{n}.jpg", stored_jpeg(n)) for n in range(3)
         ]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
+from unittest import mock
 
 import torch
 from bench import synthetic
@@ -91,7 +92,8 @@ class Bench(contextlib.ExitStack):
             (path := source / str(i % 7) / f"{i}.jpg").parent.mkdir(parents=True, exist_ok=True)
             picture = Image.open(io.BytesIO(jpeg)).convert(mode)
             picture.save(path, quality=90, subsampling=subsampling, restart_marker_rows=i % 3 // 2)
-        shardkit.pack(source, self.folder / "assorted", size=0, workers=0)
+        with mock.patch.object(native, "kernel", None):  # which would give them all one layout
+            shardkit.pack(source, self.folder / "assorted", size=0, workers=0)
         return self.folder / "assorted"
 
     @functools.cached_property
