@@ -1,11 +1,11 @@
 """Make a folder from which check_gpu.py runs on a machine with no network and no compiler.
 
-    python scripts/bundle_gpu_check.py FOLDER --python 3.12    # here
-    python FOLDER/check_gpu.py --json gpu.json                 # there, after copying FOLDER
+    python scripts/bundle_gpu_check.py FOLDER     # here
+    python FOLDER/check_gpu.py --json gpu.json    # there, after copying FOLDER
 
-Here it needs pip, what scripts/install.sh needs, and that Python with its headers. The other
-machine needs the same Python version with torch, torchvision, timm and cuda-bindings. Both run
-Linux on the same kind of processor, and its glibc should be no older than this one's.
+Here it needs pip and what scripts/install.sh needs. The other machine needs Python 3.11 or later
+with torch, torchvision, timm and cuda-bindings. Both run Linux on the same kind of processor, and
+its glibc should be no older than this one's.
 """
 
 import argparse
@@ -29,31 +29,11 @@ SCRIPTS = {
     "scripts/bench/gpu/*.py": "bench/gpu",
     "tests/support/simulated_gpu.py": "support",
     "LICENSE": ".",
+    "NOTICE": ".",
 }
-WHERE_TO_GET_ONE = (
-    "Get one with `uv python install`, `pyenv install`, `apt install python3.N-dev` or "
-    "`micromamba create`, and pass its path to --python."
-)
 
 
-def find_python(wanted: str) -> str:
-    """The interpreter for a version, a command or a path."""
-    command, environment = wanted, os.environ
-    if re.fullmatch(r"\d+\.\d+", wanted):
-        # pyenv's shims run only the version that is selected.
-        command, environment = f"python{wanted}", os.environ | {"PYENV_VERSION": wanted}
-    ask = "import sys, sysconfig; print(sys.executable); print(sysconfig.get_path('include'))"
-    try:
-        answer = subprocess.run([command, "-c", ask], env=environment, capture_output=True)
-        python, include = os.fsdecode(answer.stdout).splitlines()
-    except (OSError, ValueError):
-        sys.exit(f"There is no working {command} here. {WHERE_TO_GET_ONE}")
-    if not Path(include, "Python.h").exists():
-        sys.exit(f"{python} has no headers in {include}. {WHERE_TO_GET_ONE}")
-    return python
-
-
-def install(python: str, source: Path, folder: Path) -> None:
+def install(source: Path, folder: Path) -> None:
     """An ordinary install, so that pyproject.toml alone says how the kernel is built."""
     # A copy, as setuptools leaves objects beside the source and would use them again.
     built = shutil.ignore_patterns("*.so", "_kernel.log", "__pycache__")
@@ -62,13 +42,13 @@ def install(python: str, source: Path, folder: Path) -> None:
         shutil.copy(ROOT / name, source)
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     carried = [need for need in needs if need.startswith(CARRIED)]
-    pip = [sys.executable, "-m", "pip", "--python", python, "--quiet"]
+    pip = [sys.executable, "-m", "pip", "--quiet"]
     options = ["--no-deps", "--no-compile", "--root-user-action=ignore", "--target", folder]
     # The kernel looks for libraries beside itself, even before LD_LIBRARY_PATH.
     flags = f"{os.environ.get('LDFLAGS', '')} -Wl,--disable-new-dtags,-rpath,$ORIGIN"
     command = [*pip, "install", *options, source, *carried]
     if subprocess.run(command, env=os.environ | {"LDFLAGS": flags}).returncode:
-        sys.exit(f"pip could not install shardkit for {python}.")
+        sys.exit("pip could not install shardkit.")
     shutil.rmtree(folder / "bin")  # commands that name this machine's Python
 
 
@@ -78,7 +58,7 @@ def add_libjpeg(imaging: Path) -> None:
             f"There is no C kernel, as {log.read_text()}\nIt needs a C compiler and the headers of "
             "libjpeg-turbo and zlib: `apt install gcc libjpeg-dev zlib1g-dev`."
         )
-    (kernel,) = imaging.glob("_kernel.*.so")
+    kernel = imaging / "_kernel.abi3.so"
     libraries = subprocess.run(["ldd", kernel], capture_output=True, text=True, check=True).stdout
     for name, path in re.findall(r"(libjpeg\S*) => (.*)", libraries):
         if path == "not found":
@@ -100,16 +80,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("folder", type=Path, help="to be made")
-    parser.add_argument("--python", default=sys.executable, help="a version, or an interpreter")
     options = parser.parse_args()
     if sys.platform != "linux":
         parser.error("The GPU path needs Linux, so the kernel must be built on Linux.")
     if options.folder.exists():
         parser.error(f"{options.folder} exists. Remove it, or name another folder.")
-    python = find_python(options.python)
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "bundle")
-        install(python, Path(scratch, "source"), draft)
+        install(Path(scratch, "source"), draft)
         add_libjpeg(draft / "shardkit" / "imaging")
         add_scripts(draft)
         try:
@@ -117,7 +95,7 @@ def main() -> None:
         except OSError as error:
             sys.exit(f"Cannot write {options.folder}: {error}")
     size = sum(file.stat().st_size for file in options.folder.rglob("*") if file.is_file())
-    print(f"{options.folder}: {size / 1e6:.1f} MB, built for {python}")
+    print(f"{options.folder}: {size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

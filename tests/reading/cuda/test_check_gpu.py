@@ -53,7 +53,7 @@ def bundle(tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_bundle_has_its_own_libjpeg_and_the_projects_flags_and_gpu_sources(bundle):
-    (built,) = bundle.glob("shardkit/imaging/_kernel.*.so")
+    built = bundle / "shardkit/imaging/_kernel.abi3.so"
     assert f"=> {built.parent}/libjpeg" in subprocess.check_output(["ldd", built], text=True)
     assert "-ffp-contract=off" in (bundle.parent / "cc.log").read_text()
     sources = [*SCRIPTS.parent.glob("shardkit/**/*.h"), *SCRIPTS.parent.glob("shardkit/**/*.cu")]
@@ -82,20 +82,6 @@ def test_the_rehearsal_runs_every_part_and_every_loader_from_the_bundle(bundle, 
         assert figures[f"{loader}, alone"]["images_per_s"] > 0
         assert figures[f"{loader}, feeding ResNet-50"]["with_resnet50"] > 0
     assert "twice DALI" in figures
-
-
-@pytest.mark.parametrize("python", ["3.99", "/no/such/python", "true"])
-def test_a_python_that_is_not_there_is_named(tmp_path, python):
-    done = run(SCRIPTS / "bundle_gpu_check.py", tmp_path / "made", "--python", python)
-    assert done.returncode == 1 and f"{python} here. Get one with" in done.stderr
-    assert not (tmp_path / "made").exists()
-
-
-def test_a_python_without_headers_is_refused(tmp_path):
-    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "$0"; echo "{tmp_path}"\n')
-    python.chmod(0o755)
-    done = run(SCRIPTS / "bundle_gpu_check.py", tmp_path / "made", "--python", python)
-    assert done.returncode == 1 and "has no headers" in done.stderr
 
 
 def test_a_folder_that_exists_is_left_alone(tmp_path):
