@@ -1,6 +1,7 @@
 """The main job, run by installs.sh on an installed shardkit that has no test libraries."""
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ parser.add_argument("--kernel", action="store_true", help="whether the C kernel 
 parser.add_argument("--workers", default="0")
 args = parser.parse_args()
 assert Path(shardkit.__file__).is_relative_to(sys.prefix)
+assert bool(importlib.util.find_spec("shardkit.storage._pieces")) == args.kernel
 
 with tempfile.TemporaryDirectory() as scratch:
     source, packed = Path(scratch, "source"), Path(scratch, "packed")
