@@ -15,8 +15,8 @@ export PATH="$scratch/tools/bin:$PATH"
 pip --quiet install abi3audit auditwheel build patchelf
 
 log=$scratch/build.log
-LDFLAGS="${LDFLAGS:-} -s" pyproject-build --outdir "$scratch/built" "$checkout" >"$log" 2>&1 ||
-    fail "$(cat "$log")"
+export LDSHARED="${CC:-cc} -shared -s"  # Python's own command may name folders of this machine
+pyproject-build --outdir "$scratch/built" "$checkout" >"$log" 2>&1 || fail "$(cat "$log")"
 
 # The build succeeds without them, as they are optional.
 contents=$(python -m zipfile --list "$scratch"/built/*.whl)
