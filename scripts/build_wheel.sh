@@ -22,7 +22,7 @@ pyproject-build --outdir "$scratch/built" "$checkout" >"$log" 2>&1 || fail "$(ca
 contents=$(python -m zipfile --list "$scratch"/built/*.whl)
 for extension in shardkit/{imaging/_kernel,storage/_pieces}.abi3.so; do
     [[ $contents = *"$extension"* ]] ||
-        fail "$(grep -iE 'error|failed|cannot find' "$log")"$'\n'"The wheel lacks $extension."
+        fail "$(grep -E 'error:|failed:|cannot find' "$log")"$'\n'"The wheel lacks $extension."
 done
 
 auditwheel repair --wheel-dir "$scratch/repaired" "$scratch"/built/*.whl
