@@ -1,10 +1,13 @@
 """The loaders that reader.py compares, each set up as its own documentation advises.
 
 Each takes a packed dataset and returns a function that runs an epoch and counts the images.
-All but `decode_only` shuffle, take a random resized crop with a flip, and yield uint8 batches.
+All but `decode_only` shuffle, take a random resized crop with a flip, and yield uint8 batches,
+except that TurboLoader can only yield float32.
 """
 
 import io
+import itertools
+import os
 import tarfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +70,11 @@ def webdataset(dataset: Path, cores: int) -> Epoch:
 
 
 def ffcv(dataset: Path, cores: int) -> Epoch:
-    """FFCV reads only its own format, so it gets the same pictures at the same JPEG quality."""
+    """FFCV reads only its own format, whose writer encodes each picture again.
+
+    It gets the same pictures at the same size, as 4:2:0 JPEGs of quality 90, which is its default
+    and shardkit's. That favours it on originals, which are mostly larger files.
+    """
     from ffcv import fields, transforms
     from ffcv.fields import decoders
     from ffcv.loader import Loader, OrderOption
@@ -95,6 +102,40 @@ def ffcv(dataset: Path, cores: int) -> Epoch:
     }
     loader = Loader(str(beton), BATCH, cores, order=OrderOption.RANDOM, pipelines=pipelines)
     return lambda: sum(len(images) for images, _ in loader)
+
+
+def turboloader(dataset: Path, cores: int) -> Epoch:
+    """TurboLoader reads one tar, so the shards' JPEGs are copied into one.
+
+    Its batches are normalised float32, like `shardkit_float32`'s. It does less than torchvision: it
+    crops a large picture after decoding it at a reduced scale, and resizes without antialiasing.
+    """
+    import turboloader as tl
+
+    joined = dataset.with_suffix(".tar")
+    with tarfile.open(joined, "w") as archive:
+        for number, jpeg in enumerate(members(dataset, "jpg")):
+            member = tarfile.TarInfo(f"{number}.jpg")
+            member.size = len(jpeg)
+            archive.addfile(member, io.BytesIO(jpeg))
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])  # it has no count of threads
+    loader = tl.DataLoader(
+        str(joined),
+        BATCH,
+        shuffle=True,
+        image_size=SIDE,
+        output_format="pytorch",
+        transform=tl.ImageNetNormalize(),
+        train_aug=True,  # a random resized crop and a flip, which decodes the region alone
+        pin_memory=True,  # reuses its batches' memory, with or without a GPU
+    )
+    epochs = itertools.count()
+
+    def epoch() -> int:
+        loader.set_epoch(next(epochs))
+        return sum(len(images) for images, _ in loader)
+
+    return epoch
 
 
 def decode_only(dataset: Path, cores: int) -> Epoch:

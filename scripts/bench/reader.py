@@ -2,10 +2,20 @@
 
     python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python]
 
-IMAGES is any folder of images. They are repeated to `--samples`, packed, and read from memory.
+IMAGES is a folder of photographs. They are repeated to `--samples`, packed, and read from memory.
+`--size 0` keeps them at their own size, and takes up to four times their bytes in scratch space.
 The loaders take turns, each in a process of its own that times whole epochs after one to warm up.
 Medians are compared. A peer that is not installed is left out, with a note. `--against` names
 a built checkout of another version of shardkit, to time as well.
+
+The `bench` extra has the peers, but for FFCV, which is compiled against OpenCV. On Debian:
+
+    apt install g++ pkg-config libopencv-dev libturbojpeg0-dev
+    python -m venv VENV
+    VENV/bin/pip install torch torchvision setuptools wheel
+    VENV/bin/pip install --no-build-isolation ffcv==1.0.2
+
+augment.py runs all its loaders in one Python, so for that install shardkit in VENV too.
 """
 
 from __future__ import annotations  # FFCV runs on older Pythons
@@ -28,7 +38,7 @@ from harness import argument_parser, images_per_second
 from peer_loaders import BATCH, SIDE, Epoch
 from repeat import repeat_images
 
-PEERS = ["dali", "ffcv", "webdataset", "decode_only"]
+PEERS = ["dali", "ffcv", "turboloader", "webdataset", "decode_only"]
 OTHER, RATE = "other_", "images/s: "
 NOT_INSTALLED = 3
 
@@ -101,8 +111,14 @@ def prepare(args: argparse.Namespace, scratch: Path) -> Path:
 
     source, dataset = scratch / "source", scratch / "packed"
     repeat_images(args.images, source, args.samples)
-    shard_size = args.samples * args.size**2 // (8 * args.cores)  # several for each worker
+    original_bytes = sum(path.stat().st_size for path in source.glob("*/*"))
+    packed_bytes = args.samples * args.size**2 // 2 if args.size else original_bytes  # roughly
+    shard_size = packed_bytes // (4 * args.cores)  # several for each worker
     shardkit.pack(source, dataset, size=args.size, shard_size=shard_size)
+    if set(args.loaders) & set(PEERS) and (
+        len(peer_loaders.members(dataset, "jpg")) != args.samples
+    ):
+        sys.exit("The peers are set up for JPEGs, and some of these images are not stored so.")
     return dataset
 
 
@@ -121,7 +137,8 @@ def compare(args: argparse.Namespace, dataset: Path) -> None:
             for name, process in processes.items():
                 rates[name].append(time_round(name, process))
     base = statistics.median(rates["shardkit"])
-    print(f"{args.samples} images at {args.size} px, {args.cores} cores, {args.rounds} rounds")
+    stored = f"{args.size} px" if args.size else "their own size"
+    print(f"{args.samples} images at {stored}, {args.cores} cores, {args.rounds} rounds")
     print(f"{'loader':<22}{'img/s':>8}{'range':>16}{'shardkit / loader':>20}")
     for name, runs in rates.items():
         median, spread = statistics.median(runs), f"{min(runs):,.0f}-{max(runs):,.0f}"
@@ -132,7 +149,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("--samples", type=int, default=8192)
-    parser.add_argument("--size", type=int, default=256, help="short side of the stored images")
+    parser.add_argument("--size", type=int, default=256, help="the stored short side; 0 keeps it")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4, help="the least time for each run")
     parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))

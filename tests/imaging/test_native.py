@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,10 +58,13 @@ def build_and_read(folder, flags):
     shutil.copytree(ROOT / "shardkit", folder / "shardkit", ignore=ignored)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
+    # An earlier build's kernel, which Python would import in preference to the new one.
+    (folder / f"shardkit/imaging/_kernel{EXTENSION_SUFFIXES[0]}").touch()
     environment = {**os.environ, "CFLAGS": flags, "PYTHONPATH": str(folder)}
     run = {"cwd": folder, "env": environment, "capture_output": True, "text": True, "check": True}
     setup = "import setuptools; setuptools.setup()"
     subprocess.run([sys.executable, "-c", setup, "build_ext", "--inplace"], **run)
+    assert not (folder / f"shardkit/imaging/_kernel{EXTENSION_SUFFIXES[0]}").exists()
     warn = "from shardkit.imaging import native; native.warn_if_slow()"
     # Without site, so that an editable install does not lend its kernel.
     environment["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
