@@ -9,6 +9,6 @@ build         one split: a first pack, an append or a dry run
   limits        too many bad files, and too little room
 repair        damaged files, by the steps of a build
 destination   all that touches DEST; `workspace` keeps unfinished work in it
-preview       what a dry run returns
+dry_run       what a dry run returns
 index         `shardkit index`, for tars that stay as they are
 """

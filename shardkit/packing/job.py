@@ -17,6 +17,7 @@ from shardkit.format.record import ENTRY_BYTES, SIZES_NAME
 from shardkit.packing import stamps
 from shardkit.packing.build import FOLDER_KINDS, Build, BuildContext
 from shardkit.packing.destination import Destination, Staged, Target
+from shardkit.packing.dry_run import DryRun, foresee, foresee_addition, summary
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
@@ -27,7 +28,6 @@ from shardkit.packing.options import (
     with_late_options,
     with_markers_of,
 )
-from shardkit.packing.preview import PackPreview, preview, preview_addition, summary
 from shardkit.packing.repair import Repair
 from shardkit.packing.siblings import (
     Siblings,
@@ -85,7 +85,7 @@ class PackResult:
     datasets: list[PackedDataset]  # one for each split
     workers: int  # Ray's; 0 if it did not run
     seconds: float
-    preview: PackPreview | None = None  # of a dry run, which has no `datasets`
+    preview: DryRun | None = None  # of a dry run, which has no `datasets`
 
     @property
     def samples(self) -> int:
@@ -169,7 +169,7 @@ class _PackJob:
         self._appending = bool(target and self._options.append)
         self._resumable = all(source.repeatable for source in self._sources.values())
 
-    def dry_run(self) -> PackPreview:
+    def dry_run(self) -> DryRun:
         if self._target and self._appending:
             self._find_datasets(self._target)
         self._warn_of_listed_labels()
@@ -177,11 +177,11 @@ class _PackJob:
         builds = {split: self._build(split) for split in self._sources}
         sources, additions = dict(self._sources), []
         for split, build in builds.items() if self._datasets else ():
-            sources[split], addition = preview_addition(build)
+            sources[split], addition = foresee_addition(build)
             additions.append(addition)
         detected = dataclasses.replace(self.context.opened.detected, splits=sources)
         settings = {split: build.settings for split, build in builds.items()}
-        return preview(detected, settings, additions)
+        return foresee(detected, settings, additions)
 
     def run(self) -> list[PackedDataset]:
         dest, options = self._dest, self._options

@@ -40,7 +40,7 @@ _CLASSES_SHOWN = 12  # of boxes, and values of a mask
 
 
 @dataclass(frozen=True)
-class SamplePreview:
+class SampleOutlook:
     key: str
     label: int | None  # None without a label, or if its name is numbered only after reading
     class_name: str | None
@@ -58,14 +58,14 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class SplitPreview:
+class SplitOutlook:
     split: str
     samples: int | None  # None if only reading tells
     exact: bool  # whether the listing counted the samples, and their labels
     labels_from: str
     captions_from: str
     class_counts: dict[str, int]  # by name or number, largest first; of those read if not `exact`
-    examples: list[SamplePreview]
+    examples: list[SampleOutlook]
     left_out: list[LeftOut]
     estimated_bytes: int | None
     masks_from: str = ""
@@ -75,7 +75,7 @@ class SplitPreview:
 
 
 @dataclass(frozen=True)
-class AdditionPreview:
+class AdditionOutlook:
     """What an append would make of one split."""
 
     path: str
@@ -86,16 +86,16 @@ class AdditionPreview:
 
 
 @dataclass(frozen=True)
-class PackPreview:
+class DryRun:
     """What `pack(..., dry_run=True)` understood. `str` gives what `--dry-run` prints."""
 
     kind: str
     description: str
     classes: list[str]  # empty if the labels have no names, or only reading tells them
-    splits: list[SplitPreview]
+    splits: list[SplitOutlook]
     warnings: list[str]
     box_classes: list[str] = field(default_factory=list)
-    additions: list[AdditionPreview] = field(default_factory=list)  # then `splits` has only the new
+    additions: list[AdditionOutlook] = field(default_factory=list)  # then `splits` has only the new
 
     def __str__(self) -> str:
         lines = [f"Source: {self.description} (--kind {self.kind})"]
@@ -130,26 +130,26 @@ def summary(detected: Detected) -> str:
     return "\n".join(map(printable, lines))
 
 
-def preview(
-    detected: Detected, settings: Mapping[str, ResizeSettings], additions: list[AdditionPreview]
-) -> PackPreview:
+def foresee(
+    detected: Detected, settings: Mapping[str, ResizeSettings], additions: list[AdditionOutlook]
+) -> DryRun:
     """Without its warnings, which are raised. `settings` are each split's."""
     sources, notes = detected.splits, Notes()
     classes = next((list(each.classes) for each in sources.values() if each.classes), [])
     box_classes = next(
         (list(each.box_classes) for each in sources.values() if each.box_classes), []
     )
-    splits = [_preview(name, sources[name], classes, settings[name], notes) for name in sources]
+    splits = [
+        _foresee_split(name, sources[name], classes, settings[name], notes) for name in sources
+    ]
     shown = sum(len(split.examples) for split in splits)
     stop_if_wrong(notes.warnings, shown, unanimous=ENOUGH_TO_TELL if additions else 1)
     for message in describe_warnings(notes.warnings):
         warn(message)
-    return PackPreview(
-        detected.kind, detected.description, classes, splits, [], box_classes, additions
-    )
+    return DryRun(detected.kind, detected.description, classes, splits, [], box_classes, additions)
 
 
-def preview_addition(build: Build) -> tuple[Source, AdditionPreview]:
+def foresee_addition(build: Build) -> tuple[Source, AdditionOutlook]:
     """Sift the whole source. The source that returns stands for what is new."""
     examples, skips, counts = _Examples(), list[Skip](), Counter[Any]()
     with build.sifted() as source:
@@ -167,7 +167,7 @@ def preview_addition(build: Build) -> tuple[Source, AdditionPreview]:
     known = build.filter.dropped if build.filter else 0
     parts = [examples, SkipsPart(skips)]
     new = dataclasses.replace(source, parts=parts, label_counts=counts, classes=classes)
-    return new, AdditionPreview(build.store.location, counts.total(), known, len(conflicts), gained)
+    return new, AdditionOutlook(build.store.location, counts.total(), known, len(conflicts), gained)
 
 
 class _Examples(Part):
@@ -180,9 +180,9 @@ class _Examples(Part):
         return iter(self.items[start:])
 
 
-def _preview(
+def _foresee_split(
     split: str, source: Source, classes: list[str], settings: ResizeSettings, all_notes: Notes
-) -> SplitPreview:
+) -> SplitOutlook:
     parts = spread(_sample_parts(source), _PARTS)
     # Sorted, as a part gives its files in the order in which they lie on the disk.
     firsts = [sorted(itertools.islice(part.read(), _ENTRIES), key=_in_order) for part in parts]
@@ -206,7 +206,7 @@ def _preview(
         read = sum(_tar_size([item.image, *item.fields.values()]) for item in items)
         likely = sum(part.size for part in source.parts) * len(items) // read
     labels: Mapping = source.label_counts or Counter(item.label for item in items)
-    return SplitPreview(
+    return SplitOutlook(
         split,
         samples,
         source.label_counts is not None,
@@ -266,7 +266,7 @@ def _class_counts(labels: Mapping[int | str | None, int], classes: list[str]) ->
 
 def _example(
     item: Item, packed: PackedSample | None, classes: list[str], box_classes: list[str]
-) -> SamplePreview:
+) -> SampleOutlook:
     text = item.fields.get("txt", item.fields.get("caption"))
     caption = None if text is None else text.decode(errors="replace")[:_LONGEST_CAPTION]
     label = item.label if isinstance(item.label, int) and item.label != NO_LABEL else None
@@ -278,7 +278,7 @@ def _example(
         boxes = [_name(each, box_classes) or each for each in labels]
     key = key_of(item.name, None)
     arrays = outlines({item.main_member: item.image, **item.fields})
-    return SamplePreview(key, label, _name(item.label, classes), caption, values, boxes, arrays)
+    return SampleOutlook(key, label, _name(item.label, classes), caption, values, boxes, arrays)
 
 
 def _by_reason(skips: Sequence[Skip]) -> list[LeftOut]:
@@ -293,7 +293,7 @@ def _samples(count: int | None, exact: bool) -> str:
     return ("" if exact else "about ") + counted(count, "sample")
 
 
-def _describe(split: SplitPreview) -> list[str]:
+def _describe(split: SplitOutlook) -> list[str]:
     size = f", about {byte_size(split.estimated_bytes)} packed" if split.estimated_bytes else ""
     rows = [("Labels", split.labels_from or "none"), ("Captions", split.captions_from or "none")]
     annotations = ("Masks", split.masks_from), ("Boxes", split.boxes_from)
@@ -325,7 +325,7 @@ def _describe(split: SplitPreview) -> list[str]:
     return [heading, *(f"  {line}" for line in columns(rows))]
 
 
-def _describe_addition(addition: AdditionPreview) -> list[str]:
+def _describe_addition(addition: AdditionOutlook) -> list[str]:
     names = addition.new_classes
     listed = ", ".join(names[:_SHOWN] + ["..."] * (len(names) > _SHOWN))
     rows = [("New samples", f"{addition.new:,}"), ("There already", f"{addition.known:,}")]
