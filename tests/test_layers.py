@@ -13,7 +13,7 @@ BASE = {"errors", "option", "text", "progress", "storage", "format", "imaging", 
 MAY_IMPORT = {
     "errors": {"text"},
     "storage": {"errors"},
-    "imaging": {"errors", "format", "storage"},
+    "imaging": {"errors", "text", "format", "storage"},
     "text": set(),
     "option": {"errors"},
     "progress": {"text"},

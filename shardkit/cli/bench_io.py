@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from shardkit.bench.recipes.standard import STANDARD
-from shardkit.cli.shared import JsonFlag, PictureFile, StorageFlag, TimeoutFlag, storage_from_flags
+from shardkit.cli.shared import JsonFlag, StorageFlag, TimeoutFlag, storage_from_flags
 from shardkit.errors import UsageError
+from shardkit.imaging.picture_file import PictureFile
 from shardkit.option import parse_bytes
 from shardkit.storage.waiting import TIMEOUT
 

@@ -10,7 +10,6 @@ import typer
 
 from shardkit.cli.shared import (
     JsonFlag,
-    PictureFile,
     StorageFlag,
     TimeoutFlag,
     show,
@@ -20,6 +19,9 @@ from shardkit.errors import UsageError
 from shardkit.format.index import index_in
 from shardkit.format.manifest import SKIPPED_NAME, Pixels
 from shardkit.format.paired import Paired
+from shardkit.imaging.drawing import SHEET_SUFFIXES
+from shardkit.imaging.picture_file import PictureFile
+from shardkit.inspection.contact_sheet import contact_sheet
 from shardkit.inspection.splits import find_splits
 from shardkit.inspection.summary import summarise
 from shardkit.option import flag
@@ -48,8 +50,7 @@ def info(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset holds: samples, classes, image sizes, shards and pack options."""
-    suffixes = ".png", ".jpg", ".jpeg", ".webp"
-    sheet = None if preview is None else PictureFile("--preview", preview, suffixes)
+    sheet = None if preview is None else PictureFile("--preview", preview, SHEET_SUFFIXES)
     options = storage_from_flags(storage_options, timeout)
     root = open_store(dataset, options)
     if splits := find_splits(root):
@@ -68,8 +69,6 @@ def info(
     else:
         show(*columns(list(_rows(summary))))
     if sheet:
-        from shardkit.inspection.preview import contact_sheet
-
         sheet.write(contact_sheet(opened).save)
 
 

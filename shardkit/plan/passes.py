@@ -99,17 +99,24 @@ class Passes:
             return 0
         return self._lanes[1].rest.epoch - self.position.epoch - 1
 
+    def foresee(self, epoch: int | None = None) -> Position:
+        """Where the next batch is: an open iterator's, or a new one's after `set_epoch(epoch)`."""
+        own = self._lanes[0]
+        if epoch is not None:
+            goes_on = epoch == self.position.epoch == own.upcoming.epoch
+            return own.upcoming if goes_on else self.position.start_of(epoch)
+        return lead.position if (lead := own.lead) else own.upcoming
+
     def load(self, position: Position) -> None:
         self._lanes = [_Lane(position)]
         self._moved = self._loaded = self._tick()
 
     def set_epoch(self, epoch: int) -> None:
         """An open loop runs to its end, as a DataLoader's would."""
-        own, now = self._lanes[0], self.position
-        if epoch != now.epoch:
-            self._lanes, self._moved = [_Lane(now.start_of(epoch))], self._tick()
+        own, start = self._lanes[0], self.foresee(epoch)
+        if epoch != self.position.epoch:
+            self._lanes, self._moved = [_Lane(start)], self._tick()
             return
-        start = own.upcoming if own.upcoming.epoch == epoch else now.start_of(epoch)
         if loop := own.open_loop:  # it may be the caller, or an iterator that was only kept
             own.looks, own.loop = [loop], None
         own.settle(own.rest if loop else start, start)

@@ -5,28 +5,20 @@ Accelerate or torch unless the program has.
 """
 
 import contextlib
-import gc
 import math
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from shardkit.errors import UsageError
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
+from shardkit.reading.heap import lasting_instances
 
-_MOST_MISSES = 3  # a search for schedulers walks the whole heap
 _MOST_EPOCHS = 10_000
-
-
-@dataclass
-class LengthUse:
-    """Whether `len(reader)` may have sized a learning-rate schedule."""
-
-    was_asked: bool = False
-    misses: int = 0  # loops that found no such schedule
+# For each scheduler, the epochs' lengths under which it has no end. To find that out takes a while.
+_ENDLESS = weakref.WeakKeyDictionary[Any, set[tuple[int, int]]]()
 
 
 class AccelerateLoop:
@@ -35,14 +27,15 @@ class AccelerateLoop:
     end_of_dataloader = False  # makes `accumulate` step
     remainder = 0  # no sample is repeated, so `gather_for_metrics` has none to drop
 
-    def __init__(self, length: LengthUse, samples: int) -> None:
-        self._length, self._samples, self._batches, self._steps = length, samples, 0, 0
+    def __init__(self, samples: int) -> None:
+        self._samples, self._batches, self._steps = samples, 0, 0
         self._suspects: list[_Suspect] = []
         self._step, self._loop = contextlib.ExitStack(), contextlib.ExitStack()
         self._loop.push(self._step)
         self.close: Callable[[], Any] = lambda: None
 
-    def delivering(self, schedule: Schedule, position: Position) -> None:
+    def delivering(self, schedule: Schedule, position: Position, length_was_asked: bool) -> None:
+        """Unless `len(reader)` was asked, it cannot have sized a learning-rate schedule."""
         if "accelerate" not in sys.modules:
             return
         from accelerate.state import AcceleratorState, GradientState, PartialState, is_initialized
@@ -61,10 +54,9 @@ class AccelerateLoop:
             # The ranks' batches differ in size. `gather` would hang or crash; now it raises.
             self._step.callback(setattr, PartialState(), "debug", PartialState().debug)
             PartialState().debug = True
-        if self._batches == 2 and self._length.was_asked and self._length.misses < _MOST_MISSES:
+        if self._batches == 2 and length_was_asked:
             self._steps = schedule.steps_after(position.epoch, ())
             self._suspects = _suspects(self._steps, GradientState().num_steps, processes)
-            self._length.misses += not self._suspects
         for each in self._suspects:
             if each.is_mistaken(position.epoch + 1 - left / self._steps):
                 # Only a step of its optimizer shows that this loop trains.
@@ -77,7 +69,7 @@ class AccelerateLoop:
 
 
 def _leave(state: Any, loop: "weakref.ref[AccelerateLoop]") -> None:
-    others = [each for each in state.dataloader_references if each and each is not loop()]
+    others = (e for e in state.dataloader_references if e is not None and e is not loop())
     state.dataloader_references = [None, *others]
 
 
@@ -130,9 +122,8 @@ def _suspects(steps: int, accumulated: int, processes: int) -> list[_Suspect]:
 
     found = (
         _Suspect(each.scheduler, steps, accumulated, processes)
-        for each in gc.get_referrers(AcceleratedScheduler)  # nothing public lists them
-        if type(each) is AcceleratedScheduler
-        and each.step_with_optimizer
+        for each in lasting_instances(AcceleratedScheduler)
+        if each.step_with_optimizer
         and not each.split_batches
         and hasattr(each.scheduler, "last_epoch")
     )
@@ -141,6 +132,8 @@ def _suspects(steps: int, accumulated: int, processes: int) -> list[_Suspect]:
 
 def _find_end(scheduler: Any, steps: int, accumulated: int) -> tuple[int, list[int]]:
     """Its length, and the numbers of epochs that scripts could have got that from; or 0."""
+    if (steps, accumulated) in _ENDLESS.setdefault(scheduler, set()):
+        return 0, []
     ends_at, updates = _end_test(scheduler), steps / accumulated
 
     def lengths(epochs: int) -> set[int]:
@@ -151,6 +144,7 @@ def _find_end(scheduler: Any, steps: int, accumulated: int) -> tuple[int, list[i
         if ends := [each for each in lengths(first) if each > 1 and ends_at(each)]:
             end = min(ends)  # a cosine has later troughs
             return end, [each for each in range(first, _MOST_EPOCHS) if end in lengths(each)]
+    _ENDLESS[scheduler].add((steps, accumulated))
     return 0, []
 
 

@@ -48,9 +48,9 @@ class Watch:
         self._name = ""  # of its reader, on the roll
 
     def before_batch(
-        self, planner: Planner, schedule: Schedule, position: Position, sampled: int | None = None
+        self, planner: Planner, schedule: Schedule, position: Position, sampled: Terms | None = None
     ) -> None:
-        """`sampled` is the epoch of a sampler. All else about one is its rank's own affair."""
+        """`sampled` is what ranks share of a sampler. All else about it is its rank's affair."""
         this, self._asked = self._pass, self._asked + 1
         if self._loops:
             self._loops.step()
@@ -75,8 +75,8 @@ class Watch:
         partners = (r for each, peers in circles.items() if not peers for r in each)
         partner = next((each for each in partners if each != session.rank), None)
         if sampled is not None:
-            settings = {"the dataset": settings["the dataset"]}
-            progress, draws = {"the sampler's epoch": sampled}, {}
+            settings = _dataset_terms(planner)
+            progress, draws = sampled, {}
         claims = {
             digest(members): (settings, progress | draws if are_peers else progress)
             for members, are_peers in circles.items()
@@ -100,20 +100,27 @@ def _digests_of_shared(planners: list[Planner]) -> Iterator[str]:
                 yield digest(_settings(each))
 
 
+def _dataset_terms(planner: Planner) -> Terms:
+    selection = planner.source.selection
+    return {
+        "the dataset": planner.source.identity[:12],
+        "the dataset's selection": selection.digests.get("selection"),
+        "the dataset's order": selection.order_digest,
+        "the dataset's weights": selection.digests.get("weights"),
+    }
+
+
 def _settings(planner: Planner) -> Terms:
     """Without what changes nothing, such as the seed of a reader that does not shuffle."""
-    order, source = planner.options.order(planner.ranks), planner.source
-    digests, buckets = source.selection.digests, planner.membership
+    order, buckets = planner.options.order(planner.ranks), planner.membership
+    is_weighted = "weights" in planner.source.selection.digests
     return {
-        "the dataset": source.identity[:12],
-        "the dataset's selection": digests.get("selection"),
-        "the dataset's order": source.selection.order_digest,
-        "the dataset's weights": digests.get("weights"),
+        **_dataset_terms(planner),
         "`world_size`": planner.ranks.find()[1],
         "`batch_size`": planner.batch_size,
         "`shuffle`": order.shuffle,
         "`drop_last`": order.drop_last,
-        "`seed`": order.seed if order.shuffle or "weights" in digests else None,
+        "`seed`": order.seed if order.shuffle or is_weighted else None,
         "`buffer_bytes`": planner.fetch.buffer_bytes if order.shuffle or buckets else None,
         "the buckets of `crop`": buckets.digest if buckets else None,
     }

@@ -26,8 +26,8 @@ class Claim(NamedTuple):
     def dispute(self, other: "Claim") -> str | None:
         if self.settings == other.settings:
             advice = (
-                "Call set_epoch() and load_state_dict() on all ranks, and break off on all or "
-                "none, which a second look at a batch does too."
+                "Give all ranks one seed, call set_epoch() and load_state_dict() on all, and break "
+                "off on all or none, which a second look at a batch does too."
             )
             return self._differences(other, "progress", advice)
         mine, theirs = Counter(self.held), Counter(other.held)

@@ -1,13 +1,12 @@
 """What a reader and its iterators share: the settings, the passes, and the running pipeline."""
 
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.plan.passes import Passes
 from shardkit.plan.position import Position
-from shardkit.reading.accelerating import LengthUse
 from shardkit.reading.arguments import same
 from shardkit.reading.composition import Composition
 from shardkit.reading.decode import open_decoders
@@ -36,7 +35,7 @@ class Engine:
     sampling: Sampling | None
     pipeline: Pipeline | None = None
     is_closed: bool = False
-    length_use: LengthUse = field(default_factory=LengthUse)
+    length_was_asked: bool = False
 
     def __post_init__(self) -> None:
         self.passes = Passes(Position(self.sampling.sampler.first_epoch if self.sampling else 0))
@@ -52,8 +51,10 @@ class Engine:
 
     def position(self) -> Position:
         """A caller may have given the epoch to a sampler of their own, and not to the reader."""
-        if self.sampling and (epoch := self.sampling.sampler.epoch_from_caller()) is not None:
-            self.passes.set_epoch(epoch)
+        if self.sampling:
+            if (epoch := self.sampling.sampler.epoch_from_caller) is not None:
+                self.passes.set_epoch(epoch)
+            self.sampling.sampler.take_note()
         return self.passes.position
 
     def steps_in(self, position: Position) -> int | None:

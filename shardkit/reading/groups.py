@@ -28,9 +28,10 @@ def members_of(group: Any) -> Members:
     if isinstance(group, dist.device_mesh.DeviceMesh):
         return tuple(group.mesh.flatten().tolist()) if group.get_coordinate() else ()
     if isinstance(group, dist.ProcessGroup):
-        if group not in stores_by_group():
-            raise UsageError("`group` has been destroyed.")
-        return tuple(dist.get_process_group_ranks(group))
+        try:
+            return tuple(dist.get_process_group_ranks(group))
+        except (KeyError, ValueError):
+            raise UsageError("`group` has been destroyed.") from None
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         return ()
     raise UsageError(

@@ -19,7 +19,7 @@ class Iteration:
         self._schedule: Schedule | None = None
         self._watch = Watch(self._pass, all_planners)
         samples = engine.planner.source.selection.epoch_length
-        self._accelerate = AccelerateLoop(engine.length_use, samples)
+        self._accelerate = AccelerateLoop(samples)
 
     def start(self, count: int | None) -> Iterator[Batch]:
         """Reading begins now, unless a sampler would have to be asked."""
@@ -72,14 +72,14 @@ class Iteration:
         engine = self._engine
         if not engine.sampling:
             self._watch.before_batch(engine.planner, schedule, position)
-        elif (epoch := engine.sampling.sampler.shared_epoch) is not None:
-            self._watch.before_batch(engine.planner, schedule, position, epoch)
+        elif terms := engine.sampling.sampler.shared_terms:
+            self._watch.before_batch(engine.planner, schedule, position, terms)
         prefetcher = engine.running_pipeline().prefetcher_at(schedule, position)
         batch = prefetcher.next_batch()
         engine.passes.delivered(self._pass, prefetcher.position)
         if engine.sampling:
             engine.sampling.keep(engine.passes.position)
-        self._accelerate.delivering(schedule, position)
+        self._accelerate.delivering(schedule, position, engine.length_was_asked)
         return batch
 
     def _schedule_at(self, position: Position) -> Schedule:

@@ -4,8 +4,6 @@ They do not say which model a reader feeds, so they are grounds to ask for `grou
 """
 
 import contextlib
-import functools
-import gc
 import os
 import re
 import sys
@@ -13,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardkit.reading.groups import Members, distributed, stores_by_group
+from shardkit.reading.heap import instances, lasting_instances
 from shardkit.reading.launchers import variable
 
 # The first of these words in a dimension's name tells its use: "dp_shard_cp" is FSDP's.
@@ -52,8 +51,8 @@ def sign_of_split_model() -> str | None:
 def _in_accelerate() -> str | None:
     """Its sequence parallelism makes no mesh."""
     state = sys.modules.get("accelerate.state")
-    started = state and state.is_initialized()
-    config = state.AcceleratorState().parallelism_config if state and started else None
+    started = state.AcceleratorState() if state and state.is_initialized() else None
+    config = getattr(started, "parallelism_config", None)  # older versions have none
     is_asked_for = os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG", "").lower() == "true"
     for name in ("tp_size", "cp_size", "sp_size"):
         asked = is_asked_for and variable(f"PARALLELISM_CONFIG_{name.upper()}")
@@ -90,9 +89,9 @@ def _in_models(has_grid: bool) -> str | None:
     if any(issubclass(each, nn.Module) for each in sharded):
         return None
     tensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    if tensor and any(isinstance(each, nn.Parameter) for each in _instances(tensor)):
+    if tensor and any(isinstance(each, nn.Parameter) for each in instances(tensor)):
         return "A model's parameters are spread over a device mesh, and not by FSDP"
-    if has_grid and not (fsdp and _instances(fsdp.FullyShardedDataParallel)):
+    if has_grid and not (fsdp and instances(fsdp.FullyShardedDataParallel)):
         return "A device mesh has several dimensions without names"
     return None
 
@@ -102,9 +101,8 @@ def _dimensions() -> list[_Dimension]:
     if not dist or dist.get_world_size() == 1:
         return []
     # A mesh's groups outlive it. But a dimension that spans all ranks gets no group of its own.
-    # Every mesh refers to its class, so the heap is searched again only if their number changes.
-    meshes = sys.getrefcount(dist.device_mesh.DeviceMesh)
-    found = list(_of_live_meshes(meshes, id(dist.group.WORLD), dist.get_pg_count()))
+    meshes = lasting_instances(dist.device_mesh.DeviceMesh)
+    found = [dimension for mesh in meshes for dimension in _of_mesh(mesh)]
     for group in stores_by_group():
         name = group.group_desc
         if name in _MEGATRON or (name.startswith("mesh_") and name != "mesh_default"):
@@ -113,19 +111,9 @@ def _dimensions() -> list[_Dimension]:
     return found
 
 
-@functools.lru_cache(maxsize=1)
-def _of_live_meshes(*_cache_key: int) -> list[_Dimension]:
-    meshes = _instances(distributed().device_mesh.DeviceMesh)
-    return [dimension for mesh in meshes for dimension in _of_mesh(mesh)]
-
-
 def _of_mesh(mesh: Any) -> Iterator[_Dimension]:
     # It has no groups if this process is outside it, or if they have been destroyed.
     with contextlib.suppress(RuntimeError, LookupError, AttributeError):
         for number, group in enumerate(mesh.get_all_groups()):
             name = mesh.mesh_dim_names[number] if mesh.mesh_dim_names else f"dim_{number}"
             yield _Dimension(name, tuple(distributed().get_process_group_ranks(group)))
-
-
-def _instances(kind: type) -> list[Any]:
-    return [each for each in gc.get_referrers(kind) if type(each) is kind]

@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self
 
+from PIL import Image
+
 from shardkit.errors import UsageError, warn
 from shardkit.format.index import CACHE_BYTES
 from shardkit.imaging.crops import Crop
+from shardkit.imaging.drawing import SHEET_SUFFIXES
 from shardkit.imaging.levels import Normalize
+from shardkit.imaging.picture_file import PictureFile
 from shardkit.plan.position import Past, Position
 from shardkit.plan.schedule import SAMPLER
 from shardkit.reading.arguments import check_reader_assignment, whole_number
@@ -22,6 +26,7 @@ from shardkit.reading.functions import what_it_takes
 from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
+from shardkit.reading.preview.tiles import draw_next_batch
 from shardkit.reading.ranks import Ranks
 from shardkit.reading.samples import Sample
 from shardkit.reading.sampling.resuming import Sampling
@@ -289,6 +294,26 @@ class Reader:
             found["buckets"] = census
         return found
 
+    def preview(
+        self, path: str | os.PathLike[str] | None = None, *, count: int | None = None
+    ) -> Image.Image:
+        """Draw the next batch as the model will get it, but not normalised. The reader stays as
+        it is, so this may be called anywhere, and on one rank alone.
+
+            reader.preview("batch.png")
+
+        Args:
+            path: A .png, .jpg or .webp file to write. A notebook shows the result without one.
+            count: The most samples to draw. By default 32, or fewer if each has several pictures.
+        """
+        self._engine.check_open()
+        file = None if path is None else PictureFile("preview", os.fspath(path), SHEET_SUFFIXES)
+        count = None if count is None else whole_number("count", count)
+        sheet = draw_next_batch(self._engine, count)
+        if file:
+            file.write(sheet.save)
+        return sheet
+
     def close(self) -> None:
         """Stop all threads and free all buffers. Batches that were delivered stay valid."""
         self._engine.close()
@@ -300,7 +325,7 @@ class Reader:
             engine.planner.ranks.check_launch()
         if (steps := engine.steps_in(engine.passes.position)) is None:
             raise TypeError("The reader's sampler has no len().")
-        engine.length_use.was_asked = True
+        engine.length_was_asked = True
         return steps
 
     def __bool__(self) -> bool:

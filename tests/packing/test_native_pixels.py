@@ -19,7 +19,7 @@ from sources.helpers import write_files
 from support.pictures import encode, picture
 
 from shardkit import Dataset, Reader, ShardkitError, UsageError, pack
-from shardkit.inspection.preview import contact_sheet
+from shardkit.inspection.contact_sheet import contact_sheet
 from shardkit.inspection.summary import summarise
 from shardkit.inspection.verify import verify
 from shardkit.reading.dataset import index_of

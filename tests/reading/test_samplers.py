@@ -353,6 +353,25 @@ def test_a_look_leaves_a_samplers_state_and_an_open_loop_alone(make, sampler):
     assert contents(pickle.loads(pickle.dumps(reader))) == contents(plain)
 
 
+def test_steps_go_on_in_their_own_order_after_a_look(uneven):
+    reader = Reader(uneven, 4, sampler=torch.utils.data.RandomSampler(range(20)), images=False)
+    next(iter(reader))
+    seen = [i for _ in range(5) for batch in reader.steps(1) for i in batch.indices.tolist()]
+    assert sorted(seen) == [*range(20)]
+
+
+@pytest.mark.filterwarnings("ignore:The `sampler` does not repeat itself")
+def test_a_generator_that_the_caller_has_restored_is_not_used_up(uneven):
+    def made(generator):
+        sampler = torch.utils.data.RandomSampler(range(20), generator=generator)
+        return Reader(uneven, 20, sampler=sampler, seed=0, images=False)
+
+    list(first := made(generator := torch.Generator()))
+    second = made(torch.Generator().set_state(generator.get_state()))
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second)).indices.tolist() == next(iter(first)).indices.tolist()
+
+
 def test_a_trainer_that_kept_only_its_counts(make):
     reader, plain = (make(9, sampler=data.DistributedSampler(ALL, 1, 0)) for _ in range(2))
     reader.set_epoch(2, step=5), plain.set_epoch(2)

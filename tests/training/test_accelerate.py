@@ -3,10 +3,11 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from training.accelerated import RIGHT, train
 
 from shardkit import Reader, UsageError
+from shardkit.reading import heap
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkit.ShardkitWarning")
 
@@ -34,6 +35,31 @@ def test_a_dataloaders_last_step_does_not_cut_what_a_reader_gathers(numbered):
         val = Reader(numbered, 10, device="cpu")
         found = [accelerator.gather_for_metrics(batch.indices) for batch in val]
         assert torch.cat(found).tolist() == [*range(45)]
+
+
+def test_a_reader_inside_a_dataloader_that_has_no_length(numbered):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(2))
+
+    accelerator = Accelerator(cpu=True)
+    for _ in (loader := accelerator.prepare(DataLoader(Stream()))):
+        assert len(list(Reader(numbered, 45))) == 1
+        assert accelerator.gradient_state.active_dataloader is loader
+
+
+def test_the_heap_is_walked_only_when_a_scheduler_comes_or_goes(monkeypatch):
+    class Scheduler:
+        pass
+
+    walks, walk, kept, found = [], heap.instances, [], []
+    monkeypatch.setattr(heap, "instances", lambda kind: walks.append(1) or walk(kind))
+    for name in (None, None, "first", None, "second", None):
+        if name:
+            kept[:] = [Scheduler()]
+            kept[0].name = name
+        found += [each.name for each in heap.lasting_instances(Scheduler)]
+    assert (found, len(walks)) == (["first", "first", "second", "second"], 3)
 
 
 def test_skip_first_batches_names_what_works(numbered):

@@ -8,7 +8,7 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -27,7 +27,7 @@ _WINDOW_SAMPLES, _WINDOW_BATCHES = 1024, 8
 _BATCHES_IN_DECODERS = 4
 _SKIPPED_AT_ONCE = 1 << 16
 
-_Group = tuple[int, list[np.ndarray]]  # batches, and how many samples came before them
+Group = tuple[int, list[np.ndarray]]  # batches, and how many samples came before them
 
 
 class Feed:
@@ -45,7 +45,7 @@ class Feed:
         self._loose: deque[np.ndarray] = deque()  # drawn, and not yet in `_batches`
         self._batches: deque[np.ndarray] = deque()
         self._before = self._last_window = 0
-        self._listeners: list[SimpleQueue[_Group | None]] = []
+        self._listeners: list[SimpleQueue[Group | None]] = []
 
     @property
     def largest_batch(self) -> int:
@@ -60,6 +60,12 @@ class Feed:
         drawn = len(self._batches) - (self._steps_to(position) or 0)
         claimed = (self.steps or 0) - sum(steps for _, steps in position.history)
         return drawn if self.has_ended else max(drawn, claimed)
+
+    def batch_at(self, position: Position) -> Group:
+        """For a position that it holds. It has no batch after the last."""
+        skipped = self._steps_to(position) or 0
+        batches = list(itertools.islice(self._batches, skipped + 1))
+        return self._before + sum(map(len, batches[:skipped])), batches[skipped:]
 
     def skip(self, delivered: int, drawn: int) -> None:
         """Draw again the items that a stopped run had delivered, and those it had ahead."""
@@ -89,9 +95,9 @@ class Feed:
             self._last_window = len(window)
         self.is_broken = False
 
-    def listen(self) -> Iterator[_Group]:
+    def listen(self) -> Iterator[Group]:
         """For another thread: the batches from here on, as they are drawn."""
-        self._listeners.append(queue := SimpleQueue[_Group | None]())
+        self._listeners.append(queue := SimpleQueue[Group | None]())
         queue.put((self._before, list(self._batches)))
         return iter(queue.get, None)
 
@@ -154,13 +160,16 @@ class SampledSchedule(Schedule):
         return (len(batch) for _, batches in self.feed.listen() for batch in batches)
 
     def windows(self, position: Position) -> Iterator[Window]:
-        return (self._window(position, *group) for group in self.feed.listen())
+        return (window_of(self, self.source, position, each) for each in self.feed.listen())
 
     def hang_up(self) -> None:
         self.feed.hang_up()
 
-    def _window(self, position: Position, before: int, batches: list[np.ndarray]) -> Window:
-        numbers = np.concatenate(batches)
-        samples = self.source.selection.stored(self.source.places_of(numbers))
-        copies = (before + np.arange(len(numbers))) * MAX_WORLD_SIZE + self.rank
-        return self._seeded(Window.of(position.epoch, samples, copies, scattered=True), position)
+
+def window_of(schedule: Schedule, source: Composition, position: Position, group: Group) -> Window:
+    before, batches = group
+    numbers = np.concatenate(batches)
+    samples = source.selection.stored(source.places_of(numbers))
+    copies = (before + np.arange(len(numbers))) * MAX_WORLD_SIZE + schedule.rank
+    window = Window.of(position.epoch, samples, copies, scattered=True)
+    return replace(window, seed=position.draw_seed(schedule.order.seed))

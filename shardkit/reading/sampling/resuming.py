@@ -17,7 +17,8 @@ from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
-from shardkit.reading.sampling.feed import Feed, SampledSchedule
+from shardkit.reading.decode.transform.generators import keeping_generators
+from shardkit.reading.sampling.feed import Feed, Group, SampledSchedule
 from shardkit.reading.sampling.samplers import CallersSampler
 
 
@@ -72,6 +73,19 @@ class Sampling:
         schedule.feed.move_to(position)
         return schedule
 
+    def foresee(self, position: Position, schedule: Schedule, count: int) -> Group | None:
+        """The batch at that position, with no change to the sampler. None if that cannot be had."""
+        feed = self._feed_at(position) if position.history else None
+        if not (feed and feed.setup == schedule.setup):
+            if not (sampler := self.sampler.twin()):
+                return None
+            twin = self.copy_at(position)
+            twin.sampler = sampler
+            with keeping_generators(sampler.source):  # a copy shares those of its module
+                feed = twin._new_feed(position, schedule, count)
+                feed.move_to(position)
+        return feed.batch_at(position)
+
     def keep(self, position: Position) -> None:
         """The reader stands there, so its feed must outlive the iterator."""
         self._resting = self._feed_at(position) or self._resting
@@ -79,6 +93,7 @@ class Sampling:
     def undo_look(self, schedule: Schedule | None) -> None:
         if isinstance(schedule, SampledSchedule) and not schedule.feed.position.history:
             self.sampler.restore(schedule.feed.start_state)
+            self._feeds.discard(schedule.feed)  # or it would pass for the next loop's
 
     def record(self, position: Position, schedule: Schedule) -> dict[str, Any]:
         state = self.sampler.state()

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import operator
-import random
 import sys
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
+from shardkit.reading.decode.transform.generators import keeping_generators
+from shardkit.reading.groups import distributed
 
 _TRIED_ITEMS = 64
 
@@ -83,11 +84,18 @@ class CallersSampler:
         return isinstance(getattr(self._owner_of("rank"), "rank", None), Integral)
 
     @property
-    def shared_epoch(self) -> int | None:
-        """If it takes a share of an order that all ranks shuffle alike, as DistributedSampler."""
-        owner = self._timed
-        is_shared = getattr(owner, "num_replicas", 1) != 1 and getattr(owner, "shuffle", False)
-        return self._shown_epoch() if is_shared and self.shows_rank else None
+    def shared_terms(self) -> dict[str, int]:
+        """What must be the same on all ranks, if it takes its share of one shuffled order."""
+        owner, dist, epoch = self._timed, distributed(), self._shown_epoch()
+        shares = getattr(owner, "num_replicas", 1) if getattr(owner, "shuffle", False) else 1
+        if shares == 1 or epoch is None or not (dist and self.shows_rank):
+            return {}
+        terms = {"the sampler's epoch": epoch}
+        # Another kind may use its seed within its share, and a part of the ranks may be a run.
+        known = sys.modules["torch.utils.data"].DistributedSampler.__iter__
+        if getattr(type(owner), "__iter__", None) is known and shares == dist.get_world_size():
+            terms["the sampler's `seed`"] = int(owner.seed)
+        return terms
 
     def rank(self, otherwise: int) -> int:
         """Ranks that are given the same numbers, as under tensor parallelism, crop alike."""
@@ -143,18 +151,34 @@ class CallersSampler:
             self.set_epoch(epoch)
         self._epoch, self._was_set = epoch, False
 
+    @property
     def epoch_from_caller(self) -> int | None:
-        """What `reader.sampler.set_epoch` has been given since the last look, if that shows."""
-        before, self._seen = self._seen, self._fingerprint()
-        self._was_set |= self._seen != before
-        return self._shown_epoch() if self._seen != before else None
+        """What the sampler's own `set_epoch` was given since `take_note`, if that shows."""
+        return self._shown_epoch() if self._is_touched else None
+
+    def take_note(self) -> None:
+        """Of whatever the caller has done to it."""
+        self._was_set, self._seen = self._was_set or self._is_touched, self._fingerprint()
+
+    def twin(self) -> "CallersSampler | None":
+        """One that can be used up in its place. None if that might be felt elsewhere."""
+        dist = distributed()
+        may_wait_for_ranks = dist and dist.get_world_size() > 1 and not self._is_plain
+        if self.is_spent_by_use or may_wait_for_ranks:
+            return None
+        try:
+            twin = copy.deepcopy(self)
+        except Exception:  # it is the caller's object, and may hold a lock or an open file
+            return None
+        twin._was_set |= self._is_touched
+        return twin
 
     @contextlib.contextmanager
     def changing_itself(self) -> Iterator[None]:
         """What happens to it meanwhile is not the caller's doing."""
-        untouched = self._seen == self._fingerprint()
+        was_touched = self._is_touched
         yield
-        if untouched:
+        if not was_touched:
             self._seen = self._fingerprint()
 
     def repeats_itself(self, epoch: int, state: Any) -> bool:
@@ -165,7 +189,7 @@ class CallersSampler:
             self.restore(state)
 
         tries = []
-        with _keeping_global_generators():
+        with keeping_generators(self.source):  # the caller may have restored them
             for _ in range(2):
                 rewind()
                 with self.changing_itself():
@@ -173,24 +197,38 @@ class CallersSampler:
         rewind()
         return tries[0] == tries[1]
 
+    @property
+    def _is_touched(self) -> bool:
+        return bool(self._seen != self._fingerprint())
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it is made of torch's own samplers, and of lists or arrays."""
+        homes = (type(each).__module__.partition(".")[0] for each in self._layers())
+        return all(home in ("builtins", "numpy", "torch") for home in homes)
+
+    def _layers(self) -> tuple[Any, Any]:
+        """A BatchSampler leaves some things to the sampler within."""
+        return self.source, getattr(self.source, "sampler", None)
+
     def _finish_restored_pass(self, state: Any) -> None:
         """Once loaded, some samplers give the rest of their last pass, as torchdata's do, where
         they would have begun a new one."""
         if (length := self.steps(1, False)) and self._loading_changes_a_pass():
             self.restore(state)
-            with _keeping_global_generators():
+            with keeping_generators():
                 if sum(1 for _ in itertools.islice(self.source, length)) < length:
                     return
         self.restore(state)
 
     def _loading_changes_a_pass(self) -> bool:
-        with _keeping_global_generators():
+        with keeping_generators():
             next(iter(self.source), None)
         within = self.state()
-        with _keeping_global_generators():
+        with keeping_generators():
             unloaded = self._first_items(self.source)
         self.restore(within)
-        with _keeping_global_generators():
+        with keeping_generators():
             return self._first_items(self.source) != unloaded
 
     def _first_items(self, items: Iterable[Any]) -> list[list[int]]:
@@ -199,9 +237,7 @@ class CallersSampler:
         return [self.numbers(batch, sys.maxsize).tolist() for batch in batches]
 
     def _owner_of(self, attribute: str) -> Any:
-        """A BatchSampler leaves such things to the sampler within."""
-        both = self.source, getattr(self.source, "sampler", None)
-        return next((each for each in both if hasattr(each, attribute)), None)
+        return next((each for each in self._layers() if hasattr(each, attribute)), None)
 
     def _shown_epoch(self) -> int | None:
         epoch = getattr(self._timed, "epoch", None)
@@ -213,13 +249,3 @@ class CallersSampler:
             return epoch, type(self._timed.epoch)
         values = getattr(self._timed, "__dict__", {}).values()
         return [value if isinstance(value, int | str) else id(value) for value in values]
-
-
-@contextlib.contextmanager
-def _keeping_global_generators() -> Iterator[None]:
-    """The caller may have restored them, to have the sampler go on as it would have."""
-    python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
-    with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)

@@ -167,6 +167,32 @@ def no_false_alarm_in_turn(rank):
         _busy_program(rank)
 
 
+def samplers(rank):
+    def sampled(dataset=None, seed=0):
+        sampler = torch.utils.data.DistributedSampler(range(40), seed=seed)
+        return reader(dataset=dataset, sampler=sampler, shuffle=False)
+
+    train(sampled())
+    all_stop("the sampler's `seed`", sampled(seed=rank))
+    all_stop("the dataset's selection", sampled(Dataset(sys.argv[1]).split(0.8, seed=rank)[0]))
+
+
+def previews_on_one_rank(rank):
+    class Broadcast:
+        def __iter__(self):
+            dist.broadcast(order := torch.randperm(40), 0)
+            return iter(order[rank::SIZE].tolist())
+
+    for made in reader(13), reader(4, sampler=Broadcast(), shuffle=False):
+        for _ in range(2):
+            if rank == 0:
+                made.preview(count=1), made.preview(count=1)
+            for _ in made:
+                if rank == 1:
+                    made.preview(count=1)
+                dist.all_reduce(torch.ones(1))
+
+
 def validation_on_one_rank(rank):
     training, shared, own = reader(), reader(7, shuffle=False), reader(shuffle=False, world_size=1)
     with warnings.catch_warnings(record=True) as caught:
@@ -274,6 +300,8 @@ if __name__ == "__main__":
             groups_that_are_separate_runs,
             no_false_alarm_at_once,
             no_false_alarm_in_turn,
+            samplers,
+            previews_on_one_rank,
             validation_on_one_rank,
             restarts_on_one_store,
             the_store_does_not_grow_and_may_fall_silent,

@@ -173,7 +173,9 @@ def accelerates_context_parallelism(rank):
 def accelerates_sequence_parallelism(rank):
     with accelerator(rank, dp_replicate_size=2, sp_size=2):
         refuses(cropped(), "Accelerate has sp_size=2")
-    with accelerator(rank, dp_replicate_size=2, dp_shard_size=2):
+    with accelerator(rank, dp_replicate_size=2, dp_shard_size=2) as made:
+        divides(cropped())
+        del made.state.parallelism_config  # as in older versions
         divides(cropped())
 
 

@@ -1,8 +1,9 @@
 """The random generators that a transform can draw from, seeded for each sample."""
 
+import contextlib
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,22 @@ class Generators:
         if self._opencv:
             self._opencv.setNumThreads(0)  # 1 would wait for threads that a fork has left behind
         return True
+
+
+@contextlib.contextmanager
+def keeping_generators(root: Any = None) -> Iterator[None]:
+    """Afterwards the global ones, and those that `root` can reach, are as they were."""
+    with contextlib.ExitStack() as stack:
+        for each in (*_global_generators(), *_search(root).values()):
+            if isinstance(each, np.random.BitGenerator):
+                stack.callback(setattr, each, "state", each.state)
+            elif isinstance(each, np.random.RandomState):
+                stack.callback(each.set_state, each.get_state(legacy=False))
+            elif not isinstance(each, random.Random):
+                stack.callback(each.set_state, each.get_state())
+            elif not isinstance(each, random.SystemRandom):
+                stack.callback(each.setstate, each.getstate())
+        yield
 
 
 def reduce_if_global(value: Any) -> tuple[Any, ...] | None:
