@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
@@ -171,15 +172,12 @@ def test_pairs_and_pictures_of_their_own_sizes(tmp_path, drawn):
 
 
 def test_albumentations_that_normalises_a_picture_and_its_twin(tmp_path, drawn):
-    albumentations = pytest.importorskip("albumentations")
     image, clean = picture(20, 12), picture(20, 12, 1)
     rows = [{"image": image, "clean": clean, "mask": image[..., 0] // 64}]
     shardkit.pack(rows, tmp_path, paired={"clean": "clean"}, format="png", workers=0)
-    steps = [albumentations.VerticalFlip(p=1), albumentations.Normalize(0.3, 0.2)]
+    steps = [A.VerticalFlip(p=1), A.Normalize(0.3, 0.2)]
     options = {"masks": True, "paired": ["clean"], "layout": "NHWC"}
-    ((first, twin),), _ = drawn(
-        Reader(tmp_path, 1, transform=albumentations.Compose(steps), **options)
-    )
+    ((first, twin),), _ = drawn(Reader(tmp_path, 1, transform=A.Compose(steps), **options))
     assert np.array_equal(first.pixels, image[::-1]) and np.array_equal(twin.pixels, clean[::-1])
     assert np.array_equal(first.mask, image[::-1, :, 0] // 64)
 

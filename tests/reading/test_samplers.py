@@ -360,7 +360,6 @@ def test_steps_go_on_in_their_own_order_after_a_look(uneven):
     assert sorted(seen) == [*range(20)]
 
 
-@pytest.mark.filterwarnings("ignore:The `sampler` does not repeat itself")
 def test_a_generator_that_the_caller_has_restored_is_not_used_up(uneven):
     def made(generator):
         sampler = torch.utils.data.RandomSampler(range(20), generator=generator)
@@ -369,7 +368,8 @@ def test_a_generator_that_the_caller_has_restored_is_not_used_up(uneven):
     list(first := made(generator := torch.Generator()))
     second = made(torch.Generator().set_state(generator.get_state()))
     second.load_state_dict(first.state_dict())
-    assert next(iter(second)).indices.tolist() == next(iter(first)).indices.tolist()
+    with pytest.warns(ShardkitWarning, match="may not be the order"):
+        assert next(iter(second)).indices.tolist() == next(iter(first)).indices.tolist()
 
 
 def test_a_trainer_that_kept_only_its_counts(make):

@@ -161,9 +161,9 @@ class Sampling:
             feed.take_over(self._resting)
         if not exact or record.checksum not in (None, feed.checksum):
             warn(
-                f"The `{sampler.name}` does not repeat itself, so this is not the order that the "
-                f"stopped run would have gone on in. Epoch {position.epoch} keeps its length. To "
-                "resume exactly, seed it in set_epoch(), or give it a state_dict()."
+                f"The `{sampler.name}` does not repeat itself, so this may not be the order that "
+                f"the stopped run would have gone on in. Epoch {position.epoch} keeps its length. "
+                "To resume exactly, seed it in set_epoch(), or give it a state_dict()."
             )
         return feed
 
