@@ -248,7 +248,7 @@ def test_the_commands_know_them(tmp_path, monkeypatch):
     run(*command)
     assert "already packed" in run(*command).out
     assert "depth: 1 channel of float32, at 2 times" in run("info", "out", "--preview", "a.png").out
-    assert Image.open("a.png").width == 6 * 264 + 8
+    assert Image.open("a.png").width == 6 * 264 + 8 + 16  # with a gap between the two samples
 
     write(tmp_path, pairs(numbers=(4, 5)))
     assert "Added 2 images" in run(*command, "--append").out
