@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from shardkit.errors import UsageError, warn
+from shardkit.errors import UsageError
 from shardkit.plan.passes import Pass
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
@@ -254,7 +254,7 @@ class _Session:
         self.submit(lambda board: self.roll.begin(board, reader, partner))
         if reader in self.roll.found:
             self.roll.found.remove(reader)
-            warn(
+            raise UsageError(
                 f"Rank {self.rank} has read this reader without the other ranks, so it saw only "
                 "its own share of the samples. To validate on one rank, pass world_size=1."
             )

@@ -6,7 +6,6 @@ import multiprocessing
 import pickle
 import sys
 import threading
-import warnings
 import weakref
 
 import pytest
@@ -195,13 +194,15 @@ def previews_on_one_rank(rank):
 
 def validation_on_one_rank(rank):
     training, shared, own = reader(), reader(7, shuffle=False), reader(shuffle=False, world_size=1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(4):
-            train(training)
+    errors = []
+    for _ in range(4):
+        train(training)
+        try:
             if rank == 0:
-                list(shared), list(own)
-    assert ["pass world_size=1" in str(each.message) for each in caught] == [True] * (rank == 0)
+                list(own), list(shared)
+        except UsageError as error:
+            errors.append(str(error))
+    assert ["pass world_size=1" in each for each in errors] == [True] * (rank == 0)
 
 
 def restarts_on_one_store(rank):
