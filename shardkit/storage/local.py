@@ -47,7 +47,7 @@ class LocalStore(Folder):
     def stream_into(self, name: str, offset: int, out: memoryview, *, keep_cached: bool) -> None:
         with self._open(name) as file:
             if keep_cached or not page_cache.read_around(file.fileno(), offset, out):
-                page_cache.request(file.fileno(), offset, len(out))
+                page_cache.request(file, offset, len(out))
                 _fill(file, offset, out)
             if not keep_cached:
                 page_cache.evict(file.fileno(), offset, len(out))
@@ -72,7 +72,7 @@ class LocalStore(Folder):
 
     def prefetch(self, name: str, size: int) -> None:
         with self._open(name) as file:
-            page_cache.request(file.fileno(), 0, size)
+            page_cache.request(file, 0, size)
 
     def child(self, name: str) -> Self:
         return type(self)(os.path.join(self.location, name))

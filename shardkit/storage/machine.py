@@ -5,6 +5,12 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+
+class DiskQueue(NamedTuple):
+    room: int  # in requests
+    statistics: Path  # whose ninth number counts the requests under way
 
 
 def usable_cores(root: Path = Path("/"), pid: int = 0) -> int:
@@ -58,6 +64,14 @@ def longest_read_ahead(device: int, root: Path = Path("/")) -> int:
     return (max(map(int, limits), default=0) or _USUAL_READ_AHEAD_KB) << 10
 
 
+@functools.cache
+def disk_queue(device: int, root: Path = Path("/")) -> DiskQueue | None:
+    if not (disk := _disk(device, root)):
+        return None
+    room = _words(disk / "queue/nr_requests")  # which LVM and RAID devices may lack
+    return DiskQueue(int(room[0]) if room else _USUAL_QUEUE_ROOM, disk / "stat")
+
+
 def _disk(device: int, root: Path) -> Path | None:
     """Its folder in sysfs. A number alone proves none: Lustre and GPFS make theirs up."""
     disk = root / "sys/dev/block" / _number(device)
@@ -78,6 +92,7 @@ def _number(device: int) -> str:
 
 
 _USUAL_READ_AHEAD_KB = 128
+_USUAL_QUEUE_ROOM = 128
 _CLUSTERED = ("lustre", "gpfs")
 _IN_MEMORY = ("tmpfs", "ramfs")
 _UNRECLAIMABLE = ("anon", "total_rss")  # as cgroups 2 and 1 call it

@@ -4,30 +4,43 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import io
 import mmap
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
-from shardkit.storage import machine
+from shardkit.storage import machine, turns
 
 CAN_ADVISE = hasattr(os, "posix_fadvise")
 _LARGEST_REQUEST = 1 << 20
+_POLL_SECONDS = 0.002
+_PAST_ANY_HUGE_PAGE = 1 << 30
 _LIBC = ctypes.PyDLL(None)  # keeps the GIL, as the calls are brief
+_LIBC.mmap.restype = ctypes.c_void_p
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-def request(fd: int, offset: int, size: int) -> None:
-    """Queue the whole range at the disk at once, so that other readers cannot break it up."""
-    if CAN_ADVISE:
-        with contextlib.suppress(OSError):
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead past the range
-            # The gaps after cut requests would be read out of order, which on FUSE makes gcsfuse
-            # and mountpoint-s3 start their download again.
-            step = min(_LARGEST_REQUEST, machine.longest_read_ahead(os.fstat(fd).st_dev))
-            first, stop = offset - offset % mmap.PAGESIZE, offset + size  # the limit is in pages
+def request(file: io.FileIO, offset: int, size: int) -> None:
+    """Queue the whole range at the disk in one turn, so that other readers cannot break it up."""
+    if not CAN_ADVISE:
+        return
+    with contextlib.suppress(OSError):
+        fd = file.fileno()
+        device = os.fstat(fd).st_dev
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead past the range
+        # The gaps after cut requests would be read out of order, which on FUSE makes gcsfuse
+        # and mountpoint-s3 start their download again.
+        step = min(_LARGEST_REQUEST, machine.longest_read_ahead(device))
+        first, stop = offset - offset % mmap.PAGESIZE, offset + size  # the limit is in pages
+        in_one_piece = contextlib.nullcontext(lambda: False)
+        line = turns.in_line(str(file.name), device) if stop - first > step else in_one_piece
+        with line as is_behind:
             for start in range(first, stop, step):
-                os.posix_fadvise(fd, start, min(step, stop - start), os.POSIX_FADV_WILLNEED)
+                length = min(step, stop - start)
+                while is_behind() and not _is_known_cached(fd, start, length):
+                    time.sleep(_POLL_SECONDS)
+                os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
 
 
 def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
@@ -39,14 +52,10 @@ def read_cached(fd: int, pieces: Iterable[tuple[int, memoryview]]) -> bool:
     if not hasattr(os, "RWF_NOWAIT"):
         return False
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-    with contextlib.suppress(ValueError):  # an empty file cannot be mapped
-        file = np.frombuffer(mmap.mmap(fd, 0, prot=mmap.PROT_READ), np.uint8)  # never touched
+    with _mincore(fd, os.fstat(fd).st_size) as seems_cached:
         return all(
-            _is_resident(file[at - at % mmap.PAGESIZE : at + len(out)])
-            and read_without_waiting(fd, at, out)
-            for at, out in pieces
+            seems_cached(at, len(out)) and read_without_waiting(fd, at, out) for at, out in pieces
         )
-    return False
 
 
 def read_without_waiting(fd: int, offset: int, out: memoryview) -> bool:
@@ -87,7 +96,29 @@ def evict(fd: int, offset: int = 0, size: int = 0) -> None:
             os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
 
 
-def _is_resident(mapped: np.ndarray) -> bool:
-    pages = ctypes.create_string_buffer(-(-len(mapped) // mmap.PAGESIZE))
-    failed = _LIBC.mincore(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), pages)
-    return not failed and 0 not in pages.raw
+def _is_known_cached(fd: int, offset: int, size: int) -> bool:
+    """Where mincore calls everything cached, it says so of a page past the file's end too."""
+    nowhere = os.fstat(fd).st_size + _PAST_ANY_HUGE_PAGE
+    with _mincore(fd, nowhere + 1) as seems_cached:
+        return seems_cached(offset, size) and not seems_cached(nowhere, 1)
+
+
+@contextlib.contextmanager
+def _mincore(fd: int, length: int) -> Iterator[Callable[[int, int], bool]]:
+    """Asks about an offset and a size, in a map of `length` bytes that is never touched."""
+    mapped, origin = ctypes.c_size_t(length), ctypes.c_long(0)
+    address = _LIBC.mmap(None, mapped, mmap.PROT_READ, mmap.MAP_SHARED, fd, origin)
+
+    def seems_cached(offset: int, size: int) -> bool:
+        if address == _MAP_FAILED or offset + size > length:
+            return False
+        before = offset % mmap.PAGESIZE
+        pages = ctypes.create_string_buffer(-(-(before + size) // mmap.PAGESIZE))
+        start = ctypes.c_void_p(address + offset - before)
+        return not _LIBC.mincore(start, ctypes.c_size_t(before + size), pages) and all(pages.raw)
+
+    try:
+        yield seems_cached
+    finally:
+        if address != _MAP_FAILED:
+            _LIBC.munmap(ctypes.c_void_p(address), mapped)

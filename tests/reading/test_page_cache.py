@@ -248,6 +248,6 @@ def test_a_range_is_requested_in_pieces_that_linux_does_not_cut(copy, monkeypatc
     asked = []
     monkeypatch.setattr(machine, "longest_read_ahead", lambda device: 1 << 17)
     monkeypatch.setattr(os, "posix_fadvise", lambda *call: asked.append(call[1:3]))
-    with open(copy / "index.bin") as file:
-        page_cache.request(file.fileno(), 100, 1 << 18)
+    with open(copy / "index.bin", "rb", buffering=0) as file:
+        page_cache.request(file, 100, 1 << 18)
     assert asked[1:] == [(0, 1 << 17), (1 << 17, 1 << 17), (1 << 18, 100)]

@@ -172,7 +172,7 @@ def read_at_random(files: Sequence[str], size: int, tally: Tally) -> None:
             with tally.untimed():
                 evict(file.fileno())
                 if size > 0:
-                    page_cache.request(file.fileno(), 0, 0)  # turns read-ahead off
+                    page_cache.request(file, 0, 0)  # turns read-ahead off
             started = time.perf_counter()
             length = len(file.read(size))
             tally.latencies.append(opening + time.perf_counter() - started)
@@ -190,7 +190,7 @@ def read_in_order(files: Sequence[str], tally: Tally) -> None:
             if not group:
                 return
             for file, size in group:
-                page_cache.request(file.fileno(), 0, size)
+                page_cache.request(file, 0, size)
             tally.add(len(group), sum(len(file.readall()) for file, _ in group))
 
 
