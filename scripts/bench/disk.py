@@ -1,15 +1,22 @@
 """Shuffled epochs on the modelled hard disk: share of its sequential rate, and stalls.
 
-    sudo python scripts/bench/disk.py [--shards 8] [--cases ...]
+    sudo python scripts/bench/disk.py [--shards 8] [--cases ...] [--runs 1]
+    sudo python scripts/bench/disk.py IMAGES [--files 8000]
 
-The dataset is synthetic. Ranks are processes with the real `Reader`, and a small crop so that few
-cores can keep up with the disk. See slowdisk.py for what is modelled and what is needed.
+Without IMAGES the dataset is synthetic. IMAGES is a folder of real images, which are repeated to
+make `--files` files. Those are read packed with `size=0`, and loose in random order. Rates are per
+second that the disk was busy.
+
+Ranks are processes with the real `Reader`, and a small crop so that few cores can keep up with the
+disk. See slowdisk.py for what is modelled and what is needed.
 """
 
 import argparse
 import dataclasses
 import json
 import multiprocessing
+import random
+import shutil
 import sys
 import tempfile
 import time
@@ -19,14 +26,16 @@ from typing import Any
 import numpy as np
 import slowdisk
 from harness import argument_parser
+from repeat import repeat_images
 from slowdisk import MB_PER_S
 from synthetic import write_dataset
 
-from shardkit import CenterCrop, Dataset, Reader, mix
+from shardkit import CenterCrop, Dataset, Reader, mix, pack
 from shardkit.plan.schedule import Schedule
 from shardkit.reading.dataset import composition_of
 
 BATCH = 256
+LOOSE_READS = 1500  # at about a hundred a second
 
 
 def open_reader(dataset: Path | Dataset, buffer_mib: int, **options: Any) -> Reader:
@@ -110,6 +119,13 @@ def paced(dataset: Path, buffer_mib: int) -> dict[str, Any]:
     }
 
 
+def loose(folder: Path) -> dict[str, Any]:
+    """The beginning of a shuffled epoch over a class folder, without decoding."""
+    files = sorted(folder.glob("*/*"))
+    chosen = random.Random(0).sample(files, min(LOOSE_READS, len(files)))
+    return {"images": len(chosen), "bytes": sum(len(file.read_bytes()) for file in chosen)}
+
+
 CASES: dict[str, tuple[Any, ...]] = {
     "1-rank": (epoch, 1, 512, "keep"),
     "1-rank-drop": (epoch, 1, 512, "drop"),
@@ -132,34 +148,62 @@ def size_of(dataset: Path) -> int:
     return sum(path.stat().st_size for path in dataset.glob("*.tar"))
 
 
+def run_case(case: str, folder: Path) -> tuple[dict[str, Any], dict[str, float]]:
+    """Its result, and the disk's totals."""
+    mount = folder.with_name("mount")
+    output, disk = slowdisk.run(folder, mount, [sys.executable, __file__, "--run", case, mount])
+    return json.loads(output), disk
+
+
 def on_modelled_disk(case: str, dataset: Path) -> str:
-    mount = dataset.with_name("mount")
-    output, disk = slowdisk.run(dataset, mount, [sys.executable, __file__, "--run", case, mount])
-    result = json.loads(output)
+    result, disk = run_case(case, dataset)
     if "note" in result:
         return result["note"]
     megabytes = size_of(dataset) / 1e6
     share = min(megabytes, disk["mb"]) / disk["busy_s"] / MB_PER_S
     line = f"{disk['busy_s']:.1f} s, {disk['seeks']} seeks; moved {disk['mb'] / megabytes:.3f}x"
-    line += f" at {share:.0%} of sequential"
+    line += f" at {share:.1%} of sequential"
     return line + (f", ranks asked for {result['asked'] / 1e6 / megabytes:.3f}x" if result else "")
+
+
+def compare_originals(images: Path, files: int, scratch: Path) -> None:
+    source, packed = scratch / "source", scratch / "packed"
+    repeat_images(images, source, files, shutil.copyfile)
+    pack(source, packed, size=0, workers=0)
+    whole = {"images": len(Dataset(packed)), "bytes": size_of(packed)}
+    print(f"{files:,} originals, {whole['bytes'] / 1e6:,.0f} MB packed, on a modelled disk")
+    print(f"{'':<20}{'images':>8}{'seeks':>8}{'images/s':>10}{'of sequential':>15}")
+    for case, folder in ("1-rank", packed), ("8-ranks", packed), ("loose", source):
+        result, disk = run_case(case, folder)
+        read = whole if folder == packed else result
+        rate = read["images"] / disk["busy_s"]
+        share = read["bytes"] / 1e6 / disk["busy_s"] / MB_PER_S
+        line = f"{case:<20}{read['images']:>8,}{disk['seeks']:>8,}{rate:>10,.0f}{share:>15.1%}"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
+    parser.add_argument("images", type=Path, nargs="?", metavar="IMAGES")
+    parser.add_argument("--files", type=int, default=8000, help="made from IMAGES")
     parser.add_argument("--shards", type=int, default=8, help="of about 250 MB each")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--runs", type=int, default=1, help="of each case")
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:
-        function, *arguments = CASES[args.run[0]]
+        function, *arguments = {**CASES, "loose": (loose,)}[args.run[0]]
         print(json.dumps(function(Path(args.run[1]), *arguments)))
         return
     with tempfile.TemporaryDirectory() as scratch:
+        if args.images:
+            compare_originals(args.images, args.files, Path(scratch))
+            return
         dataset = write_dataset(Path(scratch, "dataset"), args.shards, link=False)
         print(f"{size_of(dataset) / 1e6:,.0f} MB on a modelled disk of {MB_PER_S} MB/s")
         for case in args.cases:
-            print(f"{case:<20}{on_modelled_disk(case, dataset)}", flush=True)
+            for _ in range(args.runs):
+                print(f"{case:<20}{on_modelled_disk(case, dataset)}", flush=True)
 
 
 if __name__ == "__main__":
