@@ -1,10 +1,11 @@
 """The readers of one hard disk, in any process, queue their chunks at it one after another.
 
 A chunk is many requests, and the disk seeks wherever those of two chunks alternate. A reader's
-*ticket* is a shared lock on one byte of a folder, at the offset that is the time of its arrival.
-Such a lock needs no right to write, refuses nobody, leaves nothing behind and dies with its holder.
-The others merely look for earlier tickets, and heed them only while they are fresh and the disk has
-a backlog. So a stopped reader is soon forgotten, and no disk is left idle for a turn's sake.
+*ticket* is a shared lock on one byte of a folder. Such a lock needs no right to write, refuses
+nobody, leaves nothing behind and dies with its holder. Its offset tells when the reader came, and
+for which half second the ticket is good. The others merely look for earlier tickets, and heed them
+only while the disk has a backlog. So a stopped reader, which cannot renew its ticket, is forgotten
+within a second, and no disk is left idle for a turn's sake.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from pathlib import Path
 
 from shardkit.storage import machine
 
-_FRESH_NS = 1_000_000_000  # in which a hard disk reads a dozen chunks
+_PERIOD_MICROSECONDS = 500_000
+_PERIOD_BYTES = 1 << 30  # of offsets, one for each microsecond at which a reader may have come
 _BACKLOG = 1 / 4  # of the disk's queue, which is long on a fast disk that calls itself rotational
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # which a Python built for old systems lacks
 _LIBC = ctypes.PyDLL(None)  # keeps the GIL: beside a busy thread, each call would wait 5 ms for it
@@ -38,21 +40,27 @@ class _Range(ctypes.Structure):
 
 @contextlib.contextmanager
 def in_line(path: str, device: int) -> Iterator[Callable[[], bool]]:
-    """Take a ticket to read a file. Gives a function that tells whether to let others go first."""
+    """Gives a function that takes or renews a ticket, and tells whether to let others go first."""
     queue = machine.disk_queue(device) if machine.may_seek(device) else None
     if not queue:
         yield lambda: False
         return
     folders = _meeting_places(os.path.dirname(path), device)
     folders = folders or _meeting_places(os.path.dirname(os.path.realpath(path)), device)
+    arrival = _microseconds()
+
+    def is_behind() -> bool:
+        ticket = _microseconds() // _PERIOD_MICROSECONDS * _PERIOD_BYTES + arrival
+        for place in places:
+            for offset in ticket, ticket + _PERIOD_BYTES:  # this period's, and the next one's
+                _lock(place, _F_OFD_SETLK, fcntl.F_RDLCK, offset, 1)
+        return any(_has_ticket_before(place, ticket) for place in places) and _has_backlog(queue)
+
     with contextlib.ExitStack() as undo:
         places = [undo.enter_context(_opened(folder)) for folder in folders]
-        arrival = time.monotonic_ns()
-        for place in places:
-            _lock(place, _F_OFD_SETLK, fcntl.F_RDLCK, arrival, 1)
-            # Closing would not free it while a forked child has the descriptor too.
-            undo.callback(_lock, place, _F_OFD_SETLK, fcntl.F_UNLCK, arrival, 1)
-        yield lambda: any(_has_ticket_before(p, arrival) for p in places) and _has_backlog(queue)
+        for place in places:  # closing frees no lock while a forked child has the descriptor too
+            undo.callback(_lock, place, _F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+        yield is_behind
 
 
 @functools.lru_cache
@@ -67,11 +75,9 @@ def _meeting_places(folder: str, device: int) -> frozenset[Path]:
     return frozenset(found[:1] + found[-1:])
 
 
-def _has_ticket_before(place: int, arrival: int) -> bool:
-    oldest = max(time.monotonic_ns() - _FRESH_NS, 0)
-    if oldest >= arrival:
-        return False
-    found = _lock(place, _F_OFD_GETLK, fcntl.F_WRLCK, oldest, arrival - oldest)
+def _has_ticket_before(place: int, ticket: int) -> bool:
+    reach = _PERIOD_BYTES // 2  # short of the period before
+    found = _lock(place, _F_OFD_GETLK, fcntl.F_WRLCK, ticket - reach, reach)
     return (found.type, found.length) == (fcntl.F_RDLCK, 1)  # a longer lock is not a ticket
 
 
@@ -80,6 +86,10 @@ def _has_backlog(queue: machine.DiskQueue) -> bool:
     with _opened(queue.statistics) as file:
         _LIBC.read(file, text, ctypes.c_size_t(len(text)))
     return any(int(count) >= queue.room * _BACKLOG for count in text.value.split()[8:9])
+
+
+def _microseconds() -> int:
+    return time.monotonic_ns() // 1000
 
 
 def _lock(place: int, command: int, kind: int, start: int, length: int) -> _Range:

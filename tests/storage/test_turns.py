@@ -1,4 +1,4 @@
-"""Real processes and locks. Only what sysfs says of the disk is made up."""
+"""Real processes and locks. Only the clock, and what sysfs says of the disk, are made up."""
 
 import contextlib
 import fcntl
@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -19,12 +18,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux take
 SIZE = 3 << 20
 DATA = bytes(range(256)) * (SIZE // 256)
 NOBODY = 65534
+SECOND = 1_000_000
 HOLD_A_TICKET = """
 import os, sys
 from shardkit.storage import machine, turns
 machine.may_seek = lambda device: True
 machine.disk_queue = lambda device: machine.DiskQueue(128, os.devnull)
-with turns.in_line(sys.argv[1], os.stat(sys.argv[1]).st_dev):
+turns._microseconds = lambda: int(sys.argv[2])
+with turns.in_line(sys.argv[1], os.stat(sys.argv[1]).st_dev) as is_behind:
+    is_behind()
     print(flush=True)
     input()
 print(flush=True)
@@ -33,7 +35,7 @@ input()
 
 
 class Disk:
-    """A busy hard disk with a shard on it. Tickets stay fresh, however slowly a test runs."""
+    """A busy hard disk with a shard on it."""
 
     def __init__(self, folder, monkeypatch):
         self.shard, self._statistics = folder / "dataset/shard.tar", folder / "stat"
@@ -44,10 +46,15 @@ class Disk:
         queue, places = machine.DiskQueue(128, self._statistics), turns._meeting_places
         monkeypatch.setattr(machine, "may_seek", lambda device: True)
         monkeypatch.setattr(machine, "disk_queue", lambda device: queue)
-        monkeypatch.setattr(turns, "_FRESH_NS", 10**12)
+        self._now = 86_400 * SECOND
+        monkeypatch.setattr(turns, "_microseconds", self.tick)
         monkeypatch.setattr(  # other tests' readers meet at the top of the real disk
             turns, "_meeting_places", lambda *file: places(*file) & {self.shard.parent.resolve()}
         )
+
+    def tick(self, microseconds=1):
+        self._now += microseconds
+        return self._now
 
     def set_backlog(self, requests):
         self._statistics.write_text(f"{'    7000' * 8} {requests:8} {'    7000' * 8}\n")
@@ -71,8 +78,11 @@ class Disk:
         assert out == DATA[:size]
         return len(pauses)
 
+    @contextlib.contextmanager
     def in_line(self):
-        return turns.in_line(str(self.shard), self.device)
+        with turns.in_line(str(self.shard), self.device) as is_behind:
+            is_behind()
+            yield is_behind
 
 
 @pytest.fixture
@@ -83,7 +93,7 @@ def disk(tmp_path, monkeypatch):
 @pytest.fixture
 def rank(disk):
     """Another process, which has come first."""
-    command = [sys.executable, "-c", HOLD_A_TICKET, disk.shard]
+    command = [sys.executable, "-c", HOLD_A_TICKET, disk.shard, str(disk.tick())]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline()
@@ -131,15 +141,12 @@ def test_a_killed_rank_holds_up_nobody(disk, rank):
     assert disk.pauses() == 0
 
 
-def test_a_stopped_rank_holds_up_the_others_only_once(disk, rank, monkeypatch):
+def test_a_stopped_rank_holds_up_the_others_only_once(disk, rank):
     stop(rank)
-
-    def let_it_age():
-        monkeypatch.setattr(turns, "_FRESH_NS", 50_000_000)
-        time.sleep(0.06)
-
-    assert disk.pauses(let_it_age) == 1
-    assert [disk.pauses() for _ in range(3)] == [0, 0, 0]
+    assert disk.pauses(lambda: disk.tick(SECOND // 10)) == 10
+    for seconds in 0, 1, 60, 600, 86_400:
+        disk.tick(seconds * SECOND)
+        assert disk.pauses() == 0
     assert psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED
 
 
@@ -163,7 +170,9 @@ def test_the_first_to_come_goes_first(disk):
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
         line = [first.enter_context(disk.in_line())]
         line += [second.enter_context(disk.in_line()) for _ in range(2)]
-        assert [is_behind() for is_behind in line] == [False, True, True]
+        for _ in range(50):  # however long the line takes
+            disk.tick(SECOND * 2 // 5)
+            assert [is_behind() for is_behind in reversed(line)] == [True, True, False]
         first.close()
         assert [is_behind() for is_behind in line[1:]] == [False, True]
 
