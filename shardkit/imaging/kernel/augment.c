@@ -63,7 +63,7 @@ INLINE void swap_pictures(Canvas *canvas) {
     canvas->spare = pixels;
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 /* These two take whole groups of eight, and return how many pixels that was. */
 SIMD static int widen_simd(const uint8_t *pixels, uint32_t *words, int count) {
     const __m256i spread = _mm256_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1, 4,
@@ -94,7 +94,7 @@ SIMD static int narrow_simd(const uint32_t *words, uint8_t *pixels, int count) {
 
 static void widen(const uint8_t *pixels, uint32_t *words, int count) {
     int i = 0;
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         i = widen_simd(pixels, words, count);
 #endif
@@ -104,7 +104,7 @@ static void widen(const uint8_t *pixels, uint32_t *words, int count) {
 
 static void narrow(const uint32_t *words, uint8_t *pixels, int count) {
     int i = 0;
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         i = narrow_simd(words, pixels, count);
 #endif
@@ -138,17 +138,24 @@ INLINE uint64_t by_words(Operation operation, uint8_t *pixels, size_t count) {
     return total;
 }
 
-static void spread_channels(int code, uint8_t *restrict pixels, size_t size) {
-    unsigned counts[3][256] = {{0}};
-    uint8_t tables[3][256];
+void count_levels(const uint8_t *restrict pixels, size_t size, unsigned counts[restrict 3][256]) {
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++)
             counts[channel][pixels[at + channel]]++;
-    for (int channel = 0; channel < 3; channel++) {
-        Spread spread = spread_of(counts[channel]);
-        for (unsigned level = 0, darker = 0; level < 256; darker += counts[channel][level++])
-            tables[channel][level] = spread_level(code, spread, level, darker);
-    }
+}
+
+void spread_levels(int code, const unsigned counts[256], uint8_t table[256]) {
+    Spread spread = spread_of(counts);
+    for (unsigned level = 0, darker = 0; level < 256; darker += counts[level++])
+        table[level] = spread_level(code, spread, level, darker);
+}
+
+static void spread_channels(int code, uint8_t *restrict pixels, size_t size) {
+    unsigned counts[3][256] = {{0}};
+    uint8_t tables[3][256];
+    count_levels(pixels, size, counts);
+    for (int channel = 0; channel < 3; channel++)
+        spread_levels(code, counts[channel], tables[channel]);
     for (size_t at = 0; at < size; at += 3)
         for (int channel = 0; channel < 3; channel++)
             pixels[at + channel] = tables[channel][pixels[at + channel]];
@@ -304,7 +311,7 @@ INLINE void erase_inline(const Erase *erase, int format, int channels, uint8_t *
     }
 }
 
-#ifdef SIMD
+#ifdef __x86_64__
 SIMD static void operate_avx2(const Operation *operation, Canvas *canvas) {
     operate_inline(operation, canvas);
 }
@@ -322,15 +329,18 @@ SIMD static void erase_avx2(const Erase *erase, int format, int channels, uint8_
 #endif
 
 void operate(const Operation *operation, Canvas *canvas) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return (use_simd == AVX512 ? operate_avx512 : operate_avx2)(operation, canvas);
+#elif defined(NEON)
+    if (use_simd && operate_neon(operation, canvas))
+        return;
 #endif
     operate_inline(operation, canvas);
 }
 
 void erase_values(const Erase *erase, int format, int channels, uint8_t *out, int width) {
-#ifdef SIMD
+#ifdef __x86_64__
     if (use_simd)
         return erase_avx2(erase, format, channels, out, width);
 #endif
