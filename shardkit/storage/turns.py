@@ -47,13 +47,15 @@ def in_line(path: str, device: int) -> Iterator[Callable[[], bool]]:
         return
     folders = _meeting_places(os.path.dirname(path), device)
     folders = folders or _meeting_places(os.path.dirname(os.path.realpath(path)), device)
-    arrival = _microseconds()
+    arrival, ticket = _microseconds(), 0
 
     def is_behind() -> bool:
-        ticket = _microseconds() // _PERIOD_MICROSECONDS * _PERIOD_BYTES + arrival
-        for place in places:
-            for offset in ticket, ticket + _PERIOD_BYTES:  # this period's, and the next one's
-                _lock(place, _F_OFD_SETLK, fcntl.F_RDLCK, offset, 1)
+        nonlocal ticket
+        held, ticket = ticket, _microseconds() // _PERIOD_MICROSECONDS * _PERIOD_BYTES + arrival
+        if ticket != held:
+            for place in places:
+                for offset in ticket, ticket + _PERIOD_BYTES:  # this period's, and the next one's
+                    _lock(place, _F_OFD_SETLK, fcntl.F_RDLCK, offset, 1)
         return any(_has_ticket_before(place, ticket) for place in places) and _has_backlog(queue)
 
     with contextlib.ExitStack() as undo:
