@@ -10,9 +10,9 @@ static void guard_regions(uint8_t *arena) {
     const Round *round = (const Round *)arena;
     const Picture *p = (const Picture *)(arena + round->pictures);
     const Rendering *r = (const Rendering *)(arena + round->renderings);
-    uint32_t uploaded[] = {round->storages, round->pictures, round->renderings,
-                           round->statuses, p->codes,        p->quantisers,
-                           p->pieces,       p->words,        r->operations};
+    uint32_t uploaded[] = {round->storages, round->pictures, round->renderings, round->statuses,
+                           p->codes,        p->quantisers,   p->pieces,         p->words,
+                           p->bare,         r->operations};
     uint32_t scratch[] = {p->lookups,     p->coefficients, p->planes,  r->taps,
                           r->canvases[0], r->canvases[1],  r->tallies, r->tables};
     ASAN_POISON_MEMORY_REGION(arena + round->size, ARENA - round->size);

@@ -15,7 +15,9 @@ clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize
 mkdir "$scratch/corpus"
 PYTHONPATH=$(dirname "$0")/../bench:$(dirname "$0")/../../tests python - "$scratch/corpus" <<'PYTHON'
 import io, itertools, random, sys
+import numpy
 from PIL import Image
+from shardkit.format.png import bare_png
 from support.jpeg_writer import write_jpeg
 from synthetic import photograph
 
@@ -32,6 +34,7 @@ for size in [(1, 1), (17, 9), (70, 50), (40, 90)]:
         image = Image.open(io.BytesIO(photograph(*size, len(files)))).convert(mode)
         image.save(encoded := io.BytesIO(), format, **options)
         files.append((size, encoded.getvalue()))
+    files += [(size, bare_png(numpy.asarray(image.convert("RGB")) ^ numpy.uint8([0, 85, 170])))] * 8
     for sampling, interval in itertools.product(samplings, (0, 2)):
         files.append((size, write_jpeg(*size, sampling, len(files), interval, fill=interval)))
 for number, ((width, height), data) in enumerate(files):

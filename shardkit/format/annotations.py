@@ -10,35 +10,27 @@ from typing import Any
 import numpy as np
 from PIL import PngImagePlugin
 
+from shardkit.format.png import HEADER, SIGNATURE, unfiltered_png
 from shardkit.format.record import MAX_PIXELS
 
 MASK = "mask.png"
 BOXES = "boxes.json"
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_HEADER = struct.Struct(">IIBBBBB")  # width, height, bits, colour, compression, filter, interlace
 _DECIMALS = 3  # of a pixel
 
 
 def encode_mask(mask: np.ndarray, level: int = 6) -> bytes:
     """H,W uint8 or uint16 as a grey PNG. No row is filtered, so decoding is one inflate."""
-    height, width = mask.shape
-    rows = np.zeros((height, 1 + width * mask.itemsize), np.uint8)
-    rows[:, 1:] = mask.astype(f">u{mask.itemsize}", order="C").view(np.uint8)
-    header = _HEADER.pack(width, height, 8 * mask.itemsize, 0, 0, 0, 0)
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, level), b"IEND"
-    return _SIGNATURE + b"".join(
-        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
-    )
+    return unfiltered_png(mask, lambda rows: zlib.compress(rows, level))
 
 
 def mask_shape(data: bytes | memoryview) -> tuple[int, int]:
     """Height and width, without decoding. Raises ValueError for all but a plain grey PNG."""
     if not len(data):
         raise ValueError("it has no mask")
-    if data[:16] != _SIGNATURE + b"\0\0\0\rIHDR" or len(data) < 33:
+    if data[:16] != SIGNATURE + b"\0\0\0\rIHDR" or len(data) < 33:
         raise ValueError("its mask is not a PNG")
-    width, height, bits, *others = _HEADER.unpack_from(data, 16)
+    width, height, bits, *others = HEADER.unpack_from(data, 16)
     if bits not in (8, 16) or any(others):
         raise ValueError("its mask is not a plain grey PNG of 8 or 16 bits")
     if not 0 < width * height <= MAX_PIXELS:

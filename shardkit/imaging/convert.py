@@ -61,8 +61,8 @@ class PixelRules:
 
     range: depth.Range | None = None  # of deep pixels, if not their type's
     note: depth.Note = depth.unheard
-    # To make again what release acf97a0 stored, which kept metadata and JPEG masks' ringing, and
-    # did not heed EXIF in a PNG's text.
+    # To make again what release acf97a0 stored, which kept metadata and JPEG masks' ringing,
+    # compressed small PNGs, and did not heed EXIF in a PNG's text.
     as_acf97a0: bool = False
     band_axis: str | None = None  # "first" or "last", for an array whose shape allows both
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ImageFile
 
 from shardkit.format.arrays import encode_array
+from shardkit.format.png import bare_png, is_small
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import planes
@@ -82,7 +83,8 @@ def transcode(
         raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
-    encoded = encode(pixels, format, quality, restart_mcus)
+    is_bare = format == "png" and is_small(width, height) and not rules.as_acf97a0
+    encoded = bare_png(pixels) if is_bare else encode(pixels, format, quality, restart_mcus)
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
 
 

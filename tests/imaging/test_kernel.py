@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support.pictures import encode, picture
 
+from shardkit.format.png import bare_png
 from shardkit.format.record import Codec
 from shardkit.imaging import _kernel as kernel
 from shardkit.imaging.augment.programs import Output, plain_programs
@@ -296,6 +297,37 @@ def test_png_is_exact(queue, width, height, seed, grey, level, data):
     task = task_for(encoded, width, height, cut_view(left, top, across, down), Codec.PNG)
     expected = np.asarray(whole(encoded))[top:, left:][:down, :across]
     np.testing.assert_array_equal(run(queue, encoded, task), expected)
+
+
+@settings(max_examples=80)
+@given(st.integers(1, 104), st.integers(1, 104), st.booleans(), st.booleans(), st.data())
+def test_a_bare_png_gives_what_a_compressed_one_does(queue, width, height, scaled, floats, data):
+    """The first is copied where it is not scaled, and the second always goes by the resizer."""
+    pixels, view = picture(width, height), data.draw(views(width, height))
+    for axis in () if scaled else (view["x"], view["y"]):
+        axis["scaled"] = axis["length"]
+        axis["shift"] = np.minimum(axis["shift"], axis["length"] - 1)
+    levels = Levels.choose(IMAGENET, "float32") if floats else BYTES
+    ours, theirs = (
+        run(queue, file, task_for(file, width, height, view, Codec.PNG), levels=levels)
+        for file in (bare_png(pixels), encode(pixels, "PNG"))
+    )
+    assert isinstance(ours, np.ndarray)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_png_that_only_looks_bare_is_decoded_or_refused(queue):
+    def read(data, width=5, height=4):
+        return run(queue, data, task_for(data, width, height, codec=Codec.PNG))
+
+    file = bare_png(picture(5, 4))
+    rows = np.frombuffer(file[48:-20], np.uint8).copy()
+    rows[-16] = 2  # the last row's filter
+    filtered = file[:48] + rows.tobytes() + zlib.adler32(rows).to_bytes(4) + file[-16:]
+    np.testing.assert_array_equal(read(filtered), whole(filtered))
+    assert all(isinstance(read(file[:size]), str) for size in range(len(file) - 12))
+    assert "size differs" in read(file, 21, 1)  # whose rows take as many bytes
+    assert isinstance(read(file[:20] + (9).to_bytes(4) + file[24:], 5, 9), str)
 
 
 def test_png_with_every_row_filter_and_many_chunks(queue):

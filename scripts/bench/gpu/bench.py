@@ -77,7 +77,16 @@ class Bench(contextlib.ExitStack):
 
     @functools.cached_property
     def lossless(self) -> Path:
-        return synthetic.write_dataset(self.folder / "png", 1, 32, self.stored, "png")
+        """Compressed PNGs, which are the CPU's."""
+        return synthetic.write_dataset(self.folder / "png", 1, self.batch // 4, 128, "png")
+
+    @functools.cached_property
+    def small(self) -> Path:
+        """What `shardkit pack` makes of CIFAR."""
+        pictures = [synthetic.photograph(32, 32, seed) for seed in range(self.batch)]
+        return synthetic.write_dataset(
+            self.folder / "small", 4, 8 * self.batch, 32, "png", pictures=pictures
+        )
 
     @functools.cached_property
     def assorted(self) -> Path:

@@ -11,7 +11,17 @@ from bench.gpu.bench import Bench
 from bench.gpu.report import Result, checked
 from torchvision import transforms
 
-from shardkit import IMAGENET, Batch, Buckets, CenterCrop, RandomResizedCrop, Reader, bucket_shapes
+from shardkit import (
+    IMAGENET,
+    Batch,
+    Buckets,
+    CenterCrop,
+    RandomCrop,
+    RandomResizedCrop,
+    Reader,
+    augment,
+    bucket_shapes,
+)
 from shardkit.bench.recipes.standard import STANDARD
 from shardkit.imaging.geometry import INTERPOLATIONS
 
@@ -37,6 +47,17 @@ def check_pixels(bench: Bench) -> Iterator[Result]:
     for name, views in STANDARD.items():
         yield _compare(bench, name, bench.typical, decoder="gpu", views=views(transforms), limit=2)
     yield _compare(bench, "PNG", bench.lossless, least_on_gpu=0, decoder="gpu", crop=train)
+    cifar = RandomCrop(32, padding=4, padding_mode="reflect", flip=True)
+    recipe = [cifar, augment.TrivialAugmentWide(), augment.RandomErasing(value="random")]
+    yield _compare(
+        bench,
+        "small PNGs",
+        bench.small,
+        decoder="gpu",
+        augment=recipe,
+        normalize=IMAGENET,
+        limit=_BATCHES,
+    )
     geometry = {"crop": Buckets(bucket_shapes(side * side, 8)), "masks": True, "boxes": True}
     yield _compare(bench, "buckets, masks and boxes", bench.annotated, decoder="gpu", **geometry)
     for name, options in _cpu_cases().items():

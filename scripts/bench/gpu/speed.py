@@ -51,12 +51,12 @@ def time_other_loaders(bench: Bench) -> Iterator[Result]:
 
 
 def time_recipes(bench: Bench) -> Iterator[Result]:
-    """Whole training recipes, from stored JPEGs to normalised views on the device."""
+    """Whole training recipes, from stored pictures to normalised views on the device."""
     for name, views in STANDARD.items():
-        figures = {}
+        figures, dataset = {}, bench.small if name == "cifar" else bench.typical
         for decoder in ("gpu", "cpu"):
             options = {"decoder": decoder, "drop_last": True, "views": views(transforms)}
-            with bench.reader(bench.typical, bench.training_batch, **options) as reader:
+            with bench.reader(dataset, bench.training_batch, **options) as reader:
                 batches = (images[0] for _ in itertools.count() for images, _ in reader)
                 rate = _rate(bench, batches, lambda images: None, 0.5)
                 figures[f"{decoder}_images_per_s"] = round(rate)

@@ -5,6 +5,7 @@
  *   sample.c   checks one sample and picks its decoder (crc32.c, jpeg.c with scan.h, png.c)
  *   program.c  makes its views, with operations.h and the inner loops of augment.c and warp.c
  *   planes.c   does that for native pixels, of any bands and type
+ *   copy.c     cuts, pads and mirrors pixels that need no resizing
  *   resize.c   filters rows as they arrive, with weights.h and the loops of columns.c and rows.c
  *
  * gpu.h has the host's share of decoding on a GPU.
@@ -132,6 +133,7 @@ typedef struct {
     const uint8_t *data;
     size_t size;
     int codec, width, height, left, top;
+    int row_gap; /* bytes between one row's pixels and the next's */
 } Source;
 
 /* Mirrors augment/programs.py. */
@@ -192,6 +194,7 @@ void queue_cancel(Queue *queue, Job *job);
 void queue_close(Queue *queue);
 
 bool view_fits(const View *view, int width, int height);
+Source image_of(const Job *job, size_t index);
 const char *decode_sample(Worker *worker, const Job *job, size_t index);
 const char *render_view(Worker *worker, const Source *source, const View *view, const Style *style,
                         uint8_t *out);
@@ -214,9 +217,14 @@ const char *open_npy(const Planes *planes, Source *source); /* which becomes its
 const char *move_planes(Worker *worker, const Output *output, size_t index, const Source *source);
 
 uint32_t checksum(const uint8_t *data, size_t size);
+bool open_bare_png(Source *source); /* which becomes its pixels, if it is one */
 const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 const char *decode_jpeg(Worker *worker, const uint8_t *data, size_t size, int width, int height);
 void jpeg_free(Jpeg *jpeg);
+
+/* For a view of pixels that is not scaled. */
+const char *copy_view(Worker *worker, const Source *source, const View *view, const Style *style,
+                      uint8_t *out);
 
 /* Start, then push source rows y.first to y.end, each as RGB from column x.first to x.end. */
 const char *resizer_start(Resizer *resizer, const View *view, const Style *style, uint8_t *out);
@@ -246,6 +254,10 @@ SIMD INLINE __m256i between(__m256i levels, __m256i second_weights) {
 
 INLINE int channels_of(const Style *style) {
     return style->grey ? 1 : 3;
+}
+
+INLINE size_t row_stride(const Source *pixels) {
+    return 3 * (size_t)pixels->width + pixels->row_gap;
 }
 
 INLINE void put_pixel(uint8_t *bytes, uint32_t pixel) {

@@ -1,5 +1,5 @@
-/* Decodes plain PNGs: 8-bit RGB or grey, not interlaced. On small pictures, such as CIFAR's,
- * Pillow spends longer on opening a file, with the GIL held, than this does on all of it. */
+/* Decodes plain PNGs: 8-bit RGB or grey, not interlaced. Bare ones, which format/png.py writes
+ * for small pictures, need no decoding. */
 #include "kernel.h"
 #include <zlib.h>
 
@@ -112,7 +112,9 @@ static const char *read_rows(Worker *worker, z_stream *stream, const uint8_t *ch
     return NULL;
 }
 
-const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height) {
+/* Sets how many channels it has. */
+static const char *read_header(const uint8_t *data, size_t size, int width, int height,
+                               int *channels) {
     if (size < HEADER_SIZE || memcmp(data, "\x89PNG\r\n\x1a\n\0\0\0\rIHDR", 16))
         return "it is not a PNG";
     if (big_endian(data + 16) != (uint32_t)width || big_endian(data + 20) != (uint32_t)height)
@@ -122,11 +124,46 @@ const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int wid
     int interlaced = data[28];
     if (depth != 8 || (colour != 0 && colour != 2) || interlaced)
         return "it is not a plain PNG";
+    *channels = colour ? 3 : 1;
+    return NULL;
+}
+
+/* A bare PNG's rows are RGB and unfiltered, and follow the header in one stored block. */
+bool open_bare_png(Source *source) {
+    enum { ROWS_AT = HEADER_SIZE + 15, ZLIB_OVERHEAD = 11, CHECKSUMS = 8 };
+
+    const uint8_t *data = source->data;
+    size_t stride = 1 + 3 * (size_t)source->width;
+    size_t size = stride * source->height;
+    int channels;
+    if (source->codec != CODEC_PNG || size > 0xFFFF || source->size < ROWS_AT + size + CHECKSUMS ||
+        read_header(data, source->size, source->width, source->height, &channels) ||
+        channels != 3) {
+        return false;
+    }
+    const uint8_t lengths[] = {size, size >> 8, ~size, ~size >> 8};
+    if (big_endian(data + HEADER_SIZE) != size + ZLIB_OVERHEAD ||
+        memcmp(data + HEADER_SIZE + 4, "IDAT\x78\x01\x01", 7) ||
+        memcmp(data + ROWS_AT - sizeof lengths, lengths, sizeof lengths)) {
+        return false;
+    }
+    for (size_t at = 0; at < size; at += stride)
+        if (data[ROWS_AT + at]) /* the row's filter */
+            return false;
+    *source = (Source){data + ROWS_AT + 1, size - 1,       CODEC_PIXELS,
+                       source->width,      source->height, .row_gap = 1};
+    return true;
+}
+
+const char *decode_png(Worker *worker, const uint8_t *data, size_t size, int width, int height) {
+    int channels;
+    const char *error = read_header(data, size, width, height, &channels);
+    if (error)
+        return error;
     z_stream stream = {0};
     if (inflateInit(&stream) != Z_OK)
         return NO_MEMORY;
-    const char *error =
-        read_rows(worker, &stream, data + HEADER_SIZE, data + size, width, colour ? 3 : 1);
+    error = read_rows(worker, &stream, data + HEADER_SIZE, data + size, width, channels);
     inflateEnd(&stream);
     return error;
 }

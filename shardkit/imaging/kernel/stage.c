@@ -1,5 +1,5 @@
-/* Prepares a round for the GPU: checks each sample, reads its header, and copies the segments that
- * its views need. Whatever is not a plain baseline JPEG is declined, and the CPU decodes it. */
+/* Prepares a round for the GPU: checks each sample, reads its header, and copies what its views
+ * need. Whatever is not a plain baseline JPEG or a bare PNG is declined, and the CPU decodes it. */
 #include "gpu.h"
 #include <setjmp.h>
 
@@ -192,6 +192,34 @@ static bool fits(const Stager *self) {
            self->uploaded + self->scratch <= (int64_t)MIN(self->staging->arena_size, MAX_ARENA);
 }
 
+/* The last step for any picture, once the rest of its upload has a place. */
+static bool stage_views(Stager *self, size_t index, Picture *p, Rendering *renderings) {
+    place_scratch(self, index, p, renderings);
+    if (!fits(self))
+        return false;
+    for (size_t view = 0; view < self->job->output_count; view++) {
+        const Rendering *r = renderings + view;
+        memcpy(self->staging->upload + r->operations,
+               program_at(self->job->outputs + view, index)->operations, operations_size(r));
+        self->staging->steps = MAX(self->staging->steps, r->steps);
+    }
+    return true;
+}
+
+static Outcome stage_pixels(Stager *self, size_t index, const Source *source, Picture *p,
+                            Rendering *renderings) {
+    if (!plan_views(self, index, p, renderings))
+        return DECLINED;
+    size_t stride = p->bare_stride = row_stride(source);
+    size_t size = (length_of(p->rows) - 1) * stride + 3 * length_of(p->columns);
+    p->bare = take_upload(self, size);
+    if (!stage_views(self, index, p, renderings))
+        return NO_ROOM;
+    memcpy(self->staging->upload + p->bare,
+           source->data + p->rows.first * stride + 3 * p->columns.first, size);
+    return STAGED;
+}
+
 static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     Header *info = &self->info;
     Codes codes = {0};
@@ -216,8 +244,7 @@ static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *ren
         return DECLINED;
     /* The crop often needs far less than the whole scan. */
     self->uploaded = before_words + region_size(4 * p->word_count);
-    place_scratch(self, index, p, renderings);
-    if (!fits(self))
+    if (!stage_views(self, index, p, renderings))
         return NO_ROOM;
 
     uint8_t *upload = self->staging->upload;
@@ -228,26 +255,24 @@ static Outcome stage_jpeg(Stager *self, size_t index, Picture *p, Rendering *ren
                info->quant_tbl_ptrs[info->comp_info[i].quant_tbl_no]->quantval,
                BLOCK_SIZE * sizeof(uint16_t));
     }
-    for (size_t view = 0; view < self->job->output_count; view++) {
-        const Rendering *r = renderings + view;
-        memcpy(upload + r->operations, program_at(self->job->outputs + view, index)->operations,
-               operations_size(r));
-        self->staging->steps = MAX(self->staging->steps, r->steps);
-    }
     return STAGED;
 }
 
 static Outcome stage_sample(Stager *self, size_t index, Picture *p, Rendering *renderings) {
     const Task *task = self->job->tasks + index;
     const uint8_t *sample = self->job->bytes + task->start;
-    if (task->codec != CODEC_JPEG || checksum(sample, task->size) != task->checksum)
+    Source source = image_of(self->job, index);
+    bool is_bare = open_bare_png(&source);
+    if (!(is_bare || task->codec == CODEC_JPEG) || checksum(sample, task->size) != task->checksum)
         return DECLINED;
+    if (is_bare)
+        return stage_pixels(self, index, &source, p, renderings);
     if (setjmp(self->escape))
         return DECLINED;
     /* A fresh decoder each time, or a file without tables would inherit another's. */
     jpeg_destroy_decompress(&self->info);
     jpeg_create_decompress(&self->info);
-    jpeg_mem_src(&self->info, sample + task->image_offset, task->image_size);
+    jpeg_mem_src(&self->info, source.data, source.size);
     jpeg_read_header(&self->info, TRUE);
     return stage_jpeg(self, index, p, renderings);
 }

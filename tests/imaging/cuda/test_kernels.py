@@ -16,6 +16,7 @@ from support.jpeg_writer import write_jpeg
 from support.pictures import encode, picture
 
 from shardkit import IMAGENET, RandomCrop, RandomResizedCrop, augment
+from shardkit.format.png import SIGNATURE, bare_png
 from shardkit.format.record import Codec
 from shardkit.imaging.augment.augmentation import Augmentation
 from shardkit.imaging.augment.programs import Code, Output, plain_programs
@@ -54,7 +55,8 @@ def samples(*cases):
     """Each case is a file, its (width, height), and perhaps its view."""
     tasks, data, views = np.zeros(len(cases), TASK), b"", []
     for task, (file, size, *view) in zip(tasks, cases, strict=True):
-        task["start"], task["checksum"], task["codec"] = len(data), zlib.crc32(file), Codec.JPEG
+        task["start"], task["checksum"] = len(data), zlib.crc32(file)
+        task["codec"] = Codec.PNG if file.startswith(SIGNATURE) else Codec.JPEG
         task["size"] = task["image_size"] = len(file)
         task["width"], task["height"] = size
         views.append(make_views(1, *(view or map(whole, size))))
@@ -133,7 +135,8 @@ def cases(draw):
     pixels = draw(st.sampled_from([picture, noise]))(*size, draw(st.integers(0, 99)))
     options = {"quality": draw(st.integers(1, 100)), **draw(st.sampled_from(RESTARTS))}
     options["optimize"] = options["quality"] < 90 and draw(st.booleans())  # or Pillow lacks room
-    file = jpeg(pixels, draw(st.sampled_from(KINDS)), **options)
+    kind = draw(st.sampled_from([*KINDS, "bare"]))
+    file = bare_png(pixels) if kind == "bare" else jpeg(pixels, kind, **options)
     return file, size, draw(axes(size[0])), draw(axes(size[1])), draw(st.integers(0, 1))
 
 
@@ -148,6 +151,24 @@ def test_every_view_is_the_cpus(cases, interpolation, dtype, seed):
     part, levels = samples(*cases), Levels.choose(None if dtype == "uint8" else IMAGENET, dtype)
     expected = on_cpu(part, interpolation, levels)
     assert on_gpu(part, interpolation, levels, seed=seed) == expected
+
+
+def test_bare_pngs_take_as_many_rounds_as_they_need():
+    part, rounds = samples(*[(bare_png(noise(32, 32, i)), (32, 32)) for i in range(20)]), []
+    assert on_gpu(part, arena=1 << 16, rounds=rounds) == on_cpu(part)
+    assert len(rounds) > 3 and set(rounds[0]) == {"unpack", "taps", "columns", "rows"}
+
+
+def test_a_changed_bare_png_is_the_cpus_or_is_left_to_it():
+    file = bare_png(noise(5, 4))
+    cut = [file[:size] for size in range(8, len(file))]
+    changed = [file[:at] + bytes([file[at] ^ 1]) + file[at + 1 :] for at in range(len(file))]
+    taken = 0
+    for part in (samples((each, (5, 4))) for each in cut + changed):
+        if (found := on_gpu(part, arena=1 << 16)) != [None]:
+            assert found == on_cpu(part)
+            taken += 1
+    assert 60 <= taken < len(file)  # a change to a pixel leaves it bare
 
 
 @st.composite

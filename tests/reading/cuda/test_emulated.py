@@ -12,7 +12,15 @@ from support.pictures import encode, picture, write_dataset
 from torchvision.transforms import v2
 
 import shardkit
-from shardkit import IMAGENET, CenterCrop, RandomResizedCrop, Reader, UsageError
+from shardkit import (
+    IMAGENET,
+    CenterCrop,
+    RandomCrop,
+    RandomResizedCrop,
+    Reader,
+    UsageError,
+    augment,
+)
 
 # Small files are stored as they came. The last three are not for the GPU.
 FILES = {
@@ -49,6 +57,19 @@ def test_a_packed_folder(tmp_path, monkeypatch, mode, size):
     crop = RandomResizedCrop(64, flip=True)
     assert share_on_gpu(tmp_path / "data", crop=crop, normalize=IMAGENET) == 1
     assert share_on_gpu(tmp_path / "data") == 1
+
+
+def test_all_of_cifars_recipe(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDKIT_EMULATE_GPU", "shuffled")
+    shardkit.pack(((picture(32, 32, i), i % 3) for i in range(60)), tmp_path / "data", workers=0)
+    recipe = [
+        RandomCrop(32, padding=4, padding_mode="reflect", flip=True),
+        augment.TrivialAugmentWide(),
+        augment.RandomErasing(value="random"),
+    ]
+    assert share_on_gpu(tmp_path / "data", augment=recipe, normalize=IMAGENET) == 1
+    views = [RandomCrop(32, padding=4, flip=True), RandomResizedCrop(40)]
+    assert share_on_gpu(tmp_path / "data", views=views, channels=1, dtype="float16") == 1
 
 
 def test_tars_from_another_tool(tmp_path, monkeypatch):

@@ -14,7 +14,8 @@
     KERNEL(chain, 64)               \
     KERNEL(entropy, 64)             \
     KERNEL(idct, 128)               \
-    KERNEL(colour, 256)
+    KERNEL(colour, 256)             \
+    KERNEL(unpack, 256)
 
 /* Those from `tally` on are launched again for each step of the programs. */
 #define EACH_VIEW_KERNEL(KERNEL) \

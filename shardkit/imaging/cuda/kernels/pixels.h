@@ -159,7 +159,7 @@ INLINE uint32_t from_ycbcr(int luma, int blue, int red) {
 }
 
 INLINE int colour_items(const Picture *p) {
-    return length_of(p->columns) / BLOCK_SIDE * length_of(p->rows);
+    return p->bare_stride ? 0 : length_of(p->columns) / BLOCK_SIDE * length_of(p->rows);
 }
 
 INLINE void colour(const Work *work, int item) {
@@ -188,4 +188,17 @@ INLINE void colour(const Work *work, int item) {
         SCRATCH(Quad, picture->pixels)
         [2 * item + i / QUAD] = quad;
     }
+}
+
+/* In place of all that, a bare PNG's pixels only become words. */
+INLINE int unpack_items(const Picture *p) {
+    return p->bare_stride ? length_of(p->columns) * length_of(p->rows) : 0;
+}
+
+INLINE void unpack(const Work *work, int item) {
+    const Picture *p = work->picture;
+    uint32_t across = length_of(p->columns);
+    const uint8_t *row = UPLOADED(uint8_t, picture->bare) + item / across * p->bare_stride;
+    uint32_t *pixels = SCRATCH(uint32_t, picture->pixels);
+    pixels[item] = pixel_at(row + 3 * (item % across));
 }

@@ -45,21 +45,23 @@ typedef struct {
     int32_t stretch_across, stretch_down, smoothing;
 } Component;
 
-/* All zeros for a picture that the host declined, which gives each kernel nothing to do. */
+/* All zeros for a picture that the host declined, which gives each kernel nothing to do. A bare PNG
+ * has no components or MCUs, and so gives none to the kernels that decode. */
 typedef struct {
     int32_t width, height, component_count, is_rgb;
+    int32_t bare_stride; /* bytes from row to row, if its pixels are uploaded as they are */
     Component components[MAX_CHANNELS];
     int32_t mcu_blocks;
     uint32_t block_components; /* two bits for each block of an MCU */
     int32_t mcus_across, mcu_count, segment_mcus;
-    Span columns, rows;         /* the pixels that any view needs; the columns in whole blocks */
+    Span columns, rows;         /* the pixels that any view needs; a JPEG's in whole blocks */
     Span mcu_columns, mcu_rows; /* the MCUs that those need: the *kept* ones */
     int32_t code_pairs;         /* the last pair serves all later components */
     int32_t piece_count, is_split, builds_lookups, word_count;
 
-    uint32_t codes, quantisers, pieces, words; /* uploaded */
-    uint32_t lookups;                          /* scratch, in which each line shares memory: */
-    uint32_t coefficients, pixels;             /* the first is dead when the second is made */
+    uint32_t codes, quantisers, pieces, words, bare; /* uploaded */
+    uint32_t lookups;              /* scratch, in which each line shares memory: */
+    uint32_t coefficients, pixels; /* the first is dead when the second is made */
     uint32_t routes, planes;
 } Picture;
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from shardkit.errors import ShardkitError
+from shardkit.format.png import bare_png
 from shardkit.format.record import Codec
 from shardkit.imaging.augment import steps
 from shardkit.imaging.augment.augmentation import Augmentation
@@ -23,12 +24,14 @@ from shardkit.reading.decode.pool import DecodePool
 
 _WIDTH, _HEIGHT = 75, 58  # no whole number of blocks
 _SIDE = 24
+_BARE = "bare PNG"  # the other cases are JPEGs, in one of Pillow's modes
 _WHOLE = (0, _WIDTH, _SIDE, 0, _SIDE), (0, _HEIGHT, _SIDE, 0, _SIDE)
 _CASES: list[tuple[str, dict[str, Any], tuple[Axis, Axis], int]] = [  # with the view and its flip
     ("RGB", {"restart_marker_rows": 1}, ((21, 41, _SIDE, 0, _SIDE), (19, 17, 30, 3, _SIDE)), 1),
     ("RGB", {"subsampling": "4:4:4", "optimize": True}, _WHOLE, 0),  # long enough to be split
     ("RGB", {"subsampling": "4:2:2"}, _WHOLE, 1),
     ("L", {}, ((60, 11, _SIDE, 0, _SIDE), (3, 12, 12, -2, _SIDE)), 0),
+    (_BARE, {}, ((5, 21, 21, -2, _SIDE), (30, 28, 28, 7, _SIDE)), 1),
 ]
 _OPERATIONS = [
     steps.RandomPosterize(7, p=1),
@@ -74,14 +77,19 @@ def self_check(slot: DeviceSlot, pool: DecodePool, like: Augmentation) -> None:
 @functools.cache
 def _samples() -> Encoded:
     noise = randomness.uniform(0, np.arange(_HEIGHT * _WIDTH * 3)).reshape(_HEIGHT, _WIDTH, 3)
-    picture = Image.fromarray((256 * noise).astype(np.uint8))
+    pixels = (256 * noise).astype(np.uint8)
     tasks, data = np.zeros(len(_CASES), TASK), b""
-    tasks[["width", "height", "codec"]] = _WIDTH, _HEIGHT, Codec.JPEG.value
+    tasks[["width", "height"]] = _WIDTH, _HEIGHT
     for task, (mode, options, *_) in zip(tasks, _CASES, strict=True):
-        picture.convert(mode).save(file := io.BytesIO(), "JPEG", quality=85, **options)
-        jpeg = file.getvalue()
-        task["start"], task["checksum"] = len(data), zlib.crc32(jpeg)
-        task["size"] = task["image_size"] = len(jpeg)
-        data += jpeg
+        file = bare_png(pixels) if mode == _BARE else _jpeg(pixels, mode, options)
+        task["codec"] = Codec.PNG if mode == _BARE else Codec.JPEG
+        task["start"], task["checksum"] = len(data), zlib.crc32(file)
+        task["size"] = task["image_size"] = len(file)
+        data += file
     numbers = np.arange(len(tasks))
     return Encoded(0, np.frombuffer(data, np.uint8), tasks, numbers, numbers)
+
+
+def _jpeg(pixels: np.ndarray, mode: str, options: dict[str, Any]) -> bytes:
+    Image.fromarray(pixels).convert(mode).save(file := io.BytesIO(), "JPEG", quality=85, **options)
+    return file.getvalue()
