@@ -108,7 +108,7 @@ def race(args: argparse.Namespace, recipe: str, scratch: Path) -> None:
         rate, cost = statistics.median(rates), statistics.median(costs)
         spread = f"{min(rates):,.0f}-{max(rates):,.0f}"
         ratios = f"{our_rate / rate:>10.2f}{cost / our_cost:>10.2f}" * (name != "shardkit")
-        print(f"{recipe:<19}{name:<16}{rate:>9,.0f}{spread:>18}{cost:>9.3f}{ratios}", flush=True)
+        print(f"{recipe:<19}{name:<16}{rate:>9,.0f}{spread:>18}{cost:>9.4f}{ratios}", flush=True)
 
 
 def main() -> None:

@@ -16,13 +16,13 @@ from peer_loaders import shards
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from shardkit import IMAGENET, RandomResizedCrop, Reader
+from shardkit import IMAGENET, RandomCrop, RandomResizedCrop, Reader
 from shardkit.bench.recipes.standard import STANDARD
 
 MEAN, STD = IMAGENET
 # A `transform` that does nothing, after a crop to 224 or on 32 px pictures.
 IDLE = ("idle_transform", "idle_transform_32")
-SMALL = ("cifar", "idle_transform_32")
+SMALL = ("cifar", "cifar_uint8", "idle_transform_32")
 # albumentations has no RandAugment or TrivialAugment. Nor has FFCV, which also lacks hue and blur.
 RACES = {
     "trivial_augment": ["dataloader"],
@@ -31,6 +31,7 @@ RACES = {
     "simclr": ["dataloader", "albumentations"],
     "dino": ["dataloader", "albumentations"],
     "cifar": ["dataloader", "albumentations", "ffcv"],
+    "cifar_uint8": ["ffcv"],  # as in FFCV's own example, which leaves normalising to the GPU
     "idle_transform": ["no_transform"],
     "idle_transform_32": ["dataloader"],
 }
@@ -61,6 +62,8 @@ def shardkit(recipe: str, folder: Path, cores: int, **changes: Any) -> Iterator[
     if recipe in IDLE:
         options["crop"] = None if recipe in SMALL else RandomResizedCrop(224, flip=True)
         options["transform"] = lambda image: image
+    elif recipe == "cifar_uint8":
+        options["crop"] = RandomCrop(32, padding=4, flip=True)
     else:
         options["views"] = STANDARD[recipe](transforms)
     return for_ever(Reader(folder / "shards", batch_size(recipe), **(options | changes)))
@@ -148,12 +151,13 @@ def ffcv(recipe: str, folder: Path, cores: int) -> Iterator[int]:
         columns = {"image": fields.RGBImageField(write_mode="raw"), "label": fields.IntField()}
         writer = DatasetWriter(str(beton), columns, num_workers=cores)
         writer.from_indexed_dataset(ImageFolder(folder / "files"))
+    normalize = F.NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32)
     pipelines = {
         "image": [
             decoders.SimpleRGBImageDecoder(),
             F.RandomTranslate(padding=4),
             F.RandomHorizontalFlip(),
-            F.NormalizeImage(255 * np.array(MEAN), 255 * np.array(STD), np.float32),
+            *([] if recipe == "cifar_uint8" else [normalize]),
             F.ToTensor(),
         ],
         "label": [decoders.IntDecoder(), F.ToTensor()],

@@ -14,7 +14,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 HEADER = struct.Struct(">IIBBBBB")  # width, height, bits, colour, compression, filter, interlace
 
 # About what a photograph takes in a default pack, so a disk that keeps up with one keeps up with
-# the other. That is 104 px square. Compression would save a third, at several times the CPU.
+# the other. That is 104 px square. Compression would save under a third, at many times the CPU.
 _MOST_BARE_BYTES = 32 << 10
 _GREY, _RGB = 0, 2
 

@@ -205,16 +205,28 @@ static void blur_picture(const Blur *blur, Canvas *canvas) {
     swap_pictures(canvas);
 }
 
+/* As `padded` has it, but a column or a row at a time: first beside the picture, then the rest. */
 static void pad_picture(const Pad *pad, const Canvas *canvas) {
-    for (int y = 0; y < canvas->height; y++) {
-        for (int x = 0; x < canvas->width; x++) {
-            if (box_holds(&pad->picture, x, y)) {
-                x = pad->picture.right - 1;
-            } else {
-                put_pixel(canvas->pixels + y * row_size(canvas) + 3 * x,
-                          padded(pad, canvas->pixels, 3, canvas->width, x, y));
-            }
+    const Box *box = &pad->picture;
+    size_t size = row_size(canvas);
+    bool fills = pad->edge == EDGE_CONSTANT;
+    for (int x = 0; x < canvas->width; x++) {
+        if (x >= box->left && x < box->right)
+            continue;
+        int from = box->left + source_of(x - box->left, box->right - box->left, pad->edge);
+        for (int y = box->top; y < box->bottom; y++) {
+            uint8_t *row = canvas->pixels + y * size;
+            memcpy(row + 3 * x, fills ? pad->fill : row + 3 * from, 3);
         }
+    }
+    for (int x = 0; fills && x < canvas->width; x++)
+        memcpy(canvas->line + 3 * x, pad->fill, 3);
+    for (int y = 0; y < canvas->height; y++) {
+        if (y >= box->top && y < box->bottom)
+            continue;
+        int from = box->top + source_of(y - box->top, box->bottom - box->top, pad->edge);
+        memcpy(canvas->pixels + y * size, fills ? canvas->line : canvas->pixels + from * size,
+               size);
     }
 }
 
