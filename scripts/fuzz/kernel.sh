@@ -13,7 +13,8 @@ clang -g -O1 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize
     -ljpeg -lz -lm -o "$scratch/fuzzer"
 
 mkdir "$scratch/corpus"
-PYTHONPATH=$(dirname "$0")/../bench:$(dirname "$0")/../../tests python - "$scratch/corpus" <<'PYTHON'
+root=$(dirname "$0")/../..
+PYTHONPATH=$root:$root/scripts/bench:$root/tests python - "$scratch/corpus" <<'PYTHON'
 import io, itertools, random, sys
 import numpy
 from PIL import Image
