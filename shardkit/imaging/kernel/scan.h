@@ -3,7 +3,8 @@
  *   scan.c     tells such a file by its header, and walks its markers, for the GPU too
  *   entropy.c  cuts the scan into pieces, and joins their coefficients up again
  *   huffman.c  decodes several pieces at once
- *   pixels.c   makes rows of pixels, in AVX2. Without that, or for rare samplings, libjpeg does
+ *   pixels.c   makes rows of pixels, with vectors. Without them, or for rare samplings, libjpeg
+ * does
  *
  * It makes libjpeg-turbo's very pixels of *regular* data: what an encoder could have written. If
  * what a crop needs is not regular, jpeg.c gives the file to libjpeg. */
@@ -45,7 +46,7 @@ typedef struct {
 enum {
     LANES = 4,
     LOOKUP_BITS = 11,
-    LOADED_BITS = 57, /* the least that eight bytes hold, from any bit of the first */
+    LOADED_BITS = 56, /* the least that eight bytes hold, from any bit of the first, less one */
     LATE_BITS = LOADED_BITS +
         7, /* by which a lane may pass `end_bit` unawares, and a segment's padding */
     MAX_VALUE_BITS = 11,
@@ -82,12 +83,15 @@ typedef struct {
     int16_t *store_at[MAX_MCU_SIZE], *store_before[MAX_MCU_SIZE];
     Table first_dc, dc[NUM_HUFF_TBLS], single_ac[NUM_HUFF_TBLS], paired_ac[NUM_HUFF_TBLS], none;
     size_t mcu_size;
-    int16_t *coefficients,
-        memory[BLOCK_SIZE + MAX_PLACES]; /* the first is in the second, on a cache line */
+    bool as_stored;
+    Lane running[LANES];
+    int16_t coefficients[MAX_PLACES] ALIGNED(64);
 } Huffman;
 
+extern const uint8_t ZIGZAG[BLOCK_SIZE]; /* the row and column of each stored coefficient */
+
 /* `order` gives the place in a block of each coefficient, by its row and column. The first stays
- * first. */
+ * first. Without one they stay as they are stored, which is faster. */
 void huffman_start(Huffman *self, Header *header, const Grid *grid,
                    const uint8_t order[BLOCK_SIZE]);
 void huffman_run(Huffman *self, const uint8_t *data, Lane *lanes, int count);
