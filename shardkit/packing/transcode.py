@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ImageFile
 
 from shardkit.format.arrays import encode_array
+from shardkit.format.png import bare_png, is_small
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import native, planes
@@ -89,7 +90,10 @@ def transcode(
     stays_jpeg = format == "jpeg" and data.startswith(b"\xff\xd8")
     if faithful := stays_jpeg and (width, height) == full and not rules.as_acf97a0:
         rules.note(REENCODED, "")
-    encoded = encode(pixels, format, quality, restart_mcus, faithful)
+    if format == "png" and is_small(width, height) and not rules.as_acf97a0:
+        encoded = bare_png(pixels)
+    else:
+        encoded = encode(pixels, format, quality, restart_mcus, faithful)
     return StoredImage(encoded, EXTENSIONS[format], width, height, _CODECS[format], full[::-1])
 
 

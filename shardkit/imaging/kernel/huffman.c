@@ -150,8 +150,13 @@ INLINE size_t bit_reached(size_t bit, uint64_t bits) {
 INLINE size_t take(Huffman *self, const Step *step, uint64_t bits, size_t place, bool as_stored) {
     size_t next = (place | step->fill) + step->advance;
     int16_t value = (bits >> step->shift) + step->bias;
-    (as_stored ? self->coefficients : self->store_at[place % MAX_MCU_SIZE])[place] = step->lead;
-    (as_stored ? self->coefficients - 1 : self->store_before[next % MAX_MCU_SIZE])[next] = value;
+    if (as_stored) {
+        self->coefficients[place] = step->lead;
+        self->coefficients[next - 1] = value;
+    } else {
+        self->store_at[place % MAX_MCU_SIZE][place] = step->lead;
+        self->store_before[next % MAX_MCU_SIZE][next] = value;
+    }
     return next;
 }
 
