@@ -25,4 +25,20 @@ if ! has_build_tools 2>/dev/null; then
 fi
 
 [ -x .venv/bin/python ] || "$python" -m venv .venv
-.venv/bin/python -m pip install --quiet --constraint tests/constraints.txt --editable ".${1:+[$1]}"
+[ -x .venv/bin/uv ] || .venv/bin/python -m pip install --quiet uv
+
+# uv takes a fraction of pip's time. It reads no pip.conf, so it is told where pip would look, and
+# to choose among those places as pip does.
+constraints=tests/constraints.txt
+while IFS="=" read -r key value; do
+    value=${value//\'/} value=${value//\\n/ }
+    case $key in
+        *.index-url) export UV_INDEX_URL=${UV_INDEX_URL:-$value} ;;
+        *.extra-index-url) export UV_EXTRA_INDEX_URL=${UV_EXTRA_INDEX_URL:-$value} ;;
+        *.find-links) export UV_FIND_LINKS=${UV_FIND_LINKS:-$(echo $value | tr " " ,)} ;;
+        *.constraint) constraints+=" $value" ;;
+        *.cert) export SSL_CERT_FILE=${SSL_CERT_FILE:-$value} ;;
+    esac
+done < <(.venv/bin/python -m pip config list)
+UV_CONSTRAINT=$constraints .venv/bin/uv pip install --quiet --python .venv/bin/python \
+    --index-strategy unsafe-best-match --reinstall-package shardkit --editable ".${1:+[$1]}"
