@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from shardkit.errors import UsageError
 from shardkit.sources import names
 from shardkit.sources.volumes import Member, Tree
-from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder
+from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, matching
 from shardkit.sources.volumes.nested import list_archive
 
 
@@ -22,7 +22,7 @@ class Place:
 
 
 def is_on_disk(path: str) -> bool:
-    return os.path.exists(path) or next(glob.iglob(path, recursive=True), None) is not None
+    return os.path.exists(path) or bool(matching(path))
 
 
 def find_place(
@@ -37,7 +37,7 @@ def find_place(
         return Place(path, files, [file for file in files if file.name.count("/") < 2])
     if os.path.isfile(path):
         return Place(path, [file_member(path)], _files_above(os.path.dirname(path)))
-    if found := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+    if found := list(filter(os.path.isfile, matching(path))):
         root = os.path.commonpath([os.path.dirname(os.path.abspath(each)) for each in found])
         volume = FolderVolume(root)
         files = [volume.member(os.path.relpath(each, root)) for each in found]

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import heapq
 import os
 import stat
@@ -72,7 +73,7 @@ class FolderVolume(Volume):
 def list_folder(path: str, exclude: str | None = None) -> Tree:
     """Every file under `path`, links followed. `exclude` is the real path of a folder to omit."""
     volume, tree = FolderVolume(os.path.abspath(path)), Tree()
-    files, inodes = _walk(volume.path, exclude, tree)
+    files, inodes = _walk(volume.path, exclude, tree, (_IMAGENET_BOXES,))
     order = np.asarray(inodes).argsort(kind="stable").data
     del inodes
 
@@ -91,6 +92,21 @@ def list_folder(path: str, exclude: str | None = None) -> Tree:
     return tree
 
 
+def matching(pattern: str) -> list[str]:
+    """As `glob`, in order. But `**` finds the folders that a listing does, and none twice: `glob`
+    goes round a link that leads back, and passes over a folder that it cannot read."""
+    steps = pattern.split("/")
+    if "**" not in steps:
+        return sorted(glob.glob(pattern))
+    at, found = steps.index("**"), set()
+    rest = "/".join(steps[at + 1 :] or ["*"])
+    for root in glob.glob("/".join([*steps[:at], ""])) if at else [""]:
+        _walk(os.path.abspath(root), None, tree := Tree())
+        for folder in tree.folders:
+            found.update(matching(os.path.join(glob.escape(root + folder), rest.lstrip("/"))))
+    return sorted(found)
+
+
 def _refuse_if_passing(path: str) -> None:
     """What was listed a moment ago and is gone, or is back, is no broken link or special file."""
     try:
@@ -104,7 +120,9 @@ def _refuse_if_passing(path: str) -> None:
         )
 
 
-def _walk(root: str, exclude: str | None, tree: Tree) -> tuple[NameList, "array[int]"]:
+def _walk(
+    root: str, exclude: str | None, tree: Tree, unwanted: tuple[str, ...] = ()
+) -> tuple[NameList, "array[int]"]:
     """The name and inode of all that is not a folder, taken from the folders' entries alone."""
     excluded = _identity(os.stat(exclude)) if exclude and os.path.isdir(exclude) else None
     above = tuple(_identity(os.stat(parent)) for parent in Path(root).resolve().parents)
@@ -121,7 +139,7 @@ def _walk(root: str, exclude: str | None, tree: Tree) -> tuple[NameList, "array[
         folder = _identity(os.stat(path))
         if name and folder in ancestors:
             tree.skips.append(Skip(name, "the link leads back to a folder above it", error=False))
-        elif (folder != excluded or not name) and not name.endswith(_IMAGENET_BOXES):
+        elif (folder != excluded or not name) and not name.endswith(unwanted):
             if os.path.islink(path):
                 routes[link := _identity(os.lstat(path))] += 1
                 if routes[link] > _MOST_ROUTES:

@@ -87,6 +87,15 @@ def test_links_are_followed_without_looping(tmp_path):
     assert found.left_out == ["a/top", "a/up"]
 
 
+@pytest.mark.parametrize("pattern", ["**/*.jpg", "**", "**/**/?.jpg", "../r*/**/[ab]/*.jpg"])
+def test_a_pattern_follows_links_and_finds_no_file_twice(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(root := write_files(tmp_path / "root[1]", images("a/1.jpg", "a/.old/3.jpg")))
+    write_files(tmp_path / "elsewhere", images("2.jpg"))
+    for name, target in {"b": "../elsewhere", "a/up": "..", "a/top": "../.."}.items():
+        (root / name).symlink_to(target)
+    assert read(pattern).labels == [("a/1.jpg", 0), ("b/2.jpg", 1)]
+
+
 def test_destination_inside_the_source(tmp_path):
     write_files(tmp_path, images("a/1.jpg", "b/1.jpg", "packed/out/shard.tar"))
     found = read(tmp_path, exclude=(tmp_path / "packed/out").resolve())
