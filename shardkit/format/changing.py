@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 WORK_NAME = ".packing"
 JOURNAL_NAME = "journal.json"
+INCOMPLETE_NAME = "shard-000000-incomplete.tar"  # it sorts before the first shard
 # A shardkit that knows no signposts refuses this version, and so reads no mixture either.
 # A manifest of the same version begins otherwise.
 _SIGNPOST_HEAD = b'{"format": "shardkit", "version": 3, "changing": '

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.format import companions, tar
-from shardkit.format.changing import WORK_NAME, Change
+from shardkit.format.changing import INCOMPLETE_NAME, WORK_NAME, Change
 from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.columns import COLUMNS_NAME, ColumnFile, DamagedColumns
 from shardkit.format.manifest import (
@@ -285,7 +285,7 @@ class Destination:
             shards = [name for name in named if self._is_our_shard(split, name)]
             exported = list(_EXPORTED) if shards else []
         own = {*shards, *map(companions.dali_name, shards), *exported, SKIPPED_NAME}
-        own |= {companions.TIMM_NAME, companions.HUGGING_FACE_NAME}
+        own |= {companions.TIMM_NAME, companions.HUGGING_FACE_NAME, INCOMPLETE_NAME}
         if shards or self._publisher.signpost(split):
             own.update(_tables_among(present, manifest))
         return sorted(own.intersection(present))

@@ -7,7 +7,8 @@
 
 Whoever has the lock next undoes a journal that is not committed, and finishes one that is. Where
 there is no old dataset to keep, the new manifest is the commitment, and steps 2 and 3 are left out.
-`format/changing.py` is the readers' side of this.
+`format/changing.py` is the readers' side of this. Other libraries know no signposts, so while
+shards move, a file that is no tar lies among them and stops whoever reads `shard-*.tar`.
 """
 
 import contextlib
@@ -17,11 +18,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from shardkit.errors import ShardkitError
-from shardkit.format.changing import JOURNAL_NAME, Change, Journal, Signpost
+from shardkit.format.changing import INCOMPLETE_NAME, JOURNAL_NAME, Change, Journal, Signpost
 from shardkit.format.manifest import MANIFEST_NAME
 from shardkit.format.permissions import dataset_permissions, folder_mode
 from shardkit.packing.workspace import Origins, Workspace
 from shardkit.storage import Folder, LocalStore
+
+_INCOMPLETE = b"Shards are missing here. If the pack was stopped, the same command finishes it.\n"
 
 
 class Publisher:
@@ -115,7 +118,9 @@ class Publisher:
 
     def _move(self, changes: Sequence[Change]) -> None:
         """Old shards go first, so that a pattern never finds them beside new ones."""
-        arrivals = []
+        arrivals, incomplete = [], [each.split for each in changes if _moves_shards(each)]
+        for split in incomplete:
+            self._put(split, INCOMPLETE_NAME, _INCOMPLETE)
         for change in changes:
             staged = (staging := change.staging(self._root)).entries()
             files = {name: file for name, file in change.files.items() if file in staged}
@@ -124,6 +129,8 @@ class Publisher:
             arrivals.append((staging, files, change.split))
         for arrival in arrivals:
             self.transfer(*arrival)
+        for split in incomplete:
+            self._remove(split, [INCOMPLETE_NAME])
         for change in changes:
             if change.manifest is not None:
                 self._set_manifest(change.split, change.manifest.encode())
@@ -136,6 +143,7 @@ class Publisher:
                 self._set_manifest(change.split, signpost.before)
             if was_moving:
                 self._remove(change.split, list(change.files))
+                self._remove(change.split, [INCOMPLETE_NAME] * _moves_shards(change))
             self.remove_if_empty(change.split)
 
     def _old(self, split: str) -> bytes:
@@ -149,12 +157,15 @@ class Publisher:
             return b""
 
     def _set_manifest(self, split: str, data: bytes) -> None:
-        """By way of the workspace, so that a crash leaves no temporary file in a dataset."""
         if data:
-            self.workspace.scratch.put(name := f"{MANIFEST_NAME}.new", data)
-            self.place(self.workspace.scratch, {MANIFEST_NAME: name}, split)
+            self._put(split, MANIFEST_NAME, data)
         else:
             self._remove(split, [MANIFEST_NAME])
+
+    def _put(self, split: str, name: str, data: bytes) -> None:
+        """By way of the workspace, so that a crash leaves no temporary file in a dataset."""
+        self.workspace.scratch.put(staged := f"{name}.new", data)
+        self.place(self.workspace.scratch, {name: staged}, split)
 
     def _give_permissions(self, folder: Folder, names: Iterable[str], split: str) -> None:
         if permissions := dataset_permissions(self._root.child(split), self._root):
@@ -181,6 +192,11 @@ class Publisher:
         self.workspace.check_lock()
         self.workspace.folder.remove(JOURNAL_NAME)
         self.workspace.folder.sync()
+
+
+def _moves_shards(change: Change) -> bool:
+    """More than one, so that there is a moment when only some are there."""
+    return sum(name.endswith(".tar") for name in {*change.files, *change.removed}) > 1
 
 
 def _remove_if_empty(path: str) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import glob
 import importlib
 import itertools
 import os
@@ -11,15 +10,23 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardkit.errors import ShardkitError, UsageError
+from shardkit.format.changing import INCOMPLETE_NAME
+from shardkit.format.manifest import still_moving
 from shardkit.sources import imageless, names
 from shardkit.sources.annotations.members import take_overlays
 from shardkit.sources.base import Detected, SourceOptions, Unreadable
 from shardkit.sources.class_lists import read_classes
 from shardkit.sources.kinds import KINDS, NO_PICKLES, Found, files_of_kind, kind_by_name
-from shardkit.sources.paths import open_file
+from shardkit.sources.paths import open_file, store_around
 from shardkit.sources.rules import array_files
 from shardkit.sources.volumes import Member, Members, Tree
-from shardkit.sources.volumes.folder import FolderVolume, file_member, list_folder, path_of
+from shardkit.sources.volumes.folder import (
+    FolderVolume,
+    file_member,
+    list_folder,
+    matching,
+    path_of,
+)
 from shardkit.sources.volumes.tar import is_tar
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, without_secrets
@@ -108,6 +115,8 @@ def _open(kind: str, found: Found, options: SourceOptions) -> Detected:
 def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
     location = found.location
     for file in found.files:
+        if os.path.basename(file.name) == INCOMPLETE_NAME:
+            raise still_moving(store_around(path_of(file)))
         _refuse_pointer(file)
     if is_url(location) and not KINDS[kind].remote:
         raise UsageError(f"{location} is of the kind {kind}, which must be on a disk. Download it.")
@@ -225,7 +234,7 @@ def _substitute(piece: str) -> str:
 
 
 def _matches(name: str) -> list[str]:
-    found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    found = [name] if os.path.exists(name) else matching(name)
     files = [
         os.path.abspath(path)
         for path in found

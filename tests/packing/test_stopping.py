@@ -9,6 +9,7 @@ import signal
 import tarfile
 
 import pytest
+import webdataset
 from packing.support import contents, jpeg
 from support.servers import Front, files, forward, s3_server
 
@@ -286,11 +287,13 @@ def test_a_replacement_that_counts_is_finished_and_not_packed_again(sources, tmp
     assert command().datasets[0].status == "already packed"
 
 
-def test_a_pattern_finds_no_old_shard_beside_a_new_one(sources, tmp_path):
+def test_a_pattern_finds_no_old_shard_beside_a_new_one_and_stops_its_reader(sources, tmp_path):
     command = changing("old to new", sources, tmp_path)
     old = contents(tmp_path)
     stop_while_moving(command)
-    (shard,) = tmp_path.glob("shard-*.tar")
+    _, shard = found = sorted(tmp_path.glob("shard-*.tar"))
+    with pytest.raises(tarfile.ReadError, match="incomplete"):
+        list(webdataset.WebDataset([str(each) for each in found], shardshuffle=False))
     assert contents(tmp_path)[shard.name] != old[shard.name] and tarfile.is_tarfile(shard)
 
 
@@ -319,6 +322,7 @@ def test_a_half_moved_dataset_whose_work_was_deleted_is_absent(sources, tmp_path
     assert not seen(tmp_path)
     command()
     assert Dataset(tmp_path).classes == ["ant", "bee"]
+    assert all(map(tarfile.is_tarfile, tmp_path.glob("*.tar")))
 
 
 def test_a_failure_in_the_last_split_leaves_all_as_it_was(sources, tmp_path):
