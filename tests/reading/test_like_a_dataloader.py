@@ -256,6 +256,15 @@ def run(tmp_path_factory):
     return lambda: run_state_machine_as_test(lambda: Loops(path), settings=limits)
 
 
+def test_a_whole_loop_within_the_first_step_leaves_the_outer_one_undisturbed(tmp_path):
+    loops = Loops(write_dataset(tmp_path, [COUNT], size=(40, 40)))
+    loops.start(1, 7)
+    alone, first = loops.readers(), next(outer := iter(loops.ours))
+    assert sorted(samples(list(loops.ours))) == list(range(COUNT))
+    assert [first, *outer] == list(alone) and loops.ours.state() == alone.state()
+    loops.teardown()
+
+
 @pytest.mark.lengthy
 def test_a_reader_keeps_what_a_dataloader_keeps(run):
     run()

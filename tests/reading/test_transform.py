@@ -156,6 +156,16 @@ def test_timms_randaugment_resumes_identically(uneven):
             assert torch.equal(batch.images, other.images)
 
 
+@pytest.mark.parametrize("table", [[0] * 2000, np.zeros(1 << 18)], ids=["list", "array"])
+def test_a_change_in_a_large_table_reaches_the_next_epoch(uneven, table):
+    with Reader(
+        uneven, 64, crop=CenterCrop(16), transform=lambda _: table[-1], threads=1
+    ) as reader:
+        for epoch in range(2):
+            table[-1] = epoch
+            assert {int(each) for batch in reader for each in batch.images} == {epoch}
+
+
 def test_a_change_to_the_transform_reaches_the_next_epoch(uneven):
     resize, scale, offsets = transforms.Resize(4), torch.ones(1), {"by": 0}
 

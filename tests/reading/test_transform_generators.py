@@ -13,6 +13,8 @@ import torch
 from reading.transforming import read
 from support.pictures import write_dataset
 
+from shardkit.reading.decode.transform import reach
+
 GLOBAL = np.random.default_rng(0)
 helpers = types.ModuleType("helpers")
 
@@ -110,3 +112,20 @@ def test_albumentations_and_opencv(data):
     first, again = (by_sample(data, transform, threads=threads) for threads in (1, 3))
     assert np.array_equal(first, again)
     assert len(np.unique(first[:, :-1], axis=0)) == len(set(first[:, -1])) == 40
+
+
+def test_those_among_much_data_are_found(data, monkeypatch):
+    monkeypatch.setattr(reach, "_MOST_OBJECTS", 500)
+    table = [(str(number), {"label": number}) for number in range(2000)]
+    table[1500][1]["owner"] = types.SimpleNamespace(rng=np.random.default_rng(0), table=table)
+    hidden = random.Random(0)
+    functions = np.array([*range(2000), lambda: hidden.random()], object)
+    nested = [[[number] for number in range(40)] for _ in range(30)]
+    nested[-1][-1].append([torch.Generator()])
+
+    def transform(image):
+        last = torch.rand((), dtype=torch.float64, generator=nested[-1][-1][1][0]).item()
+        return np.array([table[1500][1]["owner"].rng.random(), functions[-1](), last])
+
+    draws = by_sample(data, transform, threads=2)
+    assert len(np.unique(draws)) == draws.size

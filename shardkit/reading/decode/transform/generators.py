@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.plan import randomness
-from shardkit.reading.decode.transform.reach import reach
+from shardkit.reading.decode.transform.reach import Sweep, reach
 
 # After these calls the search is made again, for generators that a transform makes on first use.
 _SEARCH_AFTER = {8**power for power in range(7)}
@@ -22,7 +22,8 @@ class Generators:
         self._torch: Any = None
         self._opencv: Any = None
         self._notice_libraries()
-        self._own = _search(transform)
+        self._plain: dict[tuple[int, int], Any] = {}
+        self._own = _search(transform, self._plain)
 
     def seed(self, *draw: int | str) -> None:
         # A key each, as equal seeds could give equal draws.
@@ -45,7 +46,7 @@ class Generators:
         self._calls += 1
         imported, known = self._notice_libraries(), self._own
         if imported or self._calls in _SEARCH_AFTER:
-            self._own = _search(self._transform)
+            self._own = _search(self._transform, self._plain)
         return imported or self._own.keys() != known.keys()
 
     def _notice_libraries(self) -> bool:
@@ -97,14 +98,21 @@ def _seed(generator: Any, key: int) -> None:
         generator.manual_seed(key)
 
 
-def _search(root: Any) -> dict[int, Any]:
-    """Those that are not global, by their places."""
+def _search(root: Any, plain: dict[tuple[int, int], Any]) -> dict[int, Any]:
+    """Those that are not global, by their places. `plain` keeps the data that holds none."""
     kinds: tuple[type, ...] = random.Random, np.random.RandomState, np.random.BitGenerator
     if torch := sys.modules.get("torch"):
         kinds += (torch.Generator,)
+    sweep = Sweep(kinds)
+
+    def enters(data: Any) -> bool:
+        if (key := (id(data), sys.getsizeof(data))) not in plain and not sweep.finds_in(data):
+            plain[key] = data
+        return key not in plain
+
     others = {id(each) for each in _global_generators()}
     return {
         place: value
-        for place, value in reach(root)
+        for place, value in reach(root, enters)
         if issubclass(type(value), kinds) and id(value) not in others  # `isinstance` asks proxies
     }

@@ -2,20 +2,23 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shardkit.plan import randomness
 
-# The walk stays clear of data, and of the code of libraries that keep nothing of a transform's.
-_MOST_ENTRIES, _MOST_OBJECTS = 1024, 100_000
+# More than this is data, as a rule, and too slow to walk without a reason.
+_MOST_ENTRIES, _MOST_OBJECTS, _MOST_BYTES = 1024, 100_000, 1 << 20
+_CONTAINERS = dict, list, tuple, deque, set, frozenset
+# Their code keeps nothing of a transform's.
 _LIBRARIES = {
     *sys.stdlib_module_names,
     "PIL",
@@ -29,19 +32,23 @@ _LIBRARIES = {
     "torch",
 }
 _ATOMS = {type(None), bool, int, float, str, bytes}
-_MOST_BYTES = 1 << 20
+# From these the garbage collector would go on to the whole program, or from an array to nothing.
+_NOT_FOR_THE_COLLECTOR = type, types.ModuleType, types.FunctionType, np.ndarray
+_NEVER_THE_SAME = itertools.count()
 
 Parts = Iterator[tuple[Any, Any]]  # each with a name that is the same in every process
 
 
-def reach(root: Any) -> Iterator[tuple[int, Any]]:
+def reach(root: Any, enters: Callable[[Any], bool]) -> Iterator[tuple[int, Any]]:
     """Each object with a key for its place, which is the shortest way to it. A number or a text
-    has its owner's."""
+    has its owner's. `enters` is asked before the walk goes into what is likely to be data."""
     seen, queue = {id(root): root}, deque([(0, root)])
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue:
         place, value = queue.popleft()
         yield place, value
         with contextlib.suppress(Exception):  # the caller's objects may refuse to be looked into
+            if (len(seen) >= _MOST_OBJECTS or _is_large(value)) and not enters(value):
+                continue
             for name, part in _parts_of(value):
                 if type(part) in _ATOMS:
                     yield place, part
@@ -51,8 +58,49 @@ def reach(root: Any) -> Iterator[tuple[int, Any]]:
 
 
 def fingerprint(root: Any) -> int:
-    """It changes when something that `root` can reach is set. Valid within this process."""
-    return hash(tuple((place, _summary(value)) for place, value in reach(root)))
+    """It changes when something that `root` can reach is set, and every time if that is too much
+    to compare. Valid within this process."""
+    unseen: list[Any] = []
+
+    def note(data: Any) -> bool:
+        unseen.append(data)
+        return False
+
+    walk = itertools.takewhile(lambda _: not unseen, reach(root, note))
+    found = hash(tuple((place, _summary(value)) for place, value in walk))
+    return next(_NEVER_THE_SAME) if unseen else found
+
+
+class Sweep:
+    """Whether data holds a `wanted` object, told far faster than by `reach`."""
+
+    def __init__(self, wanted: tuple[type, ...]) -> None:
+        self._wanted = wanted
+        self._without: set[int] = set()
+
+    def finds_in(self, data: Any) -> bool:
+        seen, level = set[int](), [data]
+        while level:
+            kinds = set(map(type, level)) - _ATOMS
+            if any(issubclass(kind, self._wanted) for kind in kinds):
+                return True
+            named = {kind for kind in kinds if issubclass(kind, _NOT_FOR_THE_COLLECTOR)}
+            new = {id(each): each for each in level if type(each) in kinds}
+            new = {at: new[at] for at in new.keys() - seen - self._without}
+            seen.update(new)
+            level = gc.get_referents(*(each for each in new.values() if type(each) not in named))
+            for each in (each for each in new.values() if type(each) in named) if named else ():
+                with contextlib.suppress(Exception):
+                    level += (part for _, part in _parts_of(each))
+        self._without |= seen
+        return False
+
+
+def _is_large(value: Any) -> bool:
+    kind, torch = type(value), sys.modules.get("torch")
+    if kind is np.ndarray or (torch and issubclass(kind, torch.Tensor)):
+        return bool(value.nbytes > _MOST_BYTES)
+    return issubclass(kind, _CONTAINERS) and len(value) > _MOST_ENTRIES
 
 
 def _summary(value: Any) -> Any:
@@ -100,9 +148,10 @@ def _slots_of(kind: type) -> list[Any]:
 
 
 def _entries_of(value: Any) -> Parts:
-    for kind in (dict, list, tuple, deque, set, frozenset):
-        if issubclass(type(value), kind) and len(value) <= _MOST_ENTRIES:
-            yield from enumerate(dict.values(value) if kind is dict else value)
+    if issubclass(kind := type(value), _CONTAINERS):
+        yield from enumerate(dict.values(value) if issubclass(kind, dict) else value)
+    elif kind is np.ndarray and value.dtype == object:
+        yield from enumerate(value.flat)
 
 
 def _parts_of_function(function: types.FunctionType) -> Parts:
