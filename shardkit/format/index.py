@@ -88,15 +88,20 @@ class Index:
 
     @_again_if_cached
     def check_identity(self) -> None:
-        """Refuse another dataset's index, where it is small enough to be read whole.
+        """Refuse another dataset's index. A large one is read whole only if the original sizes,
+        which are sealed for one index, do not vouch for the manifest.
 
         A damaged one is left to the reads that meet the damage, so that the rest can be rescued.
         """
-        if (size := section_ends(self.manifest)[-1]) > _HASHED_AT_OPENING:
-            return
+        digest, size = hashlib.sha256(), section_ends(self.manifest)[-1]
+        if size > _HASHED_AT_OPENING:
+            with contextlib.suppress(_DamagedSizes):
+                self.original_sizes(0, 1)
+                return
         with self._reading():
-            digest = hashlib.sha256(self._own_store.read(self.name, 0, size)).hexdigest()
-        if digest == self.manifest.index.sha256:
+            for at in range(0, size, _TRUSTED_BYTES):
+                digest.update(self._own_store.read(self.name, at, min(_TRUSTED_BYTES, size - at)))
+        if digest.hexdigest() == self.manifest.index.sha256:
             return
         self._own_store.distrust(self.name)
         if self._is_sound_in_itself():

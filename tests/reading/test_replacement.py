@@ -138,8 +138,13 @@ def test_files_count_one_by_one_so_a_new_manifest_stops_nothing(twins, tmp_path)
     assert list(dataset) == list(Dataset(twins[0]))
 
 
-def test_the_old_manifest_with_the_new_index_does_not_open(twins, place, tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_old_manifest_with_the_new_index_does_not_open(
+    twins, place, tmp_path, monkeypatch, is_large
+):
     open_dataset, put = place
+    if is_large:
+        monkeypatch.setattr(index_module, "_HASHED_AT_OPENING", 0)
     mixed = shutil.copytree(twins[1], tmp_path / "mixed")
     shutil.copy(twins[0] / "manifest.json", mixed)
     put(mixed)
