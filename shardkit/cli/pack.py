@@ -66,7 +66,11 @@ def pack(
     if new := sum(made) - sum(dataset.resumed for dataset in result.datasets):
         how = f"on {counted(result.workers, 'Ray worker')}" if result.workers else "without Ray"
         rate = new / max(result.seconds, 0.01)
-        show(f"Took {result.seconds:,.1f} s {how}: {rate:,.0f} images/s.")
+        show(f"Took {result.seconds:,.1f} s {how}: {rate:,.0f} {_noun(result.datasets[0])}s/s.")
+
+
+def _noun(dataset: packing.PackedDataset) -> str:
+    return "image" if dataset.has_images else "sample"
 
 
 def _summary(dataset: packing.PackedDataset) -> Iterator[str]:
@@ -78,12 +82,13 @@ def _summary(dataset: packing.PackedDataset) -> Iterator[str]:
         return
     classes = f" of {counted(dataset.classes, 'class', 'classes')}" if dataset.classes else ""
     contents = (
-        f"{counted(dataset.samples, 'image')}{classes} in {counted(dataset.shards, 'shard')}, "
-        f"{byte_size(dataset.bytes)}"
+        f"{counted(dataset.samples, _noun(dataset))}{classes} in "
+        f"{counted(dataset.shards, 'shard')}, {byte_size(dataset.bytes)}"
     )
     lead = {
         "packed": f"Packed {dataset.path}:",
-        "appended": f"Added {counted(dataset.added, 'image')} to {dataset.path}, which now has",
+        "appended": f"Added {counted(dataset.added, _noun(dataset))} to {dataset.path}, "
+        "which now has",
         "nothing new": f"There is nothing to add to {dataset.path}:",
     }
     yield f"{lead.get(dataset.status, f'{dataset.path} is already packed:')} {contents}."

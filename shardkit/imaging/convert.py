@@ -250,6 +250,13 @@ def encode(pixels: np.ndarray, format: str, quality: int, restart_mcus: int | No
     return _save(pixels, "PNG")
 
 
+def encode_finest_jpeg(pixels: np.ndarray, restart_mcus: int | None) -> bytes:
+    """With colour at full resolution, and each value within a few levels."""
+    return _save(
+        pixels, "JPEG", quality=100, subsampling="4:4:4", restart_marker_blocks=restart_mcus or 0
+    )
+
+
 def _encode_jpeg(pixels: np.ndarray, quality: int, restart_mcus: int) -> bytes:
     """Baseline, 4:2:0, standard Huffman tables. Both encoders give the same bytes."""
     if turbojpeg := turbo_library():

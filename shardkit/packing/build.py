@@ -80,6 +80,7 @@ from shardkit.packing.options import (
     PackOptions,
     deep_pictures_of,
     restart_mcus_of,
+    spares_lossless,
     with_options_of,
 )
 from shardkit.packing.resize import ResizeSettings, expected_entries, resize
@@ -306,7 +307,12 @@ class Build:
         options = with_options_of(origin, self._context.options)
         landmark = self._context.opened.landmark
         return ResizeSettings(
-            options, landmark, restart_mcus_of(origin), TYPED_FIELDS in origin, paired=paired
+            options,
+            landmark,
+            restart_mcus_of(origin),
+            TYPED_FIELDS in origin,
+            paired=paired,
+            spares_lossless=spares_lossless(origin),
         )
 
     def _comparing(self) -> Any:

@@ -21,6 +21,7 @@ from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
 from shardkit.packing.options import (
+    JPEG_GIVEN,
     LABELS_GIVEN,
     PackOptions,
     origin_of,
@@ -70,6 +71,7 @@ class PackedDataset:
     repaired: tuple[str, ...] = ()  # the files that were rebuilt
     added: int = 0  # by an append
     changed: tuple[str, ...] = ()  # always empty, as a changed sample stops an append
+    has_images: bool = True
 
 
 @dataclass(frozen=True)
@@ -156,9 +158,11 @@ class _PackJob:
         self.context, self._target = context, target
         self._dest, self._options, opened = context.dest, context.options, context.opened
         self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
-        typed = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
+        notes = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
+        if JPEG_GIVEN in target.model.origin if target else self._options.format == "jpeg":
+            notes[JPEG_GIVEN] = True
         self._origins = {
-            split: origin_of(split, source, opened.kind, self._options) | typed
+            split: origin_of(split, source, opened.kind, self._options) | notes
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
@@ -403,7 +407,9 @@ class _PackJob:
         path = self._dest.folder.child(split).location
         counts = manifest.samples, len(manifest.classes), len(manifest.shards), manifest.size
         skips = manifest.skipped, manifest.origin.get("left_out", 0)
-        return PackedDataset(path, split, status, *counts, *skips, **more)
+        return PackedDataset(
+            path, split, status, *counts, *skips, has_images=manifest.has_images, **more
+        )
 
     def _warn_of_listed_labels(self) -> bool:
         """Warn of labels that are rarely meant. False if only reading tells them."""

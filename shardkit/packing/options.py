@@ -162,6 +162,7 @@ _NOTED_OF_SOURCE = ("image_column", "label_column")
 _KINDS_NEVER_DETECTED = ("classes", "flat", "lmdb-rgb", "lmdb-bgr")
 _NOTED_IF_GIVEN = ("band_axis", "drawn_on", "pixels", "range", "split_column")
 LABELS_GIVEN = "labels_given"  # so an append must have them too
+JPEG_GIVEN = "jpeg_given"  # so lossless sources are compressed like the rest
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it
 _RANGES_OF_TYPES = (0, 1), (0, 65_535)
@@ -200,6 +201,12 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     if mcus is not None and not (type(mcus) is int and 0 < mcus < 2**16):
         raise DataError(f"The dataset's {_RESTART!r} is impossible. Pack again with --overwrite.")
     return mcus
+
+
+def spares_lossless(origin: Mapping[str, Any]) -> bool:
+    """Whether JPEG and its quality are only the defaults. The release's datasets do not tell."""
+    is_usual = origin["options"].get("quality") == OPTIONS["quality"].default
+    return is_usual and _RESTART in origin and JPEG_GIVEN not in origin
 
 
 def deep_pictures_of(origin: Mapping[str, Any]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ParamSpec
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.stored import StoredDataset
 from shardkit.option import Location
 from shardkit.packing.config import read_config
@@ -92,6 +92,11 @@ def pack(
     """
     given = (read_config(config) if config else {}) | check_values(options)
     if isinstance(source, StoredDataset) and source.pixels:
+        if name := min(given.keys() & {"format", "range"}, default=""):
+            raise UsageError(
+                f"`{name}` is for 8-bit pictures, and this dataset's pixels are native and stay "
+                f"so. Leave it out, or pack the dataset's own source with `{name}`."
+            )
         given = {"pixels": "native"} | given
     checked, destination = PackOptions(**given), Destination(dest, storage_options)
     try:

@@ -82,6 +82,7 @@ class ResizeSettings:
     typed_fields: bool = True
     as_acf97a0: bool = False
     paired: Sequence[Paired] = ()  # the form of each name's twins
+    spares_lossless: bool = False  # those that are not resized, where they become JPEG
 
     def with_earlier(self) -> list["ResizeSettings"]:
         """Itself, and what else may have made a stored sample of its dataset."""
@@ -114,7 +115,7 @@ def resize(
         resized.add(run)
     resized.resumed = resized.samples
     if resized.resumed:
-        progress.say(f"Carrying on: {resized.resumed:,} images are done already.")
+        progress.say(f"Carrying on: {resized.resumed:,} samples are done already.")
     left = _batches(source.parts, _gaps(source.parts, resized.notes.covers), pool, read_ahead)
     tasks = (ResizeTask(batch, settings, work.folder) for batch in left)
     total = expected_entries(source)
@@ -292,6 +293,7 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
             interpolation=options.interpolation,
             restart_mcus=settings.restart_mcus,
             rules=rules,
+            spares_lossless=settings.spares_lossless,
         )
     except MemoryError:
         raise ShardkitError(

@@ -24,6 +24,7 @@ from shardkit.imaging.convert import (
     decode_flawless,
     decode_reduced,
     encode,
+    encode_finest_jpeg,
     failures_as_bad_image,
     is_lossless,
     open_image,
@@ -51,6 +52,7 @@ def transcode(
     interpolation: str,
     restart_mcus: int | None = RESTART_MCUS,
     rules: PixelRules = USUAL,
+    spares_lossless: bool = False,
 ) -> StoredImage:
     """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
     header, pixels, flaw = jpeg_header(data), None, ""
@@ -80,6 +82,11 @@ def transcode(
     if max(width, height) > LONGEST_SIDE[format]:
         limit = LONGEST_SIDE[format]
         raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
+    if spares_lossless and format == "jpeg" and (width, height) == full and _is_lossless(data):
+        # A PNG would have another member name, which other readers do not expect among JPEGs.
+        rules.note("lossless", "")
+        finest = encode_finest_jpeg(pixels, restart_mcus)
+        return StoredImage(finest, "jpg", width, height, Codec.JPEG, full[::-1])
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
     encoded = encode(pixels, format, quality, restart_mcus)
@@ -164,6 +171,11 @@ def is_plain_jpeg(data: bytes) -> bool:
 
 def _is_plain(header: JpegHeader) -> bool:
     return header.precision == 8 and header.components in (1, 3) and header.orientation == UPRIGHT
+
+
+def _is_lossless(data: bytes) -> bool:
+    with strict_and_quiet_pillow(), failures_as_bad_image():
+        return not data.startswith(b"\xff\xd8") and is_lossless(open_image(data), data)
 
 
 def _is_progressive(data: bytes) -> bool:

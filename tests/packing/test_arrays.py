@@ -319,3 +319,9 @@ def test_a_released_dataset_gains_no_arrays_from_an_append(tmp_path):
     assert shardkit.pack(source, dest, append=True, workers=0).datasets[0].status == "nothing new"
     shardkit.pack([{"image": png(0), "label": "a", "z": np.ones(20)}], dest, append=True, workers=0)
     assert json.loads(Dataset(dest)[-1].fields["json"]) == {"z": [1] * 20}
+
+
+def test_the_summary_counts_samples_where_there_are_no_images(tmp_path):
+    pack([{"latent": np.zeros(4, np.float32)}] * 3, tmp_path / "in")
+    said = CliRunner().invoke(app, ["pack", str(tmp_path / "in"), str(tmp_path / "out")]).stdout
+    assert "3 samples in 1 shard" in said and "samples/s" in said

@@ -14,7 +14,7 @@ from PIL import Image
 from sources.helpers import no_warnings, write_files
 from support.pictures import encode, picture
 
-from shardkit import Dataset, ShardkitError, UsageError, pack
+from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.packing.index import index_tars
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
@@ -214,3 +214,33 @@ def test_a_lossless_source_that_is_not_resized_stays_lossless(tmp_path, options,
     dataset = Dataset(tmp_path / "out")
     assert {name for sample in dataset for name in sample.fields} == {stored}
     assert stored == "jpg" or all(np.array_equal(s.image(), picture(32, 32)) for s in dataset)
+
+
+def test_a_few_lossless_files_among_jpegs_lose_next_to_nothing(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
+    source = write_files(tmp_path / "in", {f"c{n}.jpg": jpeg(n) for n in range(20)})
+
+    def errors(dest):
+        found = {each.key: np.asarray(each.image(), int) for each in Dataset(tmp_path / dest)}
+        return [abs(found[f"{n}.png"] - noise[n]).max() for n in (0, 1) if f"{n}.png" in found]
+
+    for number, append in enumerate([False, True]):
+        write_files(source, {f"{number}.png": encode(noise[number], "PNG")})
+        with pytest.warns(ShardkitWarning, match=rf"{number}\.png has a lossless.*--format png"):
+            pack(source, tmp_path / "usual", append=append)
+        with no_warnings():
+            given = {} if append else {"format": "jpeg"}
+            pack(source, tmp_path / "given", append=append, **given)
+    assert max(errors("usual")) <= 4 and min(errors("given")) > 50
+    for dest in (tmp_path / "usual", tmp_path / "given"):
+        whole = contents(dest)
+        for shard in dest.glob("*.tar"):
+            shard.unlink()
+        pack(source, dest, repair=True)
+        assert contents(dest) == whole
+
+
+def test_a_native_dataset_takes_no_range(tmp_path):
+    pack([{"image": np.zeros((8, 8, 5), np.uint16)}], tmp_path / "in", pixels="native")
+    with pytest.raises(UsageError, match="this dataset's pixels are native"):
+        pack(Dataset(tmp_path / "in"), tmp_path / "out", range=(0, 4095))
