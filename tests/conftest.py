@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,17 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave over a million objects, which would cost each full collection a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
