@@ -65,7 +65,7 @@ def as_pictures(values: Sequence[Any], bands: int) -> list[np.ndarray] | None:
 def statistics_in(function: Any) -> list[Statistics]:
     """Of the steps in it that normalise, as torchvision's, timm's and albumentations' do."""
     found: list[Statistics] = []
-    for _, step in reach(function):
+    for _, step in reach(function, enters=lambda _: False):
         for names in ("mean", "std"), ("image_mean", "image_std"):
             with contextlib.suppress(TypeError, KeyError, ValueError):
                 mean, std = (np.array(as_array(vars(step)[name]), float).ravel() for name in names)

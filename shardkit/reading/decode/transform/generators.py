@@ -66,7 +66,7 @@ class Generators:
 def keeping_generators(root: Any = None) -> Iterator[None]:
     """Afterwards the global ones, and those that `root` can reach, are as they were."""
     with contextlib.ExitStack() as stack:
-        for each in (*_global_generators(), *_search(root).values()):
+        for each in (*_global_generators(), *_search(root, {}).values()):
             if isinstance(each, np.random.BitGenerator):
                 stack.callback(setattr, each, "state", each.state)
             elif isinstance(each, np.random.RandomState):
