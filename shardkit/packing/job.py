@@ -22,6 +22,7 @@ from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
 from shardkit.packing.options import (
+    JPEG_GIVEN,
     LABELS_GIVEN,
     REENCODED_PICTURES,
     PackOptions,
@@ -74,6 +75,7 @@ class PackedDataset:
     added: int = 0  # by an append
     changed: tuple[str, ...] = ()  # always empty, as a changed sample stops an append
     reencoded: int = 0  # unresized JPEGs that could not keep their very pixels, such as CMYK ones
+    has_images: bool = True
 
 
 @dataclass(frozen=True)
@@ -161,10 +163,12 @@ class _PackJob:
         self.context, self._target = context, target
         self._dest, self._options, opened = context.dest, context.options, context.opened
         self._sources = target.sources(opened.detected) if target else dict(opened.detected.splits)
-        typed = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
+        notes = {TYPED_FIELDS: True} if opened.options.typed_cells else {}
+        if JPEG_GIVEN in target.model.origin if target else self._options.format == "jpeg":
+            notes[JPEG_GIVEN] = True
         self._sizing = opened.sizing
         self._origins = {
-            split: origin_of(split, source, opened.kind, self._sizing.options_for(split)) | typed
+            split: origin_of(split, source, opened.kind, self._sizing.options_for(split)) | notes
             for split, source in self._sources.items()
         }
         self._datasets: dict[str, Manifest] = {}  # those that are whole, by split
@@ -413,7 +417,8 @@ class _PackJob:
         counts = manifest.samples, len(manifest.classes), len(manifest.shards), manifest.size
         skips = manifest.skipped, manifest.origin.get("left_out", 0)
         reencoded = count_in(manifest.origin, REENCODED_PICTURES)
-        return PackedDataset(path, split, status, *counts, *skips, reencoded=reencoded, **more)
+        more |= {"reencoded": reencoded, "has_images": manifest.has_images}
+        return PackedDataset(path, split, status, *counts, *skips, **more)
 
     def _warn_of_listed_labels(self) -> bool:
         """Warn of labels that are rarely meant. False if only reading tells them."""

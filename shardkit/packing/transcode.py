@@ -52,6 +52,7 @@ def transcode(
     interpolation: str,
     restart_mcus: int | None = RESTART_MCUS,
     rules: PixelRules = USUAL,
+    spares_lossless: bool = False,
 ) -> StoredImage:
     """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
     header, pixels, flaw = jpeg_header(data), None, ""
@@ -87,9 +88,14 @@ def transcode(
         raise BadImage(f"{width} x {height} pixels is too long: {format} holds {limit:,} a side")
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
-    stays_jpeg = format == "jpeg" and data.startswith(b"\xff\xd8")
-    if faithful := stays_jpeg and (width, height) == full and not rules.as_acf97a0:
-        rules.note(REENCODED, "")
+    faithful = False
+    if format == "jpeg" and (width, height) == full and not rules.as_acf97a0:
+        if faithful := data.startswith(b"\xff\xd8"):
+            rules.note(REENCODED, "")
+        elif faithful := spares_lossless and _is_lossless(data):
+            # A PNG would have another member name, which other readers do not expect among JPEGs.
+            rules.note("lossless", "")
+            quality = 100
     if format == "png" and is_small(width, height) and not rules.as_acf97a0:
         encoded = bare_png(pixels)
     else:
@@ -189,6 +195,11 @@ def is_plain_jpeg(data: bytes) -> bool:
 
 def _is_plain(header: JpegHeader) -> bool:
     return header.precision == 8 and header.components in (1, 3) and header.orientation == UPRIGHT
+
+
+def _is_lossless(data: bytes) -> bool:
+    with strict_and_quiet_pillow(), failures_as_bad_image():
+        return not data.startswith(b"\xff\xd8") and is_lossless(open_image(data), data)
 
 
 def _is_progressive(data: bytes) -> bool:
