@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
@@ -39,6 +39,7 @@ class ShardIndex:
 
 @dataclass
 class ShardIndexBuilder:
+    crc32: Callable[[bytes], int] = zlib.crc32  # or a faster equal
     _rows: list[tuple[int, ...]] = field(default_factory=list)
     _names: bytearray = field(default_factory=bytearray)
 
@@ -47,7 +48,7 @@ class ShardIndexBuilder:
     ) -> None:
         """Note a sample whose members, `span`, lie at `offset` in the shard."""
         encoded = name.encode(errors="surrogateescape")
-        place = (offset, label, len(self._names), len(span), zlib.crc32(span))
+        place = (offset, label, len(self._names), len(span), self.crc32(span))
         picture = (image_offset, len(image.data), image.width, image.height, image.codec)
         self._rows.append((*place, *picture, len(encoded), zlib.crc32(encoded), 0))
         self._names += encoded
@@ -59,10 +60,12 @@ class ShardIndexBuilder:
 class ShardWriter:
     """Appends samples to a tar. `first` is the number of its first sample in the dataset."""
 
-    def __init__(self, file: BinaryIO, name: str, first: int) -> None:
+    def __init__(
+        self, file: BinaryIO, name: str, first: int, crc32: Callable[[bytes], int] = zlib.crc32
+    ) -> None:
         self._file, self._name, self._number = file, name, first
         self._offset = 0
-        self._index, self._columns = ShardIndexBuilder(), ColumnsBuilder()
+        self._index, self._columns = ShardIndexBuilder(crc32), ColumnsBuilder()
         self._originals: list[tuple[int, int]] = []
 
     def add(

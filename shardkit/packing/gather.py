@@ -13,6 +13,7 @@ from shardkit.format.annotations import BOXES, number_box_labels
 from shardkit.format.manifest import Manifest, Shard
 from shardkit.format.record import NO_LABEL
 from shardkit.format.shard import ShardIndex, ShardWriter
+from shardkit.imaging.native import crc32
 from shardkit.packing.fields import padded_fields
 from shardkit.packing.runs import (
     DamagedRun,
@@ -171,7 +172,7 @@ class GatherTask:
     def __call__(self) -> tuple[str, Shard, ShardIndex]:
         file_name = f"{secrets.token_hex(8)}.tar"  # another attempt at this task may still be alive
         with self.folder.writing(file_name) as file:
-            writer, flushed = ShardWriter(file, self.shard.name, self.shard.first), 0
+            writer, flushed = ShardWriter(file, self.shard.name, self.shard.first, crc32), 0
             for _, _, data in merged(self.folder, self.slices):
                 if file.tell() > flushed + _FLUSH_BYTES:
                     # This sets the disk writing, so that little is left to wait for at the end,

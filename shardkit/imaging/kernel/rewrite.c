@@ -238,31 +238,36 @@ SIMD static inline uint64_t nonzeros_with_avx2(const int16_t *block) {
 }
 #endif
 
+/* Adds the first coefficient that is `left`, and the zeros from `next` to it. */
+INLINE bool add_coefficient(Bits *bits, const Code (*codes)[RUNS], const int16_t *block,
+                            uint64_t *left, size_t *next) {
+    size_t place = (unsigned)__builtin_ctzll(*left);
+    size_t run = place - *next;
+    for (; __builtin_expect(run >= RUNS, 0); run -= RUNS)
+        put_code(bits, codes[0][RUNS - 1]);
+    Code code = codes[(uint16_t)block[place]][run];
+    add_code(bits, code);
+    *left &= *left - 1;
+    *next = place + 1;
+    return code;
+}
+
 /* False if a value is too large for a baseline file. */
 INLINE bool put_block(Bits *bits, const Codebook *book, const int16_t *block, uint64_t mask,
                       int difference) {
+    uint64_t left = mask & ~1ull;
+    size_t next = 1;
     if (abs(difference) >> MAX_VALUE_BITS)
         return false;
     add_code(bits, book->dc[(uint16_t)difference]);
-    const Code(*codes)[RUNS] = book->ac;
-    size_t next = 1;
-    for (uint64_t left = mask & ~1ull; left;) {
-#pragma GCC unroll 2
-        for (int turn = 0; turn < 2 && left; turn++, left &= left - 1) {
-            size_t place = (unsigned)__builtin_ctzll(left);
-            size_t run = place - next;
-            for (; __builtin_expect(run >= RUNS, 0); run -= RUNS)
-                put_code(bits, codes[0][RUNS - 1]);
-            Code code = codes[(uint16_t)block[place]][run];
-            if (__builtin_expect(!code, 0))
-                return false;
-            add_code(bits, code);
-            if (!turn)
-                flush(bits);
-            next = place + 1;
-        }
+    while (left) {
+        if (!add_coefficient(bits, book->ac, block, &left, &next))
+            return false;
+        flush(bits);
+        if (left && !add_coefficient(bits, book->ac, block, &left, &next))
+            return false;
     }
-    put_code(bits, next < BLOCK_SIZE ? codes[0][0] : 0);
+    put_code(bits, book->ac[0][0] & -(next < BLOCK_SIZE)); /* its end, unless it is full */
     return true;
 }
 
