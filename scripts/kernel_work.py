@@ -115,15 +115,15 @@ def _readers() -> Iterator[bytes]:
             shardkit.pack(images, packed, size=90, format=format, workers=0)
             yield (packed / "shard-000000.tar").read_bytes()
             for seed, (crop, options) in enumerate(zip(crops, itertools.cycle(types))):
-                for batch in Reader(packed, 6, seed=seed, crop=crop, **options):
-                    yield batch.images.tobytes()
+                with Reader(packed, 6, seed=seed, crop=crop, **options) as reader:
+                    yield from (batch.images.tobytes() for batch in reader)
                 value = "random" if {"normalize", "dtype"} & set(options) else 9
                 views = [
                     [RandomResizedCrop(67), *steps, augment.RandomErasing(value=value)],
                     [RandomCrop(33, 4, padding_mode="reflect", resize=33), *steps],
                 ]
-                for batch in Reader(packed, 6, seed=seed, views=views, **options):
-                    yield from (view.tobytes() for view in batch.images)
+                with Reader(packed, 6, seed=seed, views=views, **options) as reader:
+                    yield from (view.tobytes() for batch in reader for view in batch.images)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def _frozen(value: Any) -> Any:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Call]]:
-    """The calls that this process makes of the kernel meanwhile."""
+    """The calls that this process makes of the kernel meanwhile. Close any reader in time."""
     calls: list[Call] = []
 
     def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
