@@ -94,8 +94,9 @@ SIMD INLINE Shorts shifted_to_shorts(Ints a, Ints b, int shift) {
     if (shift == bits) \
         return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, bits), (int32x4_t)b, bits);
     IN_ONE(11)
-    IN_ONE(14) IN_ONE(15) if (shift >= 16) return (Shorts)(vuzp2q_s16((int16x8_t)a, (int16x8_t)b) >>
-                                                           (int16_t)(shift - 16));
+    IN_ONE(14)
+    IN_ONE(15) if (shift >= 16) return (Shorts)(vuzp2q_s16((int16x8_t)a, (int16x8_t)b) >>
+                                                (int16_t)(shift - 16));
 #endif
     SignedInts low = (SignedInts)a >> shift;
     SignedInts high = (SignedInts)b >> shift;
