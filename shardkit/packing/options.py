@@ -26,6 +26,8 @@ from shardkit.option import (
 )
 from shardkit.sources.base import AnnotationOptions, InputOptions, Source, digest
 
+EVAL_SIZE = 1024
+
 
 @dataclass(kw_only=True)
 class ImageOptions:
@@ -37,6 +39,13 @@ class ImageOptions:
         MAX_SIDE,
         "The length of the short side. Images keep their aspect ratio and are never enlarged. 0 "
         "keeps every size.",
+    )
+    eval_size: IntOption[int | None] = IntOption(
+        None,
+        0,
+        MAX_SIDE,
+        "The same for a validation or test split, which its name in SOURCE tells, or DEST's.",
+        f"{EVAL_SIZE}, or --size if that is given",
     )
     format: ChoiceOption[str | None] = ChoiceOption(
         None,
@@ -164,6 +173,7 @@ _NOTED_IF_GIVEN = ("band_axis", "drawn_on", "pixels", "range", "split_column")
 LABELS_GIVEN = "labels_given"  # so an append must have them too
 _RESTART = "restart_mcus"  # it decides the bytes too, but is no option: each dataset keeps its own
 DEEP_PICTURES = "deep_pictures"  # how many were scaled by their type's range, and filled it
+REENCODED_PICTURES = "reencoded_pictures"  # how many were encoded anew without being resized
 _RANGES_OF_TYPES = (0, 1), (0, 65_535)
 
 
@@ -202,8 +212,8 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
-def deep_pictures_of(origin: Mapping[str, Any]) -> int:
-    return count if type(count := origin.get(DEEP_PICTURES)) is int else 0
+def count_in(origin: Mapping[str, Any], name: str) -> int:
+    return count if type(count := origin.get(name)) is int else 0
 
 
 def with_markers_of(model: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
@@ -257,13 +267,17 @@ def with_own_options(
             "new samples apart, and join the two with `+`."
         )
     own, given = _noted_options(origin), check_values(given)
-    # Another source may have other columns, and "none" says that it has no such column.
+    # Another source may have other columns, and "none" says that it has no such column. Sizes
+    # differ by split, so `Sizing` compares those.
     differences = [
         _was(name, value, given[name])
         for name, value in own.items()
-        if given.get(name, value) not in (value, "none")
+        if given.get(name, value) not in (value, "none") and name != "size"
     ]
-    if deep_pictures_of(origin) and (own | given).get("range") not in (None, *_RANGES_OF_TYPES):
+    if count_in(origin, DEEP_PICTURES) and (own | given).get("range") not in (
+        None,
+        *_RANGES_OF_TYPES,
+    ):
         differences.append(_was("range", None, given.get("range")))
     if differences:
         raise UsageError(
@@ -272,6 +286,7 @@ def with_own_options(
         )
     if (kind := origin["options"].get("kind")) in _KINDS_NEVER_DETECTED:
         own["kind"] = kind
+    given.pop("size", None)
     return PackOptions(**own | given)
 
 

@@ -352,7 +352,7 @@ def _is_feature(feature: Any, kind: str) -> bool:
 
 
 def _undecoded(samples: Any, features: Mapping[str, Any]) -> Any:
-    """So that the workers decode, and a small JPEG keeps its bytes. A transform needs pictures."""
+    """So that the workers decode, and a small JPEG keeps its pixels. A transform needs pictures."""
     if features and getattr(samples, "format", {}).get("type") != "custom":
         for name, feature in features.items():
             if _is_feature(feature, "Image") and feature.decode and not feature.mode:

@@ -26,5 +26,5 @@ export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=mall
 python -c "from shardkit.imaging import _kernel as k; assert k.__file__.endswith('/_kernel.so')"
 python -c "from shardkit.storage import _pieces as p; assert p.__file__.endswith('/_pieces.so')"
 timeout 600 python -m pytest --quiet --capture=sys tests/imaging/test_kernel.py tests/imaging/cuda/test_kernels.py \
-    tests/imaging/augment/test_run.py tests/imaging/test_planes.py \
+    tests/imaging/augment/test_run.py tests/imaging/test_planes.py tests/packing/test_kept_jpegs.py \
     tests/reading/test_scattered.py::test_{damage_is_named,many_pieces_straight_from_the_disk_also_after_a_fork,pieces_are_checked}

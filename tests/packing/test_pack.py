@@ -20,6 +20,7 @@ from packing.support import (
     members,
     run_pack,
     skipped,
+    stored_jpeg,
     use_source,
 )
 from PIL import Image
@@ -61,12 +62,12 @@ def test_every_image_is_resized_and_labelled_once(source, dest):
     ]
 
 
-def test_webdataset_reads_the_shards_and_small_jpegs_are_untouched(source, dest):
+def test_webdataset_reads_the_shards_and_small_jpegs_keep_their_pixels(source, dest):
     pack(source, dest, shard_size="40KB")
     shards = sorted(map(str, dest.glob("*.tar")))
     samples = webdataset.WebDataset(shards, shardshuffle=False)
     for theirs, ours in zip(samples, Dataset(dest), strict=True):
-        assert theirs["jpg"] == (source / ours.key).read_bytes()
+        assert np.array_equal(Image.open(io.BytesIO(theirs["jpg"])), Image.open(source / ours.key))
         assert int(theirs["cls"]) == ours.label
 
 
@@ -152,9 +153,9 @@ def test_a_stream_names_its_classes_late_and_all_samples_get_the_same_members(de
     assert [sample.key for sample in Dataset(dest)] == ["same.jpg", "same.jpg", "caf\udce9.jpg"]
     blank = {"json": b"", "source.cls": b"", "txt": b""}
     assert members(dest) == [
-        {**blank, "jpg": jpeg(0), "cls": b"2", "txt": b"stripes", "source.cls": b"theirs"},
-        {**blank, "jpg": jpeg(1), "cls": b"0", "json": b"{}"},
-        {**blank, "jpg": jpeg(2), "cls": b"-1"},
+        {**blank, "jpg": stored_jpeg(0), "cls": b"2", "txt": b"stripes", "source.cls": b"theirs"},
+        {**blank, "jpg": stored_jpeg(1), "cls": b"0", "json": b"{}"},
+        {**blank, "jpg": stored_jpeg(2), "cls": b"-1"},
     ]
     assert [line["name"] for line in skipped(dest)] == ["bad.jpg", "odd.jpg", "notes.pdf"]
 
