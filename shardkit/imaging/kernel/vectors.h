@@ -90,13 +90,14 @@ SIMD INLINE Shorts scaled(Shorts values, Shorts factors) {
 /* These two take signed numbers, and clamp them. Each part gets `a`'s and then `b`'s. */
 SIMD INLINE Shorts shifted_to_shorts(Ints a, Ints b, int shift) {
 #ifdef NEON /* compilers do not find these shorter ways, which want a literal */
-#define IN_ONE(bits)   \
-    if (shift == bits) \
-        return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, bits), (int32x4_t)b, bits);
-    IN_ONE(11)
-    IN_ONE(14)
-    IN_ONE(15) if (shift >= 16) return (Shorts)(vuzp2q_s16((int16x8_t)a, (int16x8_t)b) >>
-                                                (int16_t)(shift - 16));
+    if (shift == 11)
+        return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, 11), (int32x4_t)b, 11);
+    if (shift == 14)
+        return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, 14), (int32x4_t)b, 14);
+    if (shift == 15)
+        return (Shorts)vqshrn_high_n_s32(vqshrn_n_s32((int32x4_t)a, 15), (int32x4_t)b, 15);
+    if (shift >= 16)
+        return (Shorts)(vuzp2q_s16((int16x8_t)a, (int16x8_t)b) >> (int16_t)(shift - 16));
 #endif
     SignedInts low = (SignedInts)a >> shift;
     SignedInts high = (SignedInts)b >> shift;
