@@ -110,6 +110,8 @@ def _readers() -> Iterator[bytes]:
         (images := Path(scratch, "images")).mkdir()
         for i in range(6):
             (images / f"{i}.jpg").write_bytes(photograph(150 + 13 * i, 190 - 9 * i, i))
+        shardkit.pack(images, rewritten := Path(scratch, "rewritten"), size=0, workers=0)
+        yield (rewritten / "shard-000000.tar").read_bytes()
         for format in ("jpeg", "png"):
             packed = Path(scratch, format)
             shardkit.pack(images, packed, size=90, format=format, workers=0)
