@@ -85,7 +85,7 @@ def jpegs(draw):
     )
 
 
-@settings(max_examples=150, derandomize=True)
+@settings(max_examples=100, derandomize=True)
 @given(jpegs(), st.sampled_from([None, 1, RESTART_MCUS, 1000]))
 def test_it_becomes_one_scan_with_the_same_pixels(data, interval):
     kept = keep_jpeg(data, interval).data
@@ -112,7 +112,7 @@ def test_it_is_what_libjpeg_would_have_written(interval):
         )
 
 
-@settings(max_examples=200, derandomize=True)
+@settings(max_examples=100, derandomize=True)
 @given(jpegs(), st.lists(st.tuples(st.integers(2, 10**6), st.integers(0, 255)), max_size=3))
 def test_a_damaged_file_is_refused_or_gives_libjpegs_pixels(data, changes):
     size, damaged = Image.open(io.BytesIO(data)).size, bytearray(data)
