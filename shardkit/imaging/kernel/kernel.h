@@ -41,9 +41,9 @@ extern int use_simd;
 
 /* A vector loop, or its AVX-512 form. */
 #ifdef WIDE
-#define WIDEST(loop) (use_simd == AVX512 ? loop##_wide : loop)
+#define WIDEST(loop) (use_simd == AVX512 ? loop##_wide : loop##_simd)
 #else
-#define WIDEST(loop) loop
+#define WIDEST(loop) loop##_simd
 #endif
 
 static inline int best_simd(void) {

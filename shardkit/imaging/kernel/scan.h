@@ -3,8 +3,8 @@
  *   scan.c     tells such a file by its header, and walks its markers, for the GPU too
  *   entropy.c  cuts the scan into pieces, and joins their coefficients up again
  *   huffman.c  decodes several pieces at once
- *   pixels.c   makes rows of pixels, with vectors. Without them, or for rare samplings, libjpeg
- * does
+ *   pixels.c   makes rows of pixels, with idct.c and colours.c. Without vectors, or for rare
+ *              samplings, libjpeg does
  *
  * It makes libjpeg-turbo's very pixels of *regular* data: what an encoder could have written. If
  * what a crop needs is not regular, jpeg.c gives the file to libjpeg. */
