@@ -26,6 +26,8 @@ from bench.gpu.supervisor import CannotRun, Part, supervise
 if TYPE_CHECKING:
     from bench.gpu.bench import Bench
 
+# The most important first. Each is a function that takes the `Bench` and yields `Result`s, and it
+# counts as hung after `--patience` without one. bundle_gpu_check.py must list what it imports.
 PARTS = [
     Part("pixels", "bench.gpu.pixels:check_pixels"),
     Part("kernels", "bench.gpu.kernels:time_kernels"),

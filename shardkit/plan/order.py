@@ -3,6 +3,9 @@
 Cut them into chunks, permute the chunks, give each rank a stretch of that sequence, and shuffle
 the samples of each window of chunks. An epoch has one such order, and one more each time that it
 is resumed with another setup.
+
+A selection is planned as if the other samples had been read already. So it has the whole dataset's
+chunks, and needs no more reads.
 """
 
 import functools

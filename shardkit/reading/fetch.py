@@ -1,5 +1,9 @@
 """The fetch stage brings a window's samples from storage into memory, with few, large reads.
 
+Several threads read a window that begins in the page cache or on an SSD. From the first read that
+might make a disk seek, one thread reads the rest in order: a second would turn streaming into
+seeking. If a pass begins on cached samples, its first are read one by one, to be decoded meanwhile.
+
 Scattered samples take a read each, which are made many at once and in the order in which they lie.
 """
 

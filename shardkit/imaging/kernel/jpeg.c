@@ -9,7 +9,8 @@
     "the first jpeglib.h on the include path is not libjpeg-turbo's. In conda, replace the package jpeg with libjpeg-turbo"
 #endif
 
-/* The head of libjpeg's private struct of this name, the same from 6b to libjpeg-turbo 3. */
+/* The head of libjpeg's private struct of this name, the same from 6b to libjpeg-turbo 3.
+ * Without vectors, or for a rare sampling, our coefficients reach libjpeg through `decode_mcu`. */
 struct jpeg_entropy_decoder {
     void (*start_pass)(j_decompress_ptr);
     boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW *);

@@ -7,6 +7,18 @@ To add a kind, add a line to KINDS, and write a module here with one function:
 It cuts `found.files` into Parts, whose `read` yields the samples. `shardkit.sources.base` defines
 these types, and `containers.open_splits` sorts files into splits and fingerprints them.
 `recordio` is an example of files cut into ranges, and `tfrecord` of whole files with columns.
+
+Give a part a `count`, if only a guess, or the driver reads it instead of a worker. Open files with
+`paths.open_file` and mark the kind `remote`, and it can be packed from a URL. For the options, use
+what the other kinds use:
+
+    --classes                  `found.classes`
+    labels, perhaps from 1     `ClassTable.number`; `class_lists.Numbering` if classes are named
+    --image-column and others  `rules.columns.choose`
+    captions, other columns    `tables.as_fields` and `containers.field_name`
+    the summary and --dry-run  `Source.labels_from` and `captions_from`
+    warnings                   `errors.warn` while opening, as a worker's do not reach the caller;
+                               `rules/sanity.py` for what only reading can tell
 """
 
 import re
