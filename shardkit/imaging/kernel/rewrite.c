@@ -1,6 +1,6 @@
 /* Writes a JPEG again from its coefficients, as one sequential scan with restart markers.
  *
- * libjpeg can do that too, but takes over twice as long. So it only reads what entropy.c does not:
+ * libjpeg can do that too, but takes twice as long. So it only reads what entropy.c does not:
  * progressive and arithmetic coding, several scans, and data that is not regular. */
 #include "scan.h"
 #include <setjmp.h>
