@@ -100,7 +100,7 @@ class SwitchOption(Option[Value, Value]):
 class ChoiceOption(Option[Value, Value]):
     def __init__(self, default: Value, choices: Sequence[str], help: str, shown: str = "") -> None:
         self._choices, self.expected = choices, f"one of {', '.join(choices)}"
-        super().__init__(default, "NAME", f"{help} It is {self.expected}.", shown)
+        super().__init__(default, "NAME", f"{help} Choices: {', '.join(choices)}.", shown)
 
     def parse(self, value: object) -> str | None:
         word = {"jpg": "jpeg"}.get(_word(value), _word(value))

@@ -1,4 +1,8 @@
-"""The second stage: the shards are planned, and each takes its slice of every run."""
+"""The second stage: the shards are planned, and each takes its slice of every run.
+
+Many small slices are avoided by merging runs first, so the reads grow with the dataset's size, and
+not with shards times runs.
+"""
 
 import itertools
 import secrets

@@ -59,22 +59,34 @@ _TAKE_LABELS = (*FOLDER_KINDS, "arrays")  # kinds of source
 
 @dataclass(frozen=True)
 class PackedDataset:
-    """What became of one split."""
+    """What became of one split.
+
+    Attributes:
+        split: Its name, or "" for a source without splits.
+        status: "packed", "already packed", "appended", "nothing new", "repaired" or "sound".
+        skipped: The number of lines in skipped.jsonl.
+        left_out: How many of those are not bad files, such as files that are not images.
+        resumed: How many samples an earlier attempt had finished.
+        repaired: The files that were rebuilt.
+        added: How many samples an append added.
+        changed: Always empty, as a changed sample stops an append.
+        reencoded: How many unresized JPEGs could not keep their exact pixels, such as CMYK ones.
+    """
 
     path: str
-    split: str  # "" for a source without splits
-    status: str  # "packed", "already packed", "appended", "nothing new", "repaired" or "sound"
+    split: str
+    status: str
     samples: int
     classes: int
     shards: int
     bytes: int
-    skipped: int  # every line of skipped.jsonl
-    left_out: int  # those of them that were left out for their extension
-    resumed: int = 0  # samples that an earlier attempt had finished
-    repaired: tuple[str, ...] = ()  # the files that were rebuilt
-    added: int = 0  # by an append
-    changed: tuple[str, ...] = ()  # always empty, as a changed sample stops an append
-    reencoded: int = 0  # unresized JPEGs that could not keep their very pixels, such as CMYK ones
+    skipped: int
+    left_out: int
+    resumed: int = 0
+    repaired: tuple[str, ...] = ()
+    added: int = 0
+    changed: tuple[str, ...] = ()
+    reencoded: int = 0
     has_images: bool = True
 
 

@@ -34,47 +34,38 @@ class ImageOptions:
     GROUP = "Images"
 
     size: IntOption[int] = IntOption(
-        256,
-        0,
-        MAX_SIDE,
-        "The length of the short side. Images keep their aspect ratio and are never enlarged. 0 "
-        "keeps every size.",
+        256, 0, MAX_SIDE, "Shrink the short side to this length. 0 keeps the original size."
     )
     eval_size: IntOption[int | None] = IntOption(
         None,
         0,
         MAX_SIDE,
-        "The same for a validation or test split, which its name in SOURCE tells, or DEST's.",
-        f"{EVAL_SIZE}, or --size if that is given",
+        "The size for validation and test splits.",
+        f"{EVAL_SIZE}, or --size if given",
     )
     format: ChoiceOption[str | None] = ChoiceOption(
         None,
         ("jpeg", "png", "webp"),
         "How images are stored.",
-        "jpeg; png for raw pixels, and for lossless files that need no resizing",
+        "jpeg, or png for lossless sources",
     )
-    quality: IntOption[int] = IntOption(90, 1, 100, "The quality of JPEG and WebP, from 1 to 100.")
+    quality: IntOption[int] = IntOption(90, 1, 100, "JPEG and WebP quality, from 1 to 100.")
     interpolation: ChoiceOption[str] = ChoiceOption(
-        "bicubic", INTERPOLATIONS, "The filter, which is antialiased unless it is nearest."
+        "bicubic", INTERPOLATIONS, "The resize filter. All but nearest are antialiased."
     )
     pixels: ChoiceOption[str] = ChoiceOption(
         "rgb",
         ("rgb", "native"),
-        "With native, each picture keeps its bands and type without loss, and its size unless "
-        "--size is given.",
+        "native keeps every band and the bit depth, and resizes only with --size.",
     )
     band_axis: ChoiceOption[str | None] = ChoiceOption(
-        None,
-        ("first", "last"),
-        "Whether native pixels and twins in arrays are C,H,W or H,W,C, where both ends are at "
-        "most 64 long.",
+        None, ("first", "last"), "Where an array has its bands, if its shape is ambiguous."
     )
     range: RangeOption = RangeOption(
         None,
         "LOW,HIGH",
-        "The values that become black and white in every picture of more than 8 bits. Those "
-        "beyond are clipped.",
-        "the type's; 0,1 for floats",
+        "The values that become black and white, in images of more than 8 bits.",
+        "0,65535 for integers; 0,1 for floats",
     )
 
 
@@ -85,14 +76,11 @@ class ShardOptions:
     shard_size: BytesOption = BytesOption(
         256_000_000,
         "SIZE",
-        "The largest size of a shard, give or take a sample. The pack makes as few as it can, of "
-        "even size. MB counts in powers of 1,000, and MiB of 1,024.",
+        "The approximate maximum size of a shard, such as 1GB or 512MiB.",
         "256MB",
     )
     shuffle: SwitchOption[bool] = SwitchOption(
-        True,
-        "Whether to shuffle across all shards, or keep the source's order, which for a folder is "
-        "ImageFolder's.",
+        True, "Shuffle across all shards, or keep the source's order."
     )
     seed: IntOption[int] = IntOption(0, 0, 2**64 - 1, "The seed of the shuffle.")
 
@@ -101,35 +89,34 @@ class ShardOptions:
 class RunOptions:
     GROUP = "Running"
 
-    append: SwitchOption[bool] = SwitchOption(
-        False, "Add the samples that DEST does not have yet, with its own options."
-    )
+    append: SwitchOption[bool] = SwitchOption(False, "Add the samples that DEST does not have yet.")
     overwrite: SwitchOption[bool] = SwitchOption(
-        False, "Replace a dataset, or an unfinished pack, that was made differently."
+        False, "Replace the dataset or unfinished pack in DEST."
     )
-    repair: SwitchOption[bool] = SwitchOption(False, "Rebuild the damaged files of DEST.")
+    repair: SwitchOption[bool] = SwitchOption(
+        False, "Rebuild the corrupt or missing files of DEST."
+    )
     dry_run: SwitchOption[bool] = SwitchOption(
-        False, "Show what was understood, and write nothing. In Python it is the result's preview."
+        False, "Show what would be packed, and write nothing."
     )
     max_errors: IntOption[int | None] = IntOption(
         None,
         0,
         2**63,
-        "The most bad files that a split may have.",
-        "5% up to 100 files, or 1% if that is more, and not all of a class",
+        "How many bad files a split may have.",
+        "1% to 5%, by the split's size",
     )
     workers: IntOption[int | None] = IntOption(
         None,
         0,
         10**6,
-        "The number of Ray's workers. With 0 all runs in one process, and Ray is not imported.",
-        "one for each usable core; 0 for a small source",
+        "The number of Ray workers. 0 packs in one process, without Ray.",
+        "all cores, or 0 for a small source",
     )
     ray_address: TextOption = TextOption("ADDRESS", "Run on this Ray cluster.")
     parallel_reads: SwitchOption[bool | None] = SwitchOption(
         None,
-        "Whether every worker reads the source itself. Turn it on for network storage, and leave "
-        "it off for a hard disk.",
+        "Let every worker read the source. This suits network storage, but not a hard disk.",
         "on for a cluster",
     )
 

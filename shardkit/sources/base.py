@@ -55,23 +55,23 @@ class InputOptions:
     classes: FileOption = FileOption(
         None,
         "FILE|DATASET",
-        "The class names in label order: a text file with one on each line, or a packed dataset.",
+        "The class names in label order.",
         "from the source",
     )
     labels: FileOption = FileOption(
-        None, "FILE", "Labels kept apart from the images: a CSV, COCO's JSON, a devkit or an array."
+        None, "FILE", "A separate file of labels: a table, COCO's JSON, a devkit or an array."
     )
     image_column: TextOption = TextOption(
-        "NAME", "The column, array or member with the image, or none.", "detected"
+        "NAME", "The column that holds the image, or none.", "detected"
     )
     label_column: TextOption = TextOption(
-        "NAME", "The column, array, member or JSON key with the label, or none.", "detected"
+        "NAME", "The column that holds the label, or none.", "detected"
     )
     split_column: TextOption = TextOption(
-        "NAME", "The column whose values are the splits, or none to pack all together.", "detected"
+        "NAME", "The column that holds the split, or none.", "detected"
     )
     encoding: EncodingOption = EncodingOption(
-        "NAME", "The encoding of lists, captions and class names, such as cp1251.", "Unicode"
+        "NAME", "The encoding of text, such as cp1252.", "Unicode"
     )
 
 
@@ -80,31 +80,26 @@ class AnnotationOptions:
     GROUP = "Masks, pairs and boxes"
 
     masks: FileOption = FileOption(
-        None,
-        "PATH|NAME",
-        "A folder, an archive or a pattern of masks that are named as their images are. Or the "
-        "column, member or key that holds them.",
+        None, "PATH|NAME", "The folder, archive, glob or column that holds the masks."
     )
     paired: PlacesOption = PlacesOption(
         NAME,
         "NAME=WHERE, such as hr=HR, with another name in lower case each time",
-        "A second picture for each image, such as a clean or larger one or a depth map, found as "
-        "for --masks. May be repeated. In Python it is a dict.",
+        "Paired images, found like masks. May be repeated. In Python it is a dict.",
     )
     boxes: FileOption = FileOption(
-        None, "PATH", "COCO's JSON, or the folder of Pascal VOC's or YOLO's files."
+        None, "PATH", "Bounding boxes: COCO's JSON, or a folder of Pascal VOC or YOLO files."
     )
     box_classes: NamesOption = NamesOption(
         None,
         "FILE|DATASET",
-        "The names of the boxes' labels in order. In Python it may be a list.",
+        "The class names of the boxes, in label order. In Python it may be a list.",
         "from the source",
     )
     drawn_on: ChoiceOption[str | None] = ChoiceOption(
         None,
         ("raw", "upright"),
-        "Whether masks and boxes were drawn before or after an EXIF orientation was applied, where "
-        "no size tells.",
+        "Whether masks and boxes were drawn before or after EXIF rotation.",
     )
 
     @property

@@ -1,4 +1,4 @@
-"""Every guess at what a source means. "The rules" in docs/sources.md states them for users.
+"""Every guess at what a source means. "The rules" in docs/sources.md gives the main ones.
 
     columns   which column of a table is the image, the label, the caption and the split
     folders   which folders are wrappers, splits, parts and classes
