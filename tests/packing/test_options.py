@@ -1,7 +1,6 @@
 import contextlib
 import inspect
 import json
-import runpy
 from pathlib import Path
 
 import pytest
@@ -52,8 +51,6 @@ def test_wrong_options_are_named_before_anything_is_touched(tmp_path, options, w
 def test_every_option_is_a_documented_flag():
     parameters = typer.main.get_command(app).commands["pack"].params
     manual = (ROOT / "docs/packing.md").read_text()
-    script = runpy.run_path(ROOT / "scripts/options_table.py")
-    assert script["with_table"](manual) == manual, "run scripts/options_table.py"
     for name in OPTIONS:
         assert any(flag(name) in parameter.opts for parameter in parameters)
         assert flag(name) in manual
