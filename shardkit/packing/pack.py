@@ -84,7 +84,8 @@ def pack(
             array.
             It may be a URL. Or samples, as docs/python.md describes: an iterable of dicts with an
             "image", a Hugging Face or torch dataset, or a `Dataset`, which keeps its bytes unless
-            a `size` or a `format` is given. A pack of samples cannot carry on.
+            a `size` or a `format` is given. A pack of samples cannot carry on. Hugging Face and
+            torch datasets bring their class names. Pack each of their splits by a call of its own.
         dest: A new or empty folder, or an s3:// or gs:// URL.
         config: Options in a TOML, YAML or JSON file. Arguments override it.
         progress: Whether to show progress. By default, on a terminal only.

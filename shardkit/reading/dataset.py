@@ -127,7 +127,10 @@ class Dataset(StoredDataset):
         return Keys(self._source)
 
     def index_of(self, key: str) -> int:
-        """The number of the first sample with this key. Raises KeyError if there is none."""
+        """The number of the first sample with this key. Raises KeyError if there is none.
+
+        The first call reads the index, and keeps 8 bytes for each sample.
+        """
         if (number := self.keys.find(key)) is None:
             raise KeyError(key)
         return number
@@ -136,12 +139,16 @@ class Dataset(StoredDataset):
         """One key of every sample's `json` field, or an array's values.
 
         Numbers give a numeric array, with NaN where a sample has none. Anything else gives an array
-        of objects, with None.
+        of objects, with None. If the dataset has no file of columns, the first call reads all
+        shards, and keeps the columns in `cache_dir` or ~/.cache/shardkit. They may be deleted.
         """
         return read_column(self._source, name)
 
     def select(self, which: Any) -> Self:
-        """The samples that a mask, a slice or some sample numbers name, in that order."""
+        """The samples that a mask, a slice or some sample numbers name, in that order.
+
+        An unshuffled Reader follows that order by random reads, so sort them for a hard disk.
+        """
         return self._with(combining.select(self._source, which))
 
     def split(
@@ -161,7 +168,8 @@ class Dataset(StoredDataset):
     def with_labels(self, labels: Any, classes: Iterable[str] | None = None) -> Self:
         """The same samples with other labels: N or N,K numbers, delivered in their own dtype.
 
-        Without `classes` it keeps its class names, if they fit the new labels.
+        Without `classes` it keeps its class names, if they fit the new labels. The stored `cls`
+        field does not change.
         """
         return self._with(combining.with_labels(self._source, labels, classes))
 
@@ -179,12 +187,14 @@ class Dataset(StoredDataset):
         """The same samples, which a Reader delivers so many times in an epoch.
 
         `weights` is a number, or one for each sample, and multiplies any earlier weights. 2.25 is
-        twice, and a third time in a quarter of the epochs.
+        twice, and a third time in a quarter of the epochs. An epoch has round(sum(weights))
+        samples. Shuffling spreads the copies over it; without shuffling they come together, and
+        every epoch has the same ones. `len`, indexing and iterating ignore weights.
         """
         return self._with(combining.weighted(self._source, weights))
 
     def __add__(self, other: "Dataset") -> Self:
-        """These samples and then the other's. Classes are matched by name."""
+        """These samples and then the other's. Classes are matched by name, and new ones follow."""
         if not isinstance(other, Dataset):
             return NotImplemented
         return self._joined([other], combining.concatenate(_sources([self, other])))

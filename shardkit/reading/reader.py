@@ -63,44 +63,48 @@ class Reader:
 
     Args:
         dataset: A path, a URL or a `Dataset`.
-        batch_size: Samples in each of this rank's batches.
-        shuffle, drop_last: As in PyTorch. shuffle="full" is a perfect shuffle, by random reads.
-        sampler, batch_sampler: As in PyTorch: this rank's own sample numbers, or lists of them.
-        seed: By default drawn from torch's or NumPy's generator, or agreed among the ranks.
-        crop: Such as `RandomResizedCrop`, `CenterCrop` or `Buckets`. None keeps the stored sizes.
-        augment: Steps from `shardkit.augment`, or a torchvision or timm pipeline, to run natively.
-        views: A list of such pipelines. `images` is then a list, with a batch for each.
-        upscale: Accept a recipe that needs more pixels than the pack kept, or that does not resize
-            a split that was kept larger than the training split.
-        normalize: (mean, std) on the 0-1 scale, such as `IMAGENET`. None gives uint8. For
-            native pixels it is in their own units, and None keeps their type.
-        dtype: float32, float16 or bfloat16, by name or as a NumPy or torch type.
-        channels: 1 gives grey, as torchvision's Grayscale(1) does.
-        layout: "NCHW", or "NHWC" for JAX and TensorFlow.
-        transform: Called with each PIL image, after `crop` and `augment`, in worker processes.
-            Native pixels come as an H,W,C array. An albumentations pipeline gets arrays, and
-            moves masks, boxes and pairs too.
-        map: Called with each whole `Sample`, in worker processes. `images` holds its results.
-        images: False decodes no image, and delivers None. By default: if the dataset has any.
-        fields: Other members to deliver, such as ("txt",), and arrays by their names, which come
-            stacked. In {"txt": tokenize}, the function gets each batch's list of bytes or arrays
-            on another thread, and its result is delivered.
-        masks, boxes: Deliver them too, moved as their images were.
-        mask_fill: What a mask holds where padding or a rotation leaves no picture.
-        paired: Names of paired pictures, such as ("hr",), to deliver likewise, each at its own
-            scale. {"depth": "bilinear"} also chooses a filter.
-        device: None for NumPy arrays; a torch device, such as "cpu" or "cuda", for tensors.
-        decoder: "cpu", "gpu", or "auto": the GPU for a CUDA device.
-        threads: Decode threads. By default, this rank's share of the usable cores.
-        buffer_bytes: The most encoded bytes to hold: shuffle window and read-ahead.
-        rank, world_size: By default from torch.distributed, else RANK and WORLD_SIZE.
-        group: A ProcessGroup or DeviceMesh of the ranks that divide the data, if not all do.
-        max_pixels: Without a crop, lowers the batch size until no batch can have more pixels.
-        page_cache: "keep" or "drop" what was read. "auto" keeps a dataset that fits in memory.
-        timeout: Seconds after which a stuck read is an error, while opening too. None: never.
-        gpu_bytes: Device memory for the GPU decoder to work in. Finished batches come on top.
-        storage_options: For a URL: fsspec's options, such as credentials or an endpoint.
-        cache_dir, cache_bytes: For a URL: where to keep what was read, and how much of it.
+        batch_size: The number of samples in each batch, for one rank.
+        shuffle, drop_last: As in PyTorch. `shuffle="full"` is a perfect shuffle, by random reads.
+        sampler, batch_sampler: As in PyTorch. Each rank has its own.
+        seed: Fixes the order, the crops and the augmentations.
+        crop: A crop, such as `RandomResizedCrop(224)`. Without one, images keep their stored sizes,
+            and come as a list if those differ.
+        augment: A torchvision or timm pipeline, or steps from `shardkit.augment`.
+        views: A list of such pipelines. `batch.images` is then a list, with one entry for each.
+        upscale: Allows a crop that needs more pixels than were packed. It also allows an unresized
+            crop of a validation split that was packed larger than the training split.
+        normalize: `(mean, std)` on the 0-1 scale, such as `IMAGENET`. Images that were packed with
+            `--pixels native` use their own units.
+        dtype: `"float32"`, `"float16"` or `"bfloat16"`. Without `dtype` or `normalize`, images
+            keep their stored type, usually uint8. With `dtype` alone, RGB runs from 0 to 1.
+        channels: 1 gives greyscale images.
+        layout: `"NHWC"` suits JAX and TensorFlow.
+        transform: A function of a PIL image, or an albumentations pipeline. It runs in worker
+            processes, after `crop` and `augment`. Native pixels come as an H,W,C array.
+        map: A function of a whole `Sample`, which runs in worker processes. `batch.images` holds
+            its results.
+        images: `False` skips decoding, and `batch.images` is then `None`.
+        fields: The fields and arrays to deliver in `batch.fields`, such as `("txt",)`. With
+            `{"txt": tokenize}`, a background thread calls the function on each batch's list.
+        masks, boxes: Deliver segmentation masks and bounding boxes, transformed with their images.
+        mask_fill: The mask's value where padding or rotation leaves no image.
+        paired: The paired images to deliver, such as `("hr",)`. `{"depth": "bilinear"}` also
+            chooses the interpolation.
+        device: A torch device, such as `"cpu"` or `"cuda"`. `None` gives NumPy arrays.
+        decoder: `"cpu"` or `"gpu"`. `"auto"` chooses the GPU for a CUDA device.
+        threads: The number of decoding threads. By default, the machine's ranks share its cores.
+        buffer_bytes: The memory for shuffling and reading ahead. More gives a better shuffle.
+        rank, world_size: The defaults come from `torch.distributed`, or else from the variables
+            `RANK` and `WORLD_SIZE`.
+        group: The data-parallel `ProcessGroup` or `DeviceMesh`.
+        max_pixels: Without a crop, this lowers the batch size until no batch can have more pixels.
+        page_cache: `"keep"` or `"drop"` what was read. `"auto"` keeps a dataset that fits in
+            memory.
+        timeout: The seconds after which a stuck read, `transform` or `map` is an error. `None`
+            waits for ever.
+        gpu_bytes: The GPU decoder's working memory, not counting finished batches.
+        storage_options: fsspec's options for a URL, such as credentials or an endpoint.
+        cache_dir, cache_bytes: The folder and size of a local cache for a URL.
     """
 
     prefetch_factor = None  # or `skip_first_batches` would fail on this before it asks that
@@ -276,7 +280,11 @@ class Reader:
         return self._iterate(True, count)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last delivered batch: small JSON, the same on all ranks."""
+        """The position after the last delivered batch: small JSON, the same on all ranks.
+
+        After a loop that broke off, it resumes that loop. It holds the seed, which a reader without
+        one adopts. Once `dataset` has been set, a state from between epochs fits any dataset.
+        """
         engine = self._engine
         position = engine.position()
         if (epochs := engine.passes.epochs_aside) > 1:
@@ -293,7 +301,12 @@ class Reader:
         self._load(self._engine.planner.load(state), state.get("sampler"))
 
     def stats(self) -> dict[str, Any]:
-        """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use."""
+        """Whether the loop waits on the disk, on decoding or on neither; rates and buffer use.
+
+        Counts run from the first use, or from the last change of an argument. The waits leave out
+        `startup_s`, the time spent waiting for first batches. `read_mb_per_s` and `seeks_per_s`
+        are rates while reading. `decode_images_per_s` is the decoder's rate if it never waited.
+        """
         found = self._engine.running_pipeline().stats()
         if census := self._engine.planner.census(self._engine.passes.position):
             found["buckets"] = census
@@ -306,6 +319,9 @@ class Reader:
         it is, so this may be called anywhere, and on one rank alone.
 
             reader.preview("batch.png")
+
+        A sampler is copied to ask it for the batch. If that is not possible, other samples are
+        drawn, under the heading "Not the next batch". Boxes among a `map`'s results are not drawn.
 
         Args:
             path: A .png, .jpg or .webp file to write. A notebook shows the result without one.

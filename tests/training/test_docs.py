@@ -117,7 +117,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
         else:
             exec(code, names)
     assert capsys.readouterr().out == "".join(OUTPUT.findall(page))
-    assert (tmp_path / "sheet.png").exists()
+    assert (tmp_path / "batch.png").exists()
 
 
 def test_augmentation(folder):
@@ -161,13 +161,12 @@ def test_whole_samples(tmp_path, monkeypatch):
 
 
 def test_migrating(folder):
-    pytest.importorskip("nvidia.dali")
-    assert run_examples("migrating.md") == [96] * 7 + [192]
+    assert run_examples("migrating.md") == [96, 96, 96, 192]
 
 
 def test_training(folder, packed):
     shutil.copytree(packed, "packed")
-    assert run_examples("training.md") == [96, 192, 96, 192, 192]
+    assert run_examples("training.md") == [96, 192, 96, 192, 192, 96]
 
 
 def test_any_order(folder, packed):

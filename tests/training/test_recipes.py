@@ -40,7 +40,7 @@ def test_the_recipes_do_what_they_say(tmp_path, monkeypatch):
 
     assert classes_in_an_epoch(names["val"]) == {"cat": 20, "dog": 9, "owl": 1}
     assert not set(names["train"].keys) & set(names["val"].keys)
-    assert classes_in_an_epoch(names["few"]) == {"cat": 2, "dog": 1}
+    assert classes_in_an_epoch(names["few_shot"]) == {"cat": 2, "dog": 1}
     assert len(names["good"]) == 179 and "cat/7.jpg" not in names["good"].keys
     assert classes_in_an_epoch(names["fixed"]) == {"cat": 199, "dog": 91, "owl": 10}
     np.testing.assert_allclose(np.sum(names["smoothed"].targets, axis=1), 1, rtol=1e-6)
