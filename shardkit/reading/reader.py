@@ -63,7 +63,8 @@ class Reader:
 
     Args:
         dataset: A path, a URL or a `Dataset`.
-        batch_size: The number of samples in each batch, for one rank.
+        batch_size: The number of samples in each batch, for one rank. It is required, unless you
+            pass `batch_sampler`.
         shuffle, drop_last: As in PyTorch. `shuffle="full"` is a perfect shuffle, by random reads.
         sampler, batch_sampler: As in PyTorch. Each rank has its own.
         seed: Fixes the order, the crops and the augmentations.
