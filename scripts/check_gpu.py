@@ -5,6 +5,19 @@
 
 For a machine that cannot install or compile anything, see scripts/bundle_gpu_check.py.
 
+    pixels   every filter, type, crop and recipe equals the CPU's; no other device has a context
+    kernels  each kernel's time for a batch
+    speed    the GPU decoder's images/s, alone and feeding ResNet-50
+    races    as `pixels`, with each stream asleep in turn
+    dali     as `speed`, for DALI with its defaults, which do not interpolate chroma
+    memory   the reader's, PyTorch's and NVML's figures stay flat, and fall after close()
+    recipes  images/s and device memory for common training recipes, with each decoder
+    others   as `speed`, for the CPU decoder and torchvision's CUDA decoder
+
+The aims for speed are 100,000 images/s on an H100, twice DALI, and a training step that waits under
+1% of the time. The JSON is replaced after each result, so a kill leaves it whole. Its `verdict` is
+`passed`, `failed` or `incomplete`.
+
 The most important parts run first, and one that fails, crashes or hangs does not stop the others.
 It exits with 1 if a part fails or the time runs out. The aims for speed are reported as met or
 missed, and do not fail. `--rehearse` runs the same code briefly on a simulated GPU, and its figures

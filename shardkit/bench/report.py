@@ -1,4 +1,18 @@
-"""Findings and their verdicts, as a table and as JSON."""
+"""Findings and their verdicts, as a table and as JSON.
+
+The JSON is public. An MB is 10**6 bytes. Of an entry's keys, these need explaining:
+
+images_per_s, mb_per_s   cold reads as training makes them, for all ranks together
+cold                     whether the system confirmed that the bytes came from storage
+count                    how `images` was found: "exact", "estimate" or "at least"
+seek_share               the share of the storage's time that is spent getting to the data
+reads                    by probe. A folder has `random` (as ImageFolder reads), `workers` (the same
+                         on every core) and `in_order` (by inode). A dataset has `reader`,
+                         `scattered` (shuffle="full") and `webdataset`. `seeks` is 4 kB at random.
+decode_images_per_s      by device, from memory to the bare crop
+recipe.native            whether no Python code ran on the pictures
+timeline                 its iowait (0 to 1) and page cache are the whole machine's
+"""
 
 import dataclasses
 import textwrap

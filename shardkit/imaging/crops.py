@@ -278,6 +278,10 @@ class Buckets:
 
     A picture goes to the shape with the nearest aspect ratio, and is resized to cover it. What
     sticks out is cut off at both ends alike, or with `random` at a random place.
+
+    Making the reader reads the whole index. It keeps a byte for each sample, and the plans of up to
+    four epochs. Samples wait for their batch in a quarter of `buffer_bytes`, and one that finds no
+    room there is read again, by a seek.
     """
 
     shapes: Sequence[tuple[int, int]]

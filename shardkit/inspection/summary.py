@@ -22,7 +22,11 @@ _SKIPS_SHOWN = 10
 
 
 def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
-    """What `info --json` prints. Unless `exact`, a very large index is read in part."""
+    """What `info --json` prints. Unless `exact`, a very large index is read in part.
+
+    `id` is the index's SHA-256, `counted` the samples that the class counts cover, and `appends`
+    the number of samples that each append added.
+    """
     manifest = index.manifest
     labels: Counter[int] = Counter()
     sides = {name: np.zeros(MAX_SIDE + 1, np.int64) for name in ("width", "height")}

@@ -60,7 +60,10 @@ class Batch:
 
     @property
     def crop_boxes(self) -> Any:
-        """N,4 float32: the top, left, height and width of each crop, in those pixels."""
+        """N,4 float32: the top, left, height and width of each crop, in those pixels.
+
+        Padding counts, so a box may reach past the picture. Flips and warps come after it.
+        """
         return self._provenance and self._provenance.crop_boxes
 
     @property
@@ -70,7 +73,11 @@ class Batch:
 
     @property
     def matrices(self) -> Any:
-        """N,3,3 float32: from a point (x, y, 1) in those pixels to its place in the picture."""
+        """N,3,3 float32: from a point (x, y, 1) in those pixels to its place in the picture.
+
+        The first pixel spans 0 to 1, so add 0.5 to a pixel's index. A `transform` comes after it,
+        and with one that moves masks it is None.
+        """
         return self._provenance and self._provenance.matrices
 
     @property

@@ -12,7 +12,7 @@ import lightning
 import pytest
 import torch
 from PIL import Image
-from support.annotated import pair, scene, shape_of, write_scenes
+from support.annotated import pair, write_scenes
 from support.in_process import shardkit_command
 from training.launch import ROOT
 
@@ -123,6 +123,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
 def test_augmentation(folder):
     run_commands("shardkit pack imagenet packed --workers 0")
     assert run_examples("augmentation.md") == [96, 96, 192]
+    assert (folder / "batch.png").exists()
 
 
 def test_geometry(folder):
@@ -131,11 +132,11 @@ def test_geometry(folder):
     for _, code in BLOCK.findall((ROOT / "docs/geometry.md").read_text()):
         exec(code, names)
     assert names["masks"].shape == (2, 128, 128) and len(names["boxes"]) == 2
-    assert names["moved"].shape == (2, 2, 2)
+    assert names["moved"].shape == (2, 2, 3)
     assert set(names["tokens"]) == {2} and names["height"] % 16 == 0
-    x1, y1, x2, y2 = torch.tensor(scene(17, *shape_of(17))["boxes"][0]).float()
-    torch.testing.assert_close(names["x"], torch.tensor([[x1, x2]]), atol=0.01, rtol=0)
-    torch.testing.assert_close(names["y"], torch.tensor([[y1, y2]]), atol=0.01, rtol=0)
+    points = names["points"].expand(2, 2, 3)
+    assert not torch.allclose(names["moved"], points)
+    torch.testing.assert_close(names["back"], points, atol=0.01, rtol=0)
 
 
 def test_paired_pictures(tmp_path, monkeypatch):
@@ -143,7 +144,7 @@ def test_paired_pictures(tmp_path, monkeypatch):
     for name, key in ("LR", "image"), ("HR", "hr"):
         (tmp_path / name).mkdir()
         Image.fromarray(pair(0)[key]).save(f"{name}/0.png")
-    section = (ROOT / "docs/samples.md").read_text().partition("## Paired pictures")[2]
+    section = (ROOT / "docs/samples.md").read_text().partition("## Paired images")[2]
     (_, command), (_, code) = BLOCK.findall(section)[:2]
     shardkit_command(*command.split()[1:])
     exec(code, names := {})

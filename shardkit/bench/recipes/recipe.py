@@ -1,4 +1,8 @@
-"""A training recipe, and how a Reader and a DataLoader's workers would each run it."""
+"""A training recipe, and how a Reader and a DataLoader's workers would each run it.
+
+Its bare crop is that of its largest view, in uint8, so normalising counts as augmentation. A recipe
+that crops in Python or not at all has RandomResizedCrop(224) as its bare crop.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""One view of a sample: its crop, its steps and its levels, gathered from a pipeline."""
+"""One view of a sample: its crop, its steps and its levels, gathered from a pipeline.
+
+A pipeline crops, changes the picture, converts it to floats and erases, in that order. A flip may
+also follow the conversion, or precede a crop that treats both sides alike. A crop may follow
+`ToTensor`. An erased value means what it does at its place: a level before `ToTensor`, a share of
+white after it, and a normalised value after `Normalize`.
+"""
 
 import dataclasses
 from collections.abc import Iterable

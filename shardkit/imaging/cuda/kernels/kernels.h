@@ -1,7 +1,22 @@
 /* The GPU decoder's kernels: one source for NVRTC (kernels.cu) and for the host (kernel/emulate.c).
  *
  * A kernel NAME does `NAME_items` independent items of work for each picture, or for each view of
- * one. There are no barriers, shared memory or atomics, so the items may run in any order. */
+ * one. There are no barriers, shared memory or atomics, so the items may run in any order.
+ *
+ *   kernel            an item is                 its work
+ *   lookups, clear    an entry                   Huffman tables; zeroed coefficients
+ *   scout, rescout    256 bytes of a segment     guesses where decoding can start (pieces.h)
+ *   chain             a long segment             proves those places
+ *   entropy           a short segment or piece   Huffman decoding
+ *   idct              a block under the crop     dequantising and the inverse DCT
+ *   colour            eight pixels of the crop   chroma upsampling and conversion to RGB
+ *   unpack            a pixel                    takes a bare PNG's rows as they lie
+ *   taps              an output column or row    resize weights
+ *   columns, rows     eight, then four pixels    resizing, padding and flipping
+ *   tally to perform  see augment.h              one operation of each view's program
+ *
+ * A segment lies between restart markers. `pack` writes one every three MCUs, so segments are
+ * decoded side by side, and those outside the crop are not uploaded. */
 #include "pieces.h"
 #include "resize.h"
 

@@ -6,6 +6,9 @@
  *   scout    starts well before a piece, and guesses where its first MCU is
  *   rescout  goes on from each guess until it lands on a later one, which is nearly always the next
  *   chain    follows those routes from the segment's start, which proves the guesses that it meets
+ *
+ * The worst case is pure noise at quality 100, whose blocks have no ends to fall into step at. If
+ * no guess is right for a whole megabyte, the CPU decodes the picture.
  */
 #include "huffman.h"
 

@@ -1,4 +1,12 @@
-"""Pictures straight into a slot. The GPU decodes those that it can, and the CPU the rest."""
+"""Pictures straight into a slot. The GPU decodes those that it can, and the CPU the rest.
+
+Each batch borrows what it needs of `gpu_bytes`, so large ones take turns. One that needs more, or
+uploads more than the pinned buffer holds, takes several rounds. The CPU gets a picture that does
+not fit alone (up to about 10 bytes a pixel of its crop), and any that is damaged or irregular.
+
+With mixed sizes and no crop, a slot has at most its share of `gpu_bytes`. Pictures beyond that are
+decoded on the CPU and copied by `next()`, which is slower.
+"""
 
 import math
 from collections.abc import Callable

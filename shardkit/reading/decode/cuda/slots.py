@@ -4,6 +4,12 @@
     the caller's stream:          give the slot other memory, or copy from it; record `vacant`
 
 A slot's work never queues behind the model's, and one slot is prepared while another's kernels run.
+
+Its stream has a high priority, and is not from PyTorch's pool, which collectives use too.
+
+The caller gets the slot's own memory, which all views share, so a batch needs no `record_stream`.
+It gets a copy if the batch fills at most half of that memory or its views differ in type. Masks,
+boxes and a transform's results are always copied, so that keeping one does not keep them all.
 """
 
 import contextlib

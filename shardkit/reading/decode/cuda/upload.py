@@ -1,4 +1,8 @@
-"""A host decoder's batches, sent to the device through pinned memory."""
+"""A host decoder's batches, sent to the device through pinned memory.
+
+Only a transform knows how large its results are, so the slots grow to fit the largest so far.
+Masks and boxes have slots and pinned buffers of their own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
