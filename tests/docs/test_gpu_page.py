@@ -1,4 +1,4 @@
-"""docs/gpu.md's example, run as it stands on a simulated GPU."""
+"""docs/gpu.md's example, on a simulated GPU. That is slow, so its batch is made smaller."""
 
 import re
 from pathlib import Path
@@ -11,9 +11,9 @@ PAGE = Path(__file__).parents[2] / "docs/gpu.md"
 
 def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    write_dataset(tmp_path / "out/train", [256])
+    write_dataset(tmp_path / "out/train", [4])
     (code,) = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
     with simulate():
-        exec(code, names := {})
+        exec(code.replace(", 256,", ", 4,"), names := {})
         names["train"].close()
-    assert capsys.readouterr().out == "gpu\n" and names["images"].shape == (256, 3, 224, 224)
+    assert capsys.readouterr().out == "gpu\n" and names["images"].shape == (4, 3, 224, 224)
