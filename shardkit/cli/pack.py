@@ -95,7 +95,8 @@ def _summary(dataset: packing.PackedDataset) -> Iterator[str]:
     if dataset.reencoded:
         yield (
             f"Encoded {counted(dataset.reencoded, 'picture')} anew at full size, with no visible "
-            "loss: a JPEG that is CMYK, turned by EXIF or flawed cannot keep its very pixels."
+            "loss. Only --format png keeps the very pixels of a lossless file, or of a JPEG that "
+            "is CMYK, turned by EXIF or flawed."
         )
     if dataset.skipped:
         yield (

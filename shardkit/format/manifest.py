@@ -33,7 +33,7 @@ TYPED_FIELDS = "typed_fields"
 # In `origin`: how many appends `Dataset.split` divides as one with the first pack. By default all,
 # as splits of them may be in use.
 JOINED_APPENDS = "joined_appends"
-# In `origin`, if the splits for the other purpose have another size: their `size` and `format`.
+# In `origin`, if the splits for the other purpose have another size: their `size`.
 TRAINING, EVALUATION = "training", "evaluation"
 _OPTIONAL: dict[str, Any] = {"original_sizes": "", "annotations": [], "box_classes": []}
 _OPTIONAL |= {"earlier": [], "pixels": None, "paired": []}

@@ -31,5 +31,9 @@ class StoredDataset:
         raise NotImplementedError
 
     @property
+    def training_size(self) -> int:
+        raise NotImplementedError
+
+    @property
     def pixels(self) -> Pixels | None:
         raise NotImplementedError

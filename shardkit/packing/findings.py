@@ -61,8 +61,6 @@ _WARNINGS = {
     "tiny": _NOT_AS_A_RULE["tiny"],
     "shrunk": "{samples} a larger twin, and both are resized, which changes how the small picture "
     "was degraded. For super-resolution, --size 0 keeps their very pixels.",
-    "lossless": "{samples} a lossless file, in a dataset of JPEGs. Such files become JPEGs of the "
-    "finest quality, within a few levels of their pixels. --format png keeps them exactly.",
     "empty": "{samples} a box that covers nothing of the image. Such boxes are left out.",
     "outside": "{samples} a box that lies more outside the image than inside, and is clipped. "
     "Check that the boxes belong to these images, at this size.",

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DataError, ShardkitError, UsageError, warn
+from shardkit.format.changing import INCOMPLETE_NAME
 from shardkit.format.checking import raise_if_unavailable
 from shardkit.format.classes import ClassTable
 from shardkit.format.manifest import (
@@ -27,6 +28,7 @@ from shardkit.format.manifest import (
     NoDataset,
     Shard,
     read_manifest,
+    still_moving,
 )
 from shardkit.format.record import NO_LABEL, RECORD
 from shardkit.format.sections import INDEX_NAME
@@ -262,7 +264,8 @@ class _Tars:
         above, slash, last = source.rpartition("/")
         if not os.path.isdir(source) and (last.endswith(TAR_SUFFIXES) or set(last) & set("*?[{")):
             folder, pattern = open_store(above + slash or ".", storage_options), last
-        entries = folder.entries()
+        if INCOMPLETE_NAME in (entries := folder.entries()):
+            raise still_moving(folder)
         sizes = {
             name: size
             for name in _matching(pattern, sorted(entries), folder)

@@ -70,7 +70,7 @@ class PackedDataset:
         repaired: The files that were rebuilt.
         added: How many samples an append added.
         changed: Always empty, as a changed sample stops an append.
-        reencoded: How many unresized JPEGs could not keep their exact pixels, such as CMYK ones.
+        reencoded: How many unresized pictures a JPEG could not keep exactly: CMYK or PNG, say.
     """
 
     path: str

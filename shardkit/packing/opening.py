@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shardkit.errors import ShardkitError, UsageError, warn
+from shardkit.format.manifest import TRAINING
 from shardkit.format.paired import twin_name
 from shardkit.imaging.native import warn_if_slow
 from shardkit.option import Location
@@ -76,20 +77,27 @@ class OpenSource:
         # Whether the listing saw a time for every file that is read. A table may name others.
         remote = is_url(self.title) or any(map(is_url, options.overlays.values()))
         self.has_times = not remote and self.kind not in ("parquet", "arrow")
-        for split, each in self.detected.splits.items():
-            own = sizing.options_for(split)
-            if own.format or own.pixels == "native" or each.main_member:
-                continue
-            if each.default_format != "png" and are_kept_by_png(
-                [item.image for item in examples_of(each)], own.size
-            ):
-                each.default_format = "png"
+        if not (options.format or options.pixels == "native"):
+            self._choose_format()
         for each in self.detected.splits.values():
             if twins := sorted(filter(twin_name, each.overlays_from)):
                 each.fingerprint = digest([each.fingerprint, *twins])
         warn_if_slow()
         self._warn_if_unused(options)
         sizing.warn_of_surprises(self.detected.splits)
+
+    def _choose_format(self) -> None:
+        """The training split's, for all. Other libraries take one member name for a whole folder,
+        and Hugging Face gives None for the images under another."""
+        splits = self.detected.splits
+        first = splits[min(splits, key=lambda split: self.sizing.purpose(split) != TRAINING)]
+        if first.main_member:
+            return
+        if first.default_format == "png" or are_kept_by_png(
+            [item.image for item in examples_of(first)], self.sizing.training_size
+        ):
+            for each in splits.values():
+                each.default_format = "png"
 
     @contextlib.contextmanager
     def at_rest(self, workspace: Workspace) -> Iterator[None]:

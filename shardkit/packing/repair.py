@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DataError, ShardkitError
+from shardkit.format.changing import INCOMPLETE_NAME
 from shardkit.format.checking import check_dataset, raise_if_unavailable
 from shardkit.format.classes import ClassTable
 from shardkit.format.columns import COLUMNS_NAME, scan_columns, write_columns
@@ -56,6 +57,8 @@ class Repair:
                     columns = scan_columns(Index(self._store, manifest), lambda _: None)
                     write_columns(file, manifest.index.sha256, columns)
                 self._publish(work, tables[2:])
+        if INCOMPLETE_NAME in self._store.entries():  # a copy that was begun while shards moved
+            self._store.remove(INCOMPLETE_NAME)
         return [name for name in [*manifest.table.names, *tables] if name in self._rebuilt]
 
     def _damaged(self) -> set[str]:

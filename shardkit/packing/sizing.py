@@ -49,12 +49,18 @@ class Sizing:
             elif "eval_size" not in given:
                 shrunk = (split for split in old if self.purpose(split) == EVALUATION)
                 self._outdated = [dest.folder.child(split).location for split in shrunk]
-        self._chosen: dict[str, dict[str, Any]] = {
-            TRAINING: {"size": size, "format": options.format},
-            EVALUATION: {"size": given.get("eval_size", eval_size), "format": options.format},
+        self._sizes: dict[str, int] = {
+            TRAINING: size,
+            EVALUATION: given.get("eval_size", eval_size),
         }
+        # A copy of an evaluation split is as much larger than the training split as it was.
+        self._inherited = source.training_size if isinstance(source, StoredDataset) else 0
         if target:
             self._follow(target)
+
+    @property
+    def training_size(self) -> int:
+        return self._sizes[TRAINING]
 
     def purpose(self, split: str) -> str:
         split = self._named(split)
@@ -65,24 +71,25 @@ class Sizing:
     def options_for(self, split: str) -> PackOptions:
         if self._target and (own := self._target.manifests.get(self._named(split))):
             return dataclasses.replace(self._options, **_size_and_format(own.origin.get("options")))
-        return dataclasses.replace(self._options, **self._chosen[self.purpose(split)])
+        return dataclasses.replace(self._options, size=self._sizes[self.purpose(split)])
 
     def evaluation_size(self, split: str) -> int | None:
         """Its size, if that is not the training split's."""
         size = self.options_for(split).size
-        differs = self.purpose(split) == EVALUATION and size != self._chosen[TRAINING]["size"]
+        differs = self.purpose(split) == EVALUATION and size != self.training_size
         return size if differs else None
 
     def notes(self, split: str, siblings: Siblings) -> dict[str, Any]:
         """For a new dataset's origin. A training split that is there counts as it was packed."""
         other = TRAINING if self.purpose(split) == EVALUATION else EVALUATION
-        chosen = self._chosen[other]
+        size = self._sizes[other]
         for where, each in siblings.items() if other == TRAINING else ():
             if purpose_of(base_name(where)) == TRAINING:
-                chosen = chosen | {"size": each.packed_size}
+                size = each.packed_size
+        size = size or (self._inherited if other == TRAINING else 0)
         stands_alone = other == EVALUATION and not split
-        differs = chosen["size"] != self.options_for(split).size
-        return {other: chosen} if differs and not stands_alone else {}
+        differs = size != self.options_for(split).size
+        return {other: {"size": size}} if differs and not stands_alone else {}
 
     def warn_of_surprises(self, splits: Collection[str]) -> None:
         if "eval_size" in self._given and not (self._target or any(map(self._told, splits))):
@@ -104,12 +111,14 @@ class Sizing:
 
     def _follow(self, target: Target) -> None:
         """A new split is packed as the first pack would have. A size that is given must agree."""
-        noted, sizes = dict[str, Any](), dict[str, int]()
+        noted, sizes = dict[str, int](), dict[str, int]()
         for split, each in target.manifests.items():
             if not isinstance(own := each.origin.get("options"), dict):
                 continue
             purpose = self.purpose(split)
-            noted |= {name: each.origin[name] for name in self._chosen if name in each.origin}
+            for name in self._sizes:
+                if isinstance(note := each.origin.get(name), dict):
+                    noted[name] = _size_and_format(note)["size"]
             sizes.setdefault(purpose, size := _size_and_format(own)["size"])
             name = "eval_size" if purpose == EVALUATION and "eval_size" in self._given else "size"
             if self._given.get(name, size) != size and target.named_split in ("", split):
@@ -118,15 +127,9 @@ class Sizing:
                     f"{flag(name)} was {size} and is now {self._given[name]}. Leave them out, and "
                     "the dataset's own are taken."
                 )
-        for purpose, chosen in self._chosen.items():
-            if isinstance(note := noted.get(purpose), dict):
-                chosen |= _size_and_format(note)
-            elif noted:  # the format as it was asked for, which is the same for both
-                chosen["format"] = _size_and_format(next(iter(noted.values())))["format"]
-            chosen["format"] = self._given.get("format", chosen["format"])
-            chosen["size"] = sizes.get(purpose, chosen["size"])
+        self._sizes |= noted | sizes
         if "eval_size" in self._given:
-            self._chosen[EVALUATION]["size"] = self._given["eval_size"]
+            self._sizes[EVALUATION] = self._given["eval_size"]
 
 
 def _size_and_format(noted: Any) -> dict[str, Any]:

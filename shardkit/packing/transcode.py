@@ -90,12 +90,11 @@ def transcode(
         pixels = resize(pixels, width, height, interpolation)
     faithful = False
     if format == "jpeg" and (width, height) == full and not rules.as_acf97a0:
-        if faithful := data.startswith(b"\xff\xd8"):
-            rules.note(REENCODED, "")
-        elif faithful := spares_lossless and _is_lossless(data):
-            # A PNG would have another member name, which other readers do not expect among JPEGs.
-            rules.note("lossless", "")
+        # A PNG would have another member name, which other readers do not expect among JPEGs.
+        if spared := spares_lossless and _is_lossless(data):
             quality = 100
+        if faithful := spared or data.startswith(b"\xff\xd8"):
+            rules.note(REENCODED, "")
     if format == "png" and is_small(width, height) and not rules.as_acf97a0:
         encoded = bare_png(pixels)
     else:

@@ -103,6 +103,11 @@ class Dataset(StoredDataset):
         return "weights" in self._source.selection.digests
 
     @property
+    def training_size(self) -> int:
+        """The training split's short side, if these samples were kept at another. Else 0."""
+        return max(index.manifest.training_size for index in self._source.indexes)
+
+    @property
     def pixels(self) -> Pixels | None:
         """The `type` and `bands` of native pixels. None for 8-bit RGB."""
         return self._source.native_pixels

@@ -14,7 +14,7 @@ from PIL import Image
 from sources.helpers import no_warnings, write_files
 from support.pictures import encode, picture
 
-from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
+from shardkit import Dataset, ShardkitError, UsageError, pack
 from shardkit.packing.index import index_tars
 from shardkit.packing.options import PackOptions
 from shardkit.progress import Progress
@@ -226,9 +226,9 @@ def test_a_few_lossless_files_among_jpegs_lose_next_to_nothing(tmp_path):
 
     for number, append in enumerate([False, True]):
         write_files(source, {f"{number}.png": encode(noise[number], "PNG")})
-        with pytest.warns(ShardkitWarning, match=rf"{number}\.png has a lossless.*--format png"):
-            pack(source, tmp_path / "usual", append=append)
         with no_warnings():
+            (usual,) = pack(source, tmp_path / "usual", append=append).datasets
+            assert usual.reencoded == number + 1
             given = {} if append else {"format": "jpeg"}
             pack(source, tmp_path / "given", append=append, **given)
     assert max(errors("usual")) <= 4 and min(errors("given")) > 50

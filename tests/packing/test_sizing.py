@@ -75,11 +75,12 @@ def test_the_sizes(source, tmp_path, given, train, val):
     }
 
 
-def test_the_default_loses_nothing_and_says_so(source, tmp_path):
+def test_the_default_keeps_the_pixels_and_says_so(source, tmp_path):
     train, val = pack(source, out := tmp_path / "out", dry_run=True).preview.splits
     assert "kept up to 1,024 px" in shardkit_command("pack", source, out).err
-    for sample in Dataset(out / "val"):
-        assert np.array_equal(sample.image(), Image.open(source / "Validation" / sample.key))
+    for sample in Dataset(out / "val"):  # with the training split's member name
+        original = np.asarray(Image.open(source / "Validation" / sample.key), int)
+        assert "jpg" in sample.fields and abs(sample.image() - original).max() <= 4
     assert (train.size, val.size) == (256, 1024)
     assert val.estimated_bytes == pytest.approx(
         (out / "val/shard-000000.tar").stat().st_size, rel=0.05
@@ -88,6 +89,21 @@ def test_the_default_loses_nothing_and_says_so(source, tmp_path):
     assert [each["training_size"] for each in splits.values()] == [None, 256]
     with pytest.raises(ShardkitError, match="--size was 1024 and is now 256"):
         pack(source, out, size=256)
+
+
+def test_all_splits_take_the_training_splits_format(tmp_path):
+    source = class_folder(tmp_path / "source/val", 4, ("cat", "dog"), (32, 32)).parent
+    for number, name in enumerate(("cat", "dog")):
+        (source / "train" / name).mkdir(parents=True)
+        Image.fromarray(picture(32, 32, 50 + number)).save(source / "train" / name / "0.png")
+    pack(source, out := tmp_path / "out")
+    assert all("png" in sample.fields for sample in Dataset(out / "val"))
+
+
+def test_a_copy_of_a_split_knows_the_training_size(source, tmp_path):
+    pack(source, out := tmp_path / "out")
+    pack(Dataset(out / "val").select([0, 1, 2]), tmp_path / "clean/val")
+    assert Dataset(tmp_path / "clean/val").training_size == 256
 
 
 def test_a_picture_beyond_the_limit_is_shrunk_with_its_mask_and_boxes(tmp_path):

@@ -14,6 +14,7 @@ from packing.support import contents, jpeg
 from support.servers import Front, files, forward, s3_server
 
 from shardkit import DataError, Dataset, Reader, ShardkitError, pack
+from shardkit.format.changing import INCOMPLETE_NAME
 from shardkit.format.checking import check_dataset
 from shardkit.format.manifest import NoDataset, load_dataset
 from shardkit.inspection.export import export
@@ -295,6 +296,16 @@ def test_a_pattern_finds_no_old_shard_beside_a_new_one_and_stops_its_reader(sour
     with pytest.raises(tarfile.ReadError, match="incomplete"):
         list(webdataset.WebDataset([str(each) for each in found], shardshuffle=False))
     assert contents(tmp_path)[shard.name] != old[shard.name] and tarfile.is_tarfile(shard)
+
+
+def test_a_copy_that_was_begun_while_shards_moved(sources, tmp_path):
+    pack(sources / "new", dest := tmp_path / "dest", **OPTIONS)
+    whole = contents(dest)
+    (dest / INCOMPLETE_NAME).write_text("Shards are missing here.")
+    with pytest.raises(ShardkitError, match="still moving"):
+        index_tars(str(dest), PackOptions(max_errors=100), Progress(False), str(tmp_path / "index"))
+    pack(sources / "new", dest, repair=True)
+    assert contents(dest) == whole
 
 
 @pytest.mark.parametrize("source", ["new", "new splits"])
