@@ -60,3 +60,10 @@ def test_each_sample_comes_once_and_a_run_resumes(ranks, name, saved_at):
         assert sorted(number for batch in batches for number in batch) == list(range(40))
     for rank in ranks:
         assert len(rank[name]) == 10 and rank[f"{name} resumed"] == rank[name][saved_at:]
+
+
+def test_an_image_processor_keeps_its_workers_between_epochs():
+    from transformers import ViTImageProcessor
+
+    processor = ViTImageProcessor()
+    assert fingerprint(processor) == fingerprint(processor)

@@ -30,6 +30,7 @@ _LIBRARIES = {
     "scipy",
     "shardkit",
     "torch",
+    "transformers",
 }
 _ATOMS = {type(None), bool, int, float, str, bytes}
 # From these the garbage collector would go on to the whole program, or from an array to nothing.
