@@ -18,7 +18,6 @@ from shardkit.format.manifest import Pixels
 from shardkit.format.stored import StoredDataset
 from shardkit.imaging.crops import Crop
 from shardkit.imaging.levels import Normalize
-from shardkit.reading import combining
 from shardkit.reading.arguments import (
     FixedDict,
     FixedList,
@@ -27,12 +26,13 @@ from shardkit.reading.arguments import (
     snapshot,
     whole_number,
 )
-from shardkit.reading.columns import read_column
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents import combining
+from shardkit.reading.contents.columns import read_column
+from shardkit.reading.contents.composition import Composition
+from shardkit.reading.contents.keys import Keys
+from shardkit.reading.contents.samples import Sample, as_own, chosen_samples, sample_at
 from shardkit.reading.fidelity import check_recipe
 from shardkit.reading.items import NATIVE_ARGUMENTS, ItemMaker, ItemMemory
-from shardkit.reading.keys import Keys
-from shardkit.reading.samples import Sample, as_own, chosen_samples, sample_at
 from shardkit.storage import StorageOptions
 from shardkit.storage.waiting import TIMEOUT, with_timeout
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from shardkit.errors import ShardkitError
-from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.interface import (
     BadSample,
     BatchBuilder,

@@ -8,7 +8,7 @@ from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.plan.passes import Passes
 from shardkit.plan.position import Position
 from shardkit.reading.arguments import same
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode import open_decoders
 from shardkit.reading.decode.transform.reach import fingerprint
 from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions

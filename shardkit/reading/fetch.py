@@ -25,7 +25,7 @@ from shardkit.plan.extents import SEEK_BYTES
 from shardkit.plan.order import Window, covering
 from shardkit.plan.selection import rows_by_part
 from shardkit.reading import memory, threads
-from shardkit.reading.composition import by_shard
+from shardkit.reading.contents.composition import by_shard
 from shardkit.reading.stats import Meter
 from shardkit.storage.scattered import read_pieces
 from shardkit.storage.waiting import Waits

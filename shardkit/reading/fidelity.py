@@ -16,7 +16,7 @@ from shardkit.format.manifest import Manifest
 from shardkit.imaging import crops
 from shardkit.imaging.augment.translate import Padding, Scaling, translate
 from shardkit.imaging.crops import Crop
-from shardkit.reading.composition import Component, Composition
+from shardkit.reading.contents.composition import Component, Composition
 from shardkit.storage.store import Unavailable
 
 _REPACKING_KINDS = ("python", "webdataset")  # of source: an earlier pack may have shrunk these

@@ -18,8 +18,8 @@ from shardkit.errors import UsageError
 from shardkit.imaging.augment.programs import Output, value_counts
 from shardkit.imaging.levels import Levels
 from shardkit.plan.order import Window
-from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.interface import BadSample, Encoded, hand_over
 from shardkit.reading.decode.pool import DecodePool
 from shardkit.reading.decode.transform.results import Leaf, as_given, take_apart

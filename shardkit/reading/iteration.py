@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
-from shardkit.reading.accelerating import AccelerateLoop
-from shardkit.reading.agreement import Watch
 from shardkit.reading.deliver import Batch
+from shardkit.reading.distributed.accelerating import AccelerateLoop
+from shardkit.reading.distributed.agreement import Watch
 from shardkit.reading.engine import Engine, all_planners
 
 

@@ -20,11 +20,11 @@ from shardkit.imaging.crops import Buckets, Crop, RandomCrop
 from shardkit.imaging.cuda import EMULATE
 from shardkit.imaging.levels import Levels, Normalize
 from shardkit.reading.arguments import snapshot, whole_number
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
+from shardkit.reading.contents.samples import check_largest_picture
 from shardkit.reading.fidelity import check_recipe
 from shardkit.reading.functions import Takes
 from shardkit.reading.overlays import twin_specs
-from shardkit.reading.samples import check_largest_picture
 from shardkit.storage.waiting import Opening
 
 MASK_FILL = 255

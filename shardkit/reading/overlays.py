@@ -9,7 +9,7 @@ from shardkit.format.annotations import MASK
 from shardkit.format.paired import Paired, annotation_of, members_of
 from shardkit.imaging.geometry import interpolation_name
 from shardkit.imaging.levels import Levels
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 
 
 @dataclass(frozen=True)

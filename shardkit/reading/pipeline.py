@@ -23,13 +23,13 @@ from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
 from shardkit.reading.carry import CarryingFetcher
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.interface import Decoder, Encoded, Wait
 from shardkit.reading.decode.members import with_places
 from shardkit.reading.deliver import Batch, PendingBatch
+from shardkit.reading.distributed.ranks import fits_in_cache
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.options import BatchSpec, FetchOptions
-from shardkit.reading.ranks import fits_in_cache
 from shardkit.reading.stats import Meter
 from shardkit.reading.views import with_views
 

@@ -21,9 +21,9 @@ from shardkit.plan.position import Position
 from shardkit.plan.schedule import FULL, RULES, SAMPLER, Order, Schedule
 from shardkit.plan.state import ANY_DATASET, carry_over_append, load_state, order_of, save_state
 from shardkit.reading.arguments import whole_number
-from shardkit.reading.composition import Composition, by_shard
+from shardkit.reading.contents.composition import Composition, by_shard
+from shardkit.reading.distributed.ranks import Ranks
 from shardkit.reading.options import FetchOptions
-from shardkit.reading.ranks import Ranks
 from shardkit.storage.waiting import Opening
 
 _SEEDS = 2**53  # which survive any JSON parser

@@ -8,9 +8,9 @@ import numpy as np
 
 from shardkit.format.index import Index
 from shardkit.imaging.annotations import are_flipped, crop_boxes, matrices
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
+from shardkit.reading.contents.keys import keys_of
 from shardkit.reading.decode.interface import Encoded, hand_over
-from shardkit.reading.keys import keys_of
 from shardkit.reading.options import BatchSpec
 
 _SIZES_PER_READ = 4096

@@ -19,16 +19,16 @@ from shardkit.imaging.picture_file import PictureFile
 from shardkit.plan.position import Past, Position
 from shardkit.plan.schedule import SAMPLER
 from shardkit.reading.arguments import check_reader_assignment, whole_number
+from shardkit.reading.contents.samples import Sample
 from shardkit.reading.dataset import Dataset, composition_of, native_arguments
 from shardkit.reading.deliver import Batch
+from shardkit.reading.distributed.ranks import Ranks
 from shardkit.reading.engine import Engine
 from shardkit.reading.functions import what_it_takes
 from shardkit.reading.iteration import Iteration
 from shardkit.reading.options import MASK_FILL, BatchSpec, DecodeOptions, FetchOptions, FieldOptions
 from shardkit.reading.planner import OrderOptions, Planner, draw_seed, shuffle_of
 from shardkit.reading.preview.tiles import draw_next_batch
-from shardkit.reading.ranks import Ranks
-from shardkit.reading.samples import Sample
 from shardkit.reading.sampling.resuming import Sampling
 from shardkit.reading.sampling.samplers import callers_sampler
 from shardkit.reading.sampling.stand_ins import EpochSetter, NoBatchSampler

@@ -15,7 +15,7 @@ from shardkit.imaging.tasks import make_tasks
 from shardkit.plan import randomness
 from shardkit.plan.order import Window
 from shardkit.plan.selection import Selection
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.interface import Encoded
 from shardkit.reading.fetch import Fetched
 

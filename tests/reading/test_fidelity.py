@@ -154,7 +154,7 @@ def test_splits_that_are_packed_apart(tmp_path, train_size, val_size):
 
 
 def test_a_large_index_is_only_probed(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardkit.reading.composition._SIZES_PER_PROBE", 2)
+    monkeypatch.setattr("shardkit.reading.contents.composition._SIZES_PER_PROBE", 2)
     dataset, counts = Dataset(packed(tmp_path / "out", [(16, 16)] * 100, size=8)), []
     read = Index.original_sizes
     monkeypatch.setattr(

@@ -59,7 +59,7 @@ def test_a_dataset_on_a_server(scenes):
 
 
 def test_results_are_collated_and_nothing_is_decoded_unasked(scenes, monkeypatch):
-    monkeypatch.setattr("shardkit.reading.samples.decode_rgb", None)
+    monkeypatch.setattr("shardkit.reading.contents.samples.decode_rgb", None)
     monkeypatch.setattr("shardkit.reading.decode.pool.DecodePool.decode", None)
     batch = read(scenes, lambda s: {"n": s.index, "text": np.frombuffer(s.fields["txt"], "u1")})[0]
     assert batch.images["n"].tolist() == batch.indices.tolist() == [0, 1, 2, 3, 4]

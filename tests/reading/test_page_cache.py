@@ -11,7 +11,8 @@ import pytest
 
 from shardkit import RandomResizedCrop, Reader
 from shardkit.plan.schedule import Schedule
-from shardkit.reading import fetch, memory, pipeline, ranks
+from shardkit.reading import fetch, memory, pipeline
+from shardkit.reading.distributed import ranks
 from shardkit.storage import LocalStore, machine, page_cache
 from shardkit.storage.machine import may_seek, memory_for_cache, usable_cores
 from shardkit.storage.store import ShortRead

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardkit import Reader, UsageError
-from shardkit.reading import ranks
+from shardkit.reading.distributed import ranks
 
 SRUN = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
@@ -147,7 +147,7 @@ def test_one_task_in_a_larger_allocation_reads_it_all(uneven, monkeypatch, step)
 
 BOUND = """
 import os, sys
-from shardkit.reading import ranks
+from shardkit.reading.distributed import ranks
 for own, launchers in (8, 64), (32, 64), (4, 64), (16, 16):
     ranks.usable_cores = lambda pid=0: launchers if pid == int(sys.argv[1]) else own
     print(ranks.share_of_cores(8))

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from training.accelerated import RIGHT, train
 
 from shardkit import Reader, UsageError
-from shardkit.reading import heap
+from shardkit.reading.distributed import heap
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkit.ShardkitWarning")
 

@@ -27,9 +27,9 @@ from shardkit.plan.position import Position
 from shardkit.plan.schedule import FULL, Order, Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.dataset import Dataset, composition_of, index_of
+from shardkit.reading.distributed.ranks import fits_in_cache
 from shardkit.reading.fetch import Fetcher, WindowSlot
 from shardkit.reading.fidelity import check_recipe
-from shardkit.reading.ranks import fits_in_cache
 from shardkit.reading.reader import Reader
 from shardkit.reading.stats import Meter
 from shardkit.storage import LocalStore, Store

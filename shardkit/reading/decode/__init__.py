@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.arrays import ArrayDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.fields import FieldDecoder
 from shardkit.reading.decode.interface import Decoder
 from shardkit.reading.decode.labels import LabelDecoder
+from shardkit.reading.distributed.ranks import share_of_cores
 from shardkit.reading.options import BatchSpec, DecodeOptions, FieldOptions
-from shardkit.reading.ranks import share_of_cores
 
 
 def open_decoders(

@@ -9,10 +9,10 @@ import numpy as np
 
 from shardkit.format import tar
 from shardkit.format.arrays import encode_array, view_array, view_rows
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
+from shardkit.reading.contents.given import Value
 from shardkit.reading.decode.interface import BadSample, Encoded
 from shardkit.reading.decode.pool import check_checksum
-from shardkit.reading.given import Value
 
 _LARGEST_GATHERED = 40_000  # bytes; beyond this, one more copy costs more than Python does
 

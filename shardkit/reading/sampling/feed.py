@@ -18,7 +18,7 @@ from shardkit.plan.order import Window
 from shardkit.plan.position import History, Position
 from shardkit.plan.schedule import Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.sampling.samplers import CallersSampler
 
 # A window is so many samples or batches, whichever comes first: enough to hide NumPy's cost for

@@ -15,8 +15,8 @@ from typing import Any
 from shardkit.errors import DataError, UsageError, warn
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
-from shardkit.reading.composition import Composition
 from shardkit.reading.containers import map_leaves
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.transform.generators import keeping_generators
 from shardkit.reading.sampling.feed import Feed, Group, SampledSchedule
 from shardkit.reading.sampling.samplers import CallersSampler

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.reading.decode.transform.generators import keeping_generators
-from shardkit.reading.groups import distributed
+from shardkit.reading.distributed.groups import distributed
 
 _TRIED_ITEMS = 64
 

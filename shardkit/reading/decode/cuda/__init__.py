@@ -16,10 +16,10 @@ from shardkit.errors import ShardkitError, warn
 from shardkit.imaging import native
 from shardkit.imaging.cuda import gpu
 from shardkit.imaging.cuda.emulated import EmulatedGpu
-from shardkit.reading import ranks
 from shardkit.reading.decode.cuda.direct import DirectDecoder
 from shardkit.reading.decode.cuda.upload import Uploader
 from shardkit.reading.decode.interface import Decoder
+from shardkit.reading.distributed import ranks
 from shardkit.reading.options import BatchSpec, DecodeOptions
 
 

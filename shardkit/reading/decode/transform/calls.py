@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from shardkit.imaging.levels import Levels
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
+from shardkit.reading.contents.keys import keys_of
+from shardkit.reading.contents.samples import Sample, as_own, parse_sample, sample_at
 from shardkit.reading.decode.annotations import AnnotationDecoder
 from shardkit.reading.decode.cpu import CpuDecoder
 from shardkit.reading.decode.interface import Decoder, Encoded, Outputs
 from shardkit.reading.decode.transform.results import Parts, as_given, take_apart
-from shardkit.reading.keys import keys_of
 from shardkit.reading.options import BatchSpec
-from shardkit.reading.samples import Sample, as_own, parse_sample, sample_at
 
 
 class Calls(ABC):

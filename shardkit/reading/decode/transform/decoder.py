@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.imaging.augment.programs import value_counts
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.decode.cpu import BATCHES_HELD
 from shardkit.reading.decode.interface import BatchBuilder, Decoder, Encoded, Outputs, hand_over
 from shardkit.reading.decode.transform.albumentations import AlbumentationsCalls

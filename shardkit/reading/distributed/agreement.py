@@ -25,10 +25,10 @@ from shardkit.plan.passes import Pass
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
-from shardkit.reading.claims import Board, Claim, Roll, Terms, digest
-from shardkit.reading.groups import distributed, stores_by_group
+from shardkit.reading.distributed.claims import Board, Claim, Roll, Terms, digest
+from shardkit.reading.distributed.groups import distributed, stores_by_group
+from shardkit.reading.distributed.ranks import Ranks
 from shardkit.reading.planner import Planner
-from shardkit.reading.ranks import Ranks
 
 # Ranks that train in step all stop at this step, by when each has heard, so that none is left in a
 # collective. A short epoch could be over before the store has answered, so it waits for the store.

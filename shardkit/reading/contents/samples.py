@@ -22,7 +22,7 @@ from shardkit.imaging.convert import BadImage, decode_reduced, decode_rgb
 from shardkit.imaging.headers import jpeg_header
 from shardkit.imaging.paired import decode_twin
 from shardkit.plan.extents import SEEK_BYTES
-from shardkit.reading.composition import Component, Composition
+from shardkit.reading.contents.composition import Component, Composition
 
 _RECORDS_PER_READ = 4096
 _BYTES_PER_READ = 8 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.format.index import Index
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 
 _NAMES_PER_READ = 512
 _READS_KEPT = 512  # enough for the chunks of a reader's window

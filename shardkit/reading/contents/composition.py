@@ -17,7 +17,7 @@ from shardkit.format.manifest import IndexSummary, Pixels, Shard
 from shardkit.plan.extents import Extents, lie_by_class
 from shardkit.plan.sample_set import SampleSet
 from shardkit.plan.selection import Choice, Selection, rows_by_part
-from shardkit.reading.given import GivenField, Value
+from shardkit.reading.contents.given import GivenField, Value
 
 _RECORDS_PER_READ = 1 << 13
 _PROBES, _LABELS_PER_PROBE = 16, 256

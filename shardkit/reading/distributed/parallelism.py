@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardkit.reading.groups import Members, distributed, stores_by_group
-from shardkit.reading.heap import instances, lasting_instances
-from shardkit.reading.launchers import variable
+from shardkit.reading.distributed.groups import Members, distributed, stores_by_group
+from shardkit.reading.distributed.heap import instances, lasting_instances
+from shardkit.reading.distributed.launchers import variable
 
 # The first of these words in a dimension's name tells its use: "dp_shard_cp" is FSDP's.
 _USES = re.compile(

@@ -19,8 +19,8 @@ from shardkit.plan import randomness
 from shardkit.plan.groups import NoGroup, group_share
 from shardkit.plan.shares import lasting_share
 from shardkit.plan.weights import MAX_EPOCH
-from shardkit.reading.composition import Component, Composition, without_empty
-from shardkit.reading.given import GivenField, GivenValues
+from shardkit.reading.contents.composition import Component, Composition, without_empty
+from shardkit.reading.contents.given import GivenField, GivenValues
 
 
 def select(source: Composition, which: Any) -> Composition:

@@ -6,9 +6,9 @@ from typing import Any
 from shardkit.errors import UsageError
 from shardkit.plan.state import MAX_WORLD_SIZE
 from shardkit.reading.arguments import whole_number
-from shardkit.reading.groups import Members, distributed, members_of
-from shardkit.reading.launchers import find_launch, launcher_pid, variable
-from shardkit.reading.parallelism import peer_groups, sign_of_split_model
+from shardkit.reading.distributed.groups import Members, distributed, members_of
+from shardkit.reading.distributed.launchers import find_launch, launcher_pid, variable
+from shardkit.reading.distributed.parallelism import peer_groups, sign_of_split_model
 from shardkit.storage.machine import memory_for_cache, usable_cores
 
 _USUAL_RANKS_PER_MACHINE = 8

@@ -14,7 +14,7 @@ from typing import Any
 from shardkit.errors import UsageError
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
-from shardkit.reading.heap import lasting_instances
+from shardkit.reading.distributed.heap import lasting_instances
 
 _MOST_EPOCHS = 10_000
 # For each scheduler, the epochs' lengths under which it has no end. To find that out takes a while.

@@ -13,8 +13,8 @@ from shardkit.format.arrays import find_member, for_numpy
 from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_columns, write_columns
 from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.progress import Progress
-from shardkit.reading.composition import Component, Composition
-from shardkit.reading.samples import chosen_samples
+from shardkit.reading.contents.composition import Component, Composition
+from shardkit.reading.contents.samples import chosen_samples
 from shardkit.storage import LocalStore
 from shardkit.storage.cache import cache_folder
 from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number, fold
