@@ -75,11 +75,11 @@ from shardkit.packing.limits import (
     write_skips,
 )
 from shardkit.packing.opening import OpenSource, examples_of
-from shardkit.packing.options import (
+from shardkit.packing.options import PackOptions
+from shardkit.packing.origin import (
     DEEP_PICTURES,
     LABELS_GIVEN,
     REENCODED_PICTURES,
-    PackOptions,
     count_in,
     restart_mcus_of,
     spares_lossless,

@@ -26,7 +26,8 @@ from shardkit.format.manifest import (
 from shardkit.format.record import SIZES_NAME
 from shardkit.format.sections import INDEX_NAME
 from shardkit.packing.gather import shard_name
-from shardkit.packing.options import PackOptions, changes, with_own_options
+from shardkit.packing.options import PackOptions
+from shardkit.packing.origin import changes, with_own_options
 from shardkit.packing.publishing import Publisher
 from shardkit.packing.sifting import FINGERPRINTS_NAME
 from shardkit.packing.workspace import APPENDED_TO, REPLACING, Origins, SplitWork, Workspace

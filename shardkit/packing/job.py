@@ -21,11 +21,11 @@ from shardkit.packing.dry_run import DryRun, foresee, foresee_addition, summary
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import (
+from shardkit.packing.options import PackOptions
+from shardkit.packing.origin import (
     JPEG_GIVEN,
     LABELS_GIVEN,
     REENCODED_PICTURES,
-    PackOptions,
     count_in,
     origin_of,
     with_late_options,

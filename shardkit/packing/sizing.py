@@ -16,7 +16,8 @@ from shardkit.format.manifest import EVALUATION, TRAINING
 from shardkit.format.stored import StoredDataset
 from shardkit.option import flag
 from shardkit.packing.destination import Destination, Target
-from shardkit.packing.options import EVAL_SIZE, PackOptions, check_values, restart_mcus_of
+from shardkit.packing.options import EVAL_SIZE, PackOptions, check_values
+from shardkit.packing.origin import restart_mcus_of
 from shardkit.packing.siblings import Siblings
 from shardkit.sources.names import base_name, purpose_of
 from shardkit.storage.urls import is_url, without_secrets

@@ -6,7 +6,7 @@ from sources.helpers import tar_bytes, write_files
 
 from shardkit import ShardkitError, ShardkitWarning, UsageError, pack
 from shardkit.format.shard import ShardWriter
-from shardkit.packing import options, resize, sifting
+from shardkit.packing import resize, sifting
 from shardkit.storage import LocalStore
 from shardkit.storage.store import Unavailable
 
@@ -134,7 +134,7 @@ def test_a_lost_split_comes_back_as_it_was(tmp_path, monkeypatch, val, lost):
         tars = {"train/0.tar": labelled_tar("dog", "cat"), "val/0.tar": labelled_tar(*val)}
         write_files(source, tars)
     with monkeypatch.context() as patch:
-        patch.setattr(options, "RESTART_MCUS", 1)
+        patch.setattr("shardkit.packing.origin.RESTART_MCUS", 1)
         pack(source, dest, **OPTIONS, **more)
     expected = contents(dest)
     shutil.rmtree(dest / lost)

@@ -8,7 +8,6 @@ from packing.support import class_folder, contents, members
 from shardkit import DataError, pack
 from shardkit.format.manifest import MANIFEST_NAME, read_manifest
 from shardkit.imaging.convert import RESTART_MCUS
-from shardkit.packing import options
 from shardkit.storage import LocalStore
 
 OPTIONS = {"size": 32, "workers": 0}
@@ -23,7 +22,7 @@ def intervals(folder):
 
 def pack_with_other_interval(*arguments, **more):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(options, "RESTART_MCUS", OTHER)
+        patch.setattr("shardkit.packing.origin.RESTART_MCUS", OTHER)
         pack(*arguments, **OPTIONS, **more)
 
 

@@ -12,7 +12,6 @@ from support.in_process import shardkit_command
 from support.pictures import picture
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
-from shardkit.packing import options
 from shardkit.sources.names import purpose_of
 
 pytestmark = pytest.mark.filterwarnings("error::shardkit.ShardkitWarning")
@@ -156,7 +155,7 @@ def test_appends_and_repairs_keep_each_splits_size(source, tmp_path):
 
 def test_an_earlier_versions_dataset_keeps_its_size(source, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(options, "RESTART_MCUS", None)
+        earlier.setattr("shardkit.packing.origin.RESTART_MCUS", None)
         pack(source, out := tmp_path / "out", size=256)
     with pytest.warns(ShardkitWarning, match="val is from an earlier version"):
         assert {each.status for each in pack(source, out).datasets} == {"already packed"}

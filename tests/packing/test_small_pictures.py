@@ -10,7 +10,7 @@ from PIL import Image
 from support.pictures import encode, picture
 
 from shardkit import Dataset, pack
-from shardkit.packing import options, transcode
+from shardkit.packing import transcode
 
 
 def write_pngs(folder, seeds):
@@ -38,7 +38,7 @@ def test_any_reader_opens_them(tmp_path, size, is_bare):
 def test_a_dataset_of_the_release_grows_and_is_repaired(tmp_path):
     source, dest = write_pngs(tmp_path / "source", range(3)), tmp_path / "dest"
     with pytest.MonkeyPatch.context() as patch:  # it noted no interval, and compressed all
-        patch.setattr(options, "RESTART_MCUS", None)
+        patch.setattr("shardkit.packing.origin.RESTART_MCUS", None)
         patch.setattr(transcode, "is_small", lambda *size: False)
         pack(source, dest, workers=0)
     assert {each["png"] for each in members(dest)} == {p.read_bytes() for p in source.glob("*/*")}
