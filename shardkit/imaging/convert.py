@@ -62,9 +62,9 @@ class PixelRules:
 
     range: depth.Range | None = None  # of deep pixels, if not their type's
     note: depth.Note = depth.unheard
-    # To make again what release acf97a0 stored, which kept metadata and JPEG masks' ringing,
+    # To make again what version 0.1 stored, which kept metadata and JPEG masks' ringing,
     # compressed small PNGs, and did not heed EXIF in a PNG's text.
-    as_acf97a0: bool = False
+    as_version_0_1: bool = False
     band_axis: str | None = None  # "first" or "last", for an array whose shape allows both
 
 
@@ -104,7 +104,7 @@ def orientation_in(image: Image.Image, data: bytes | memoryview, rules: PixelRul
         found = image.getexif().get(ExifTags.Base.Orientation)
         return found if found in _TURNS else UPRIGHT
     if image.format == "PNG":
-        if not rules.as_acf97a0:
+        if not rules.as_version_0_1:
             return png_orientation(data)
         image.load()  # it may follow the pixels
     return exif_orientation(image.info.get("exif") or b"")

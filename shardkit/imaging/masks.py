@@ -53,7 +53,7 @@ def read_mask(data: bytes, sides: Collection[int], rules: PixelRules = USUAL) ->
         values = np.rint(values * (top / (255 if top < 256 else 65_535)))
     values = as_numbers(values)
     lossy = image.format in ("JPEG", "MPO")
-    if lossy and not rules.as_acf97a0 and _was_black_and_white(values):
+    if lossy and not rules.as_version_0_1 and _was_black_and_white(values):
         values, lossy = np.where(values < 128, np.uint8(0), np.uint8(255)), False
     if image.format != "TIFF":  # which Pillow has turned already
         values = turn(values, orientation)

@@ -66,7 +66,7 @@ from shardkit.packing.gather import PlannedShard, Schema, gather, plan_shards, s
 from shardkit.packing.known import KnownSamples
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.limits import (
-    as_stored,
+    as_listed,
     examples,
     in_order,
     lost_classes,
@@ -444,7 +444,7 @@ class Build:
             return {}
         try:
             types = array_types(self._index.fields(self._index.samples - 1))
-        except BadImage:  # a release did not look into them
+        except BadImage:  # version 0.1 stored them unchecked
             return {}
         return {member: {kind: self.store.location} for member, kind in types.items()}
 
@@ -514,7 +514,7 @@ class Build:
     def _skips(self, work: SplitWork, new: list[Shard]) -> list[Skip]:
         """The new ones, and the old ones that have neither been met again nor been mended."""
         skips = self._new_skips()
-        old = [as_stored(skip, self._folder) for skip in self._old_skips]
+        old = [as_listed(skip, self._folder) for skip in self._old_skips]
         # A mask or twin is not named as its sample is. One that is still unused has been met again.
         left = {skip.name for skip in old if not skip.reason.startswith(UNUSED_OVERLAY)}
         left.difference_update(skip.name for skip in skips)
@@ -525,4 +525,4 @@ class Build:
         return skips + [skip for skip in old if skip.name in left]
 
     def _new_skips(self) -> list[Skip]:
-        return [as_stored(skip, self._folder) for skip in self.resized.notes.skips]
+        return [as_listed(skip, self._folder) for skip in self.resized.notes.skips]

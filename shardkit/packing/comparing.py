@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from shardkit.packing.known import KnownSamples, Twin
+from shardkit.packing.known import KnownSamples, Match
 from shardkit.packing.labels import Relabelling
 from shardkit.packing.sifting import appended_key
 from shardkit.sources import keys
@@ -47,22 +47,22 @@ class Comparison:
         item, own = self._labels.item(item), self._own
         self.folder = keys.shared(self.folder, keys.folder_of(item.name))
         as_stored = self._labels.as_stored(item)
-        twins = own.twins(item, as_stored) if own else []
-        if own and (same := next((twin for twin in twins if twin.same), None)):
+        matches = own.matches(item, as_stored) if own else []
+        if own and (same := next((match for match in matches if match.same), None)):
             if _is_meant_as_a_copy(own, item, same):
                 return self._as_new(own, item, [])
             self._meet(own, item, same)
             return None
-        if own and twins and not any(twin.same_label for twin in twins):
-            key = own.key(twins[0].number)
+        if own and matches and not any(match.same_label for match in matches):
+            key = own.key(matches[0].number)
             self._conflicts.append((item.name, f"it is stored with another label, as {key!r}"))
             return None
-        for other in () if twins else self._others:
-            if elsewhere := other.twins(item, as_stored, by_key=False):
+        for other in () if matches else self._others:
+            if elsewhere := other.matches(item, as_stored, by_key=False):
                 key, where = other.key(elsewhere[0].number), other.index.store.location
                 self._conflicts.append((item.name, f"it is in {where}, as {key!r}"))
                 return None
-        return self._as_new(own, item, twins) if own else item
+        return self._as_new(own, item, matches) if own else item
 
     def conflicts(self) -> dict[str, str]:
         """After the whole source: a clause for each sample that contradicts what is stored."""
@@ -72,14 +72,14 @@ class Comparison:
             found = dict.fromkeys(known.unconfirmed(), clause) | found
         return {keys.key_of(name, self.folder): clause for name, clause in found.items()}
 
-    def _meet(self, own: KnownSamples, item: Item, twin: Twin) -> None:
-        if self.lowest_met is None or twin.number < self.lowest_met:
-            self.lowest_met = twin.number
-        rows = own.keys.of_sample(twin.number)
+    def _meet(self, own: KnownSamples, item: Item, match: Match) -> None:
+        if self.lowest_met is None or match.number < self.lowest_met:
+            self.lowest_met = match.number
+        rows = own.keys.of_sample(match.number)
         if item.keyless or rows.start in own.keys.namesakes(item.name):
             self._met[rows.start] += 1
             if not item.keyless and rows != own.keys.of(item.name):
-                self._note_shift(own, item.name, twin.number)
+                self._note_shift(own, item.name, match.number)
         else:  # a copy, which may have been written over another
             self._namesakes.append(item.name)
             self.copies += 1
@@ -96,11 +96,11 @@ class Comparison:
     def _shifted(self, name: str) -> Iterable[str]:
         return (old + name[len(now) :] for now, old in self._shifts if name.startswith(now))
 
-    def _as_new(self, own: KnownSamples, item: Item, twins: Sequence[Twin]) -> Item:
+    def _as_new(self, own: KnownSamples, item: Item, matches: Sequence[Match]) -> Item:
         namesakes = own.keys.namesakes(item.name)
-        for twin in twins:
-            if item.keyless or own.keys.of_sample(twin.number).start in namesakes:
-                self._altered.append((item.name, twin.number))
+        for match in matches:
+            if item.keyless or own.keys.of_sample(match.number).start in namesakes:
+                self._altered.append((item.name, match.number))
                 break
         if item.keyless and own.keys.of(item.name):
             key = appended_key(item.name, len(own.index.manifest.earlier) + 1)
@@ -128,12 +128,12 @@ class Comparison:
                 yield name, "it is stored with another caption, field, mask, twin or box"
 
 
-def _is_meant_as_a_copy(own: KnownSamples, item: Item, twin: Twin) -> bool:
+def _is_meant_as_a_copy(own: KnownSamples, item: Item, match: Match) -> bool:
     """A program gave it a new key, and the stored one's was no mere position or file name."""
     if not item.key_given or keys.is_absolute(item.name):
         return False
-    named = own.keys.of_sample(twin.number) == own.keys.of_tail(item.name)
-    return not (named or (key := own.key(twin.number)).isdigit() or item.name in keys.tails(key))
+    named = own.keys.of_sample(match.number) == own.keys.of_tail(item.name)
+    return not (named or (key := own.key(match.number)).isdigit() or item.name in keys.tails(key))
 
 
 def refusal(conflicts: Mapping[str, str], where: str) -> str:
@@ -155,8 +155,8 @@ def first_difference(
     count = 0
     for item in (labels.item(entry) for entry in entries if isinstance(entry, Item)):
         progress()
-        twins = [each for each in known.twins(item, labels.as_stored(item)) if each.same]
-        if twins and known.keys.of_sample(twins[0].number) == known.keys.of_tail(item.name):
+        matches = [each for each in known.matches(item, labels.as_stored(item)) if each.same]
+        if matches and known.keys.of_sample(matches[0].number) == known.keys.of_tail(item.name):
             count += 1
         elif not known.is_bad(item):
             return f"{keys.key_of(item.name, None)!r} differs"

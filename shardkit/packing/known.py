@@ -31,10 +31,10 @@ _RECORDS_PER_READ = 1 << 16
 
 Numbers = TypeVar("Numbers", int, np.ndarray)
 # By label and digest of the fields: a sample's number for each key's rows.
-_Twins = dict[tuple[int, bytes], dict[range, int]]
+_Matches = dict[tuple[int, bytes], dict[range, int]]
 
 
-class Twin(NamedTuple):
+class Match(NamedTuple):
     """A stored sample with an item's picture."""
 
     number: int
@@ -51,7 +51,7 @@ class KnownSamples:
         self.index, self._settings = index, settings
         self.fingerprints = read_fingerprints(index.store, index.manifest.file(FINGERPRINTS_NAME))
         self._pictures = np.sort(self.fingerprints.astype("<u4"))  # the lower halves
-        self._read: dict[int, dict[bytes, _Twins]] = {}  # by shape and digest of the image
+        self._read: dict[int, dict[bytes, _Matches]] = {}  # by shape and digest of the image
         self.learnt: dict[int, int] = {}  # fingerprints of samples that had none, by number
         self._asked = 0
         self._unconfirmed: set[str] = set()
@@ -60,7 +60,7 @@ class KnownSamples:
     def keys(self) -> KeyTable:
         return KeyTable(self.index)
 
-    def twins(self, item: Item, as_stored: Item, by_key: bool = True) -> list[Twin]:
+    def matches(self, item: Item, as_stored: Item, by_key: bool = True) -> list[Match]:
         """`as_stored` has the dataset's labels. With `by_key`, a known key is reason to look."""
         self._asked += 1
         suggested = _has(self._pictures, crc32(item.image))
@@ -92,13 +92,13 @@ class KnownSamples:
     def key(self, number: int) -> str:
         return next(self.index.names(number, self.index.records(number, number + 1)))
 
-    def _by_fingerprint(self, item: Item, label: object) -> tuple[list[Twin], bool]:
+    def _by_fingerprint(self, item: Item, label: object) -> tuple[list[Match], bool]:
         """And whether one is the same for sure: a key that repeats may have several labels."""
         table, found = self.keys, []
         for rows, checksum in self._possible_keys(item.name):
             if _has(self.fingerprints, fingerprint(item, checksum)):
                 labelled = table.with_label(rows, label)
-                found.append(Twin(table.number(labelled or rows), bool(labelled), True))
+                found.append(Match(table.number(labelled or rows), bool(labelled), True))
                 if labelled:
                     return found[-1:], labelled == rows
         return found, False
@@ -112,9 +112,9 @@ class KnownSamples:
         for rows in itertools.islice(table.each_key(table.namesakes(name)), _NAMESAKES_TRIED):
             yield rows, table.checksum(rows)
 
-    def _by_packing(self, item: Item) -> list[Twin] | None:
+    def _by_packing(self, item: Item) -> list[Match] | None:
         """None if it is bad. The stored sample may have been made in an earlier way."""
-        found: list[Twin] | None = None
+        found: list[Match] | None = None
         for settings in self._settings.with_earlier():
             for _, sample in convert([item], settings, Notes()):
                 found = [*self._like(item, sample), *(found or ())]
@@ -122,14 +122,14 @@ class KnownSamples:
                 break
         return found
 
-    def _like(self, item: Item, sample: PackedSample) -> list[Twin]:
+    def _like(self, item: Item, sample: PackedSample) -> list[Match]:
         image, fields = sample.image, _digest_fields(sample.fields)
         shape = _shape(len(image.data), image.width, image.height)
         stored = self._with_shape(shape).get(_digest(image.data), {})
         if isinstance(item.label, int) and (same := stored.get((item.label, fields))):
-            return [Twin(same.get(self.keys.of_tail(item.name), _first(same)), True, True)]
+            return [Match(same.get(self.keys.of_tail(item.name), _first(same)), True, True)]
         return [
-            Twin(_first(numbers), label == item.label, digest == fields)
+            Match(_first(numbers), label == item.label, digest == fields)
             for (label, digest), numbers in stored.items()
         ]
 
@@ -142,10 +142,10 @@ class KnownSamples:
         numbers = shapes.argsort(kind="stable")
         return shapes[numbers], numbers
 
-    def _with_shape(self, shape: int) -> dict[bytes, _Twins]:
+    def _with_shape(self, shape: int) -> dict[bytes, _Matches]:
         if shape not in self._read:
             (shapes, numbers), wanted = self._shapes, np.uint64(shape)
-            found: dict[bytes, _Twins] = defaultdict(lambda: defaultdict(dict))
+            found: dict[bytes, _Matches] = defaultdict(lambda: defaultdict(dict))
             for number in numbers[
                 shapes.searchsorted(wanted) : shapes.searchsorted(wanted, "right")
             ].tolist():

@@ -49,7 +49,8 @@ def lost_classes(
     return [problem, *examples(lost.values())]
 
 
-def as_stored(skip: Skip, folder: keys.CommonFolder) -> Skip:
+def as_listed(skip: Skip, folder: keys.CommonFolder) -> Skip:
+    """As skipped.jsonl has it: without this machine's paths."""
     return Skip(keys.key_of(skip.name, folder), keys.without_places(skip.reason), skip.error)
 
 

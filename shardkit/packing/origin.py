@@ -48,7 +48,7 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
 
 
 def spares_lossless(origin: Mapping[str, Any]) -> bool:
-    """Whether JPEG and its quality are only the defaults. The release's datasets do not tell."""
+    """Whether JPEG and its quality are only the defaults. Version 0.1 did not note that."""
     is_usual = origin["options"].get("quality") == OPTIONS["quality"].default
     return is_usual and _RESTART in origin and JPEG_GIVEN not in origin
 

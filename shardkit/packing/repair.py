@@ -85,7 +85,9 @@ class Repair:
             as_it_was: dict[str, Any] = vars(last) | {"shards": manifest.shards[: last.shards]}
             base = dataclasses.replace(manifest, earlier=earlier, **as_it_was)
         ways = self._build(None).settings.with_earlier()
-        attempts = [(way, False) for way in ways] + [(way, True) for way in ways if way.as_acf97a0]
+        attempts = [(way, False) for way in ways] + [
+            (way, True) for way in ways if way.as_version_0_1
+        ]
         for settings, by_names in attempts:
             build = self._build(base)
             build.settings = settings

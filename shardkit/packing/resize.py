@@ -80,7 +80,7 @@ class ResizeSettings:
     landmark: Path  # of the source: every worker must be able to see it
     restart_mcus: int | None
     typed_fields: bool = True
-    as_acf97a0: bool = False
+    as_version_0_1: bool = False
     paired: Sequence[Paired] = ()  # the form of each name's twins
     spares_lossless: bool = False  # those that are not resized, where they become JPEG
 
@@ -88,8 +88,8 @@ class ResizeSettings:
         """Itself, and what else may have made a stored sample of its dataset."""
         first = dataclasses.replace(self, options=dataclasses.replace(self.options, range=None))
         ways = [self, first] if self.options.range else [self]  # an append may have given it
-        if self.restart_mcus is None:  # as in no later version's dataset
-            ways.append(dataclasses.replace(first, as_acf97a0=True))
+        if self.restart_mcus is None:  # only version 0.1 leaves it out of the origin
+            ways.append(dataclasses.replace(first, as_version_0_1=True))
         return ways
 
 
@@ -267,7 +267,9 @@ def _admit(entry: Item | Skip, notes: Notes) -> Item | None:
 
 def _pixel_rules(item: Item, settings: ResizeSettings, notes: Notes) -> PixelRules:
     note = functools.partial(notes.note_finding, item.title or item.name)
-    return PixelRules(settings.options.range, note, settings.as_acf97a0, settings.options.band_axis)
+    return PixelRules(
+        settings.options.range, note, settings.as_version_0_1, settings.options.band_axis
+    )
 
 
 def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImage | None:
@@ -307,9 +309,8 @@ def _transcode(item: Item, settings: ResizeSettings, notes: Notes) -> StoredImag
 
 def _sample(item: Item, image: StoredImage, settings: ResizeSettings, notes: Notes) -> PackedSample:
     """Raises BadImage for a bad mask, twin, box or array."""
-    typed = (
-        settings.typed_fields and not item.stored_as
-    )  # a packed dataset's samples stay as they are
+    # A packed dataset's samples stay as they are.
+    typed = settings.typed_fields and not item.stored_as
     members = {item.main_member: item.image, **item.fields}
     arrays = array_types(members, has_image=not item.main_member) if typed else {}
     moved: dict[str, bytes] = {}

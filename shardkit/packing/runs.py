@@ -51,9 +51,7 @@ class Notes:
     covers: list[tuple[str, int, int]] = field(default_factory=list)  # part, start, stop
     source_bytes: int = 0
     skips: list[Skip] = field(default_factory=list)
-    contents: dict[str, int] = field(
-        default_factory=dict
-    )  # the sum of its entries' hashes, by part
+    contents: dict[str, int] = field(default_factory=dict)  # each part's sum of entries' hashes
     folder: keys.CommonFolder = None  # of the absolute names
     labels: set[int | str] = field(default_factory=set)  # of the samples
     label_names: set[str] = field(default_factory=set)

@@ -45,7 +45,7 @@ class Sizing:
         if not (target or "size" in given):
             if isinstance(source, StoredDataset) or options.pixels == "native":
                 size = eval_size = 0
-            elif options.overwrite or not (old := _packed_by_acf97a0(dest)):
+            elif options.overwrite or not (old := _packed_by_version_0_1(dest)):
                 eval_size = EVAL_SIZE
             elif "eval_size" not in given:
                 shrunk = (split for split in old if self.purpose(split) == EVALUATION)
@@ -136,7 +136,7 @@ def _size_and_format(noted: Any) -> dict[str, Any]:
     return empty | check_values({name: values.get(name) for name in empty})
 
 
-def _packed_by_acf97a0(dest: Destination) -> list[str]:
+def _packed_by_version_0_1(dest: Destination) -> list[str]:
     """Its splits, finished or not. It had one size for all, which the same command must keep."""
     try:
         origins = {split: each.origin for split, each in dest.datasets().items()}

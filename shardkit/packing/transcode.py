@@ -61,7 +61,7 @@ def transcode(
         full = header.width, header.height
         check_size(*full)
         if format == "jpeg" and target_size(*full, size) == full:
-            if rules.as_acf97a0:
+            if rules.as_version_0_1:
                 keep = header.baseline
             elif kept := keep_jpeg(data, restart_mcus):
                 return kept
@@ -89,14 +89,14 @@ def transcode(
     if pixels.shape[:2] != (height, width):
         pixels = resize(pixels, width, height, interpolation)
     faithful = False
-    if format == "jpeg" and (width, height) == full and not rules.as_acf97a0:
+    if format == "jpeg" and (width, height) == full and not rules.as_version_0_1:
         if faithful := data.startswith(b"\xff\xd8"):
             rules.note(REENCODED, "")
         elif faithful := spares_lossless and _is_lossless(data):
             # A PNG would have another member name, which other readers do not expect among JPEGs.
             rules.note("lossless", "")
             quality = 100
-    if format == "png" and is_small(width, height) and not rules.as_acf97a0:
+    if format == "png" and is_small(width, height) and not rules.as_version_0_1:
         encoded = bare_png(pixels)
     else:
         encoded = encode(pixels, format, quality, restart_mcus, faithful)
@@ -145,7 +145,7 @@ def resize_native(pixels: np.ndarray, width: int, height: int, interpolation: st
 
 def fit_to_store(data: bytes, rules: PixelRules) -> bytes:
     """A picture that is not encoded anew, or any other member, less what may be private."""
-    return data if rules.as_acf97a0 else without_metadata(data)
+    return data if rules.as_version_0_1 else without_metadata(data)
 
 
 def are_kept_by_png(images: Sequence[bytes], size: int) -> bool:

@@ -40,7 +40,7 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
     if folder.exists() and folder.stat().st_uid != os.geteuid():
         folder = given / f"shardkit-blocks-{os.geteuid()}"
     private_folder(folder)
-    for exposed in given.glob(f"{'[0-9a-f]' * 32}.columns"):  # as `acf97a0` left them
+    for exposed in given.glob(f"{'[0-9a-f]' * 32}.columns"):  # as version 0.1 left them
         with contextlib.suppress(OSError):
             exposed.chmod(0o600)
             exposed.rename(folder / exposed.name)

@@ -189,9 +189,9 @@ def test_with_or_without_the_kernel_pixels_stay_and_cuts_are_found(source, has_k
 
 
 def test_the_releases_bytes_can_be_made_again():
-    assert stored(PLAIN, as_acf97a0=True) == (PLAIN, [])
+    assert stored(PLAIN, as_version_0_1=True) == (PLAIN, [])
     again = encode(pixels(PROGRESSIVE), quality=20, restart_marker_blocks=RESTART_MCUS)
-    assert stored(PROGRESSIVE, as_acf97a0=True) == (again, [])
+    assert stored(PROGRESSIVE, as_version_0_1=True) == (again, [])
 
 
 def test_a_pack_counts_what_it_could_not_keep_through_appends_and_repairs(tmp_path):

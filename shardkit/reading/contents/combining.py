@@ -52,7 +52,7 @@ def split(
     else:
         strata = np.broadcast_to(np.uint8(0), source.selection.count)
         if stratify:
-            strata = _groups(source.by_place(source.read_labels()))
+            strata = _strata(source.by_place(source.read_labels()))
         mask = source.by_number(lasting_share(source.selection, strata, float(fraction), key))
     return [select(source, mask), select(source, ~mask)]
 
@@ -82,12 +82,12 @@ def with_labels(source: Composition, values: Any, classes: Iterable[str] | None)
         )
     labels = labels.astype(labels.dtype.newbyteorder("="), order="C")  # a copy, and fit for torch
     if classes is None:
-        kept = source.classes if _name(source.classes, labels) else []
+        kept = source.classes if _can_name(source.classes, labels) else []
         return dataclasses.replace(source, classes=kept, given_labels=labels)
     names = [] if isinstance(classes, str) else list(classes)
     if isinstance(classes, str) or len({n for n in names if isinstance(n, str)}) < len(names):
         raise UsageError("`classes` must be a list of names, all different.")
-    if names and not _name(names, labels):
+    if names and not _can_name(names, labels):
         raise UsageError(
             f"{len(names):,} `classes` do not fit these labels, which must then be whole numbers "
             f"from -1 (none) to {len(names) - 1:,}, or have a column for each class."
@@ -261,7 +261,7 @@ def _has_labels(source: Composition) -> bool:
     return bool((source.read_labels() != NO_LABEL).any())
 
 
-def _name(classes: Sequence[str], labels: np.ndarray) -> bool:
+def _can_name(classes: Sequence[str], labels: np.ndarray) -> bool:
     """Whether the classes can be the names of these labels."""
     if labels.ndim == 2:
         return bool(labels.shape[1] == len(classes))
@@ -269,7 +269,7 @@ def _name(classes: Sequence[str], labels: np.ndarray) -> bool:
     return whole and NO_LABEL <= int(labels.min(initial=0)) <= labels.max(initial=0) < len(classes)
 
 
-def _groups(labels: np.ndarray) -> np.ndarray:
+def _strata(labels: np.ndarray) -> np.ndarray:
     """A small number for each class."""
     if labels.ndim != 1 or labels.dtype.kind == "f":
         raise UsageError(

@@ -104,30 +104,31 @@ class Roll:
 
     def __init__(self, rank: int) -> None:
         self._rank, self._loops = rank, dict[str, int]()
-        self._doubts: dict[str, tuple[int, dict[str, int]]] = {}  # a partner, and the loops by then
+        # By reader: a partner that has yet to read it, and our own loops by then.
+        self._awaited: dict[str, tuple[int, dict[str, int]]] = {}
         self.found: list[str] = []
 
     def begin(self, board: Board, reader: str, partner: int | None) -> None:
         """`partner` is a rank that should read it too, if that is to be checked."""
         if reader not in self._loops and partner is not None:
-            self._doubts[reader] = partner, {}
+            self._awaited[reader] = partner, {}
         self._loops[reader] = self._loops.pop(reader, 0) + 1
         if len(self._loops) > _MOST_ON_A_ROLL:
             del self._loops[oldest := next(iter(self._loops))]
-            self._doubts.pop(oldest, None)
+            self._awaited.pop(oldest, None)
         board.tell(self._rank, self._loops)
 
     def end(self, board: Board, reader: str) -> None:
         """Of a whole loop."""
-        for name, (partner, before) in list(self._doubts.items()):
+        for name, (partner, before) in list(self._awaited.items()):
             theirs = board.loops_of(partner)
             if name in theirs:
-                del self._doubts[name]
+                del self._awaited[name]
             elif any(theirs.get(each, 0) > count for each, count in before.items()):
-                del self._doubts[name]
+                del self._awaited[name]
                 self.found.append(name)
             elif name == reader:
-                self._doubts[name] = partner, {k: before.get(k, n) for k, n in self._loops.items()}
+                self._awaited[name] = partner, {k: before.get(k, n) for k, n in self._loops.items()}
 
 
 def digest(value: object) -> str:

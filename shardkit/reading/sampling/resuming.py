@@ -77,12 +77,12 @@ class Sampling:
         """The batch at that position, with no change to the sampler. None if that cannot be had."""
         feed = self._feed_at(position) if position.history else None
         if not (feed and feed.setup == schedule.setup):
-            if not (sampler := self.sampler.twin()):
+            if not (sampler := self.sampler.spare_copy()):
                 return None
-            twin = self.copy_at(position)
-            twin.sampler = sampler
+            spare = self.copy_at(position)
+            spare.sampler = sampler
             with keeping_generators(sampler.source):  # a copy shares those of its module
-                feed = twin._new_feed(position, schedule, count)
+                feed = spare._new_feed(position, schedule, count)
                 feed.move_to(position)
         return feed.batch_at(position)
 

@@ -160,18 +160,18 @@ class CallersSampler:
         """Of whatever the caller has done to it."""
         self._was_set, self._seen = self._was_set or self._is_touched, self._fingerprint()
 
-    def twin(self) -> "CallersSampler | None":
+    def spare_copy(self) -> "CallersSampler | None":
         """One that can be used up in its place. None if that might be felt elsewhere."""
         dist = distributed()
         may_wait_for_ranks = dist and dist.get_world_size() > 1 and not self._is_plain
         if self.is_spent_by_use or may_wait_for_ranks:
             return None
         try:
-            twin = copy.deepcopy(self)
+            spare = copy.deepcopy(self)
         except Exception:  # it is the caller's object, and may hold a lock or an open file
             return None
-        twin._was_set |= self._is_touched
-        return twin
+        spare._was_set |= self._is_touched
+        return spare
 
     @contextlib.contextmanager
     def changing_itself(self) -> Iterator[None]:
