@@ -10,7 +10,6 @@ TIMM_NAME = "_info.json"
 HUGGING_FACE_NAME = ".huggingface.yaml"
 OPEN_CLIP_NAME = "sizes.json"
 WIDS_NAME = "wids.json"
-NAMES = (TIMM_NAME, HUGGING_FACE_NAME, OPEN_CLIP_NAME, WIDS_NAME)
 
 # Datasets by the folder they lie in, seen from the file. "" is the file's own folder.
 Splits = Mapping[str, Manifest]

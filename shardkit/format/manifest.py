@@ -18,14 +18,12 @@ from shardkit.errors import DataError, ShardkitError
 from shardkit.format import tar
 from shardkit.format.changing import Arriving, Signpost
 from shardkit.format.paired import Paired
-from shardkit.format.record import MAX_PIXELS, MAX_SIDE
+from shardkit.format.record import MAX_BANDS, MAX_PIXELS, MAX_SIDE, PIXEL_TYPES
 from shardkit.storage import Folder, Store
 
 MANIFEST_NAME = "manifest.json"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT_VERSION = 3  # the latest; each dataset has the lowest that describes it
-PIXEL_TYPES = ("uint8", "uint16", "int16", "float32")
-MAX_BANDS = 64
 # In `origin`: `txt` and `json` are UTF-8, a CSV's numbers are numbers, and arrays are members. A
 # dataset without it has the source's bytes, a CSV's text and arrays as lists in `json`, and so do
 # the samples that are appended to it.
@@ -196,9 +194,15 @@ class Manifest:
         return count if isinstance(count, int) else len(self.earlier)
 
     @property
+    def options(self) -> dict[str, Any]:
+        """Those that `pack` noted. An indexed dataset has none."""
+        options = self.origin.get("options")
+        return options if isinstance(options, dict) else {}
+
+    @property
     def packed_size(self) -> int:
         """The short side that larger pictures were shrunk to. 0 if none was."""
-        return _size_in(self.origin.get("options"))
+        return _size_in(self.options)
 
     @property
     def training_size(self) -> int:

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shardkit.format.record import MAX_SIDE
-from shardkit.format.tiles import MOST_BANDS, TYPES
+from shardkit.format.record import MAX_BANDS, MAX_SIDE, PIXEL_TYPES
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _SUFFIX = ".paired"
@@ -28,8 +27,8 @@ class Paired:
     dtype: str
 
     def __post_init__(self) -> None:
-        fits = 0 < self.scale <= MAX_SIDE and 0 < self.channels <= MOST_BANDS
-        if not (fits and NAME.fullmatch(self.name) and self.dtype in TYPES):
+        fits = 0 < self.scale <= MAX_SIDE and 0 < self.channels <= MAX_BANDS
+        if not (fits and NAME.fullmatch(self.name) and self.dtype in PIXEL_TYPES):
             raise ValueError(f"the paired picture {self.name!r} has an impossible form")
 
     def __str__(self) -> str:

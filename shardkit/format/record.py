@@ -9,6 +9,8 @@ import numpy as np
 
 MAX_SIDE = 65_535
 MAX_PIXELS = 2**28  # 16,384 squared; a phone's 200 megapixels fit
+MAX_BANDS = 64
+PIXEL_TYPES = ("uint8", "uint16", "int16", "float32")  # of native pixels and twins
 NO_LABEL = -1
 
 SIZES_NAME = "original-sizes.bin"

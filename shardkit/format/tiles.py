@@ -10,10 +10,7 @@ import zlib
 
 import numpy as np
 
-from shardkit.format.record import MAX_PIXELS
-
-TYPES = ("uint8", "uint16", "int16", "float32")
-MOST_BANDS = 64
+from shardkit.format.record import MAX_BANDS, MAX_PIXELS, PIXEL_TYPES
 
 _SIGNATURE = b"II*\0\x08\0\0\0"
 _ENTRY = struct.Struct("<HHI4s")  # tag, type, count, and the values or their place
@@ -24,13 +21,13 @@ _EXTRA_BANDS, _KIND = 338, 339
 _TAGS = {_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BANDS, _PREDICTOR, _KIND}
 _TAGS |= {_TILE_WIDTH, _TILE_HEIGHT, _OFFSETS, _SIZES}
 _KINDS = {"u": 1, "i": 2, "f": 3}
-_DTYPES = {(_KINDS[each.kind], 8 * each.itemsize): each for each in map(np.dtype, TYPES)}
+_DTYPES = {(_KINDS[each.kind], 8 * each.itemsize): each for each in map(np.dtype, PIXEL_TYPES)}
 _DEFLATE, _ALPHA = 8, 2
 _SIDE = 64
 
 
 def encode_tiles(pixels: np.ndarray) -> bytes:
-    """`pixels` is H,W,C of one of `TYPES`."""
+    """`pixels` is H,W,C of one of `PIXEL_TYPES`."""
     (height, width, bands), dtype = pixels.shape, pixels.dtype
     has_differences = dtype.kind != "f"  # floats have a predictor that fewer libraries know
     tiles = []
@@ -105,7 +102,7 @@ class Tiles:
             and first[_PHOTOMETRIC] in (1, 2)
             and form == [_DEFLATE, 1 + (self.dtype.kind != "f"), _SIDE, _SIDE]
             and 0 < width * height <= MAX_PIXELS
-            and 0 < bands <= MOST_BANDS
+            and 0 < bands <= MAX_BANDS
             and len(self._offsets) == len(self._sizes) == self._across * -(-height // _SIDE)
         ):
             raise ValueError("it is not a TIFF of shardkit's")

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from shardkit.errors import ShardkitError
 from shardkit.format.arrays import for_numpy, view_array
-from shardkit.format.manifest import MAX_BANDS, PIXEL_TYPES
+from shardkit.format.record import MAX_BANDS, PIXEL_TYPES
 from shardkit.imaging import depth
 from shardkit.imaging.convert import (
     USUAL,

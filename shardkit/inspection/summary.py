@@ -35,7 +35,6 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         image_bytes += int(records["image_size"].sum())
     counted, unlabelled = labels.total(), labels.pop(NO_LABEL, 0)
     names, images = dict(enumerate(manifest.classes)), manifest.index
-    options = manifest.origin.get("options")
     return {
         "path": index.store.location,
         "format_version": manifest.version,
@@ -68,7 +67,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "original_sizes": bool(manifest.original_sizes),
         "training_size": manifest.training_size or None,
         "shuffled": manifest.shuffled,
-        "options": options if isinstance(options, dict) else {},
+        "options": manifest.options,
         "skipped": manifest.skipped,
         "skipped_examples": _skips(index) if manifest.skipped else [],
     }

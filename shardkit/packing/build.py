@@ -454,7 +454,7 @@ class Build:
         listed = min(base.earlier_samples.values(), default=base.samples)
         takes_all = self._context.opened.kind in FOLDER_KINDS and not options.labels
         has_listed = met is not None and met < listed
-        if base.origin["options"].get("kind") == "list" and takes_all and has_listed:
+        if base.options.get("kind") == "list" and takes_all and has_listed:
             raise UsageError(
                 f"{self.store.location} was packed from a list, and this source may have images "
                 "that the list left out, such as a test set. Give the list as the source, with "

@@ -92,7 +92,7 @@ def split_fields(fields: list[str], manifest: Manifest) -> tuple[list[str], list
     count = 1
     if "cls" in fields:
         count = fields.index("cls")
-    elif not manifest.pixels and manifest.origin["options"].get("kind") == "python":
+    elif not manifest.pixels and manifest.options.get("kind") == "python":
         # Only joined datasets bring several formats.
         count = len(list(itertools.takewhile(lambda name: name in EXTENSIONS.values(), fields)))
     return fields[:count], [name for name in fields[count:] if name != "cls"]

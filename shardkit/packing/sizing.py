@@ -65,7 +65,7 @@ class Sizing:
 
     def options_for(self, split: str) -> PackOptions:
         if self._target and (own := self._target.manifests.get(self._named(split))):
-            return dataclasses.replace(self._options, **_size_and_format(own.origin.get("options")))
+            return dataclasses.replace(self._options, **_size_and_format(own.options))
         return dataclasses.replace(self._options, **self._chosen[self.purpose(split)])
 
     def evaluation_size(self, split: str) -> int | None:

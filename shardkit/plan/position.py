@@ -30,6 +30,11 @@ class Position:
     history: History = ()
     past: Past = Past()
 
+    @property
+    def step(self) -> int:
+        """The steps taken in the epoch, under all setups."""
+        return sum(steps for _, steps in self.history)
+
     def under(self, setup: Setup) -> tuple[History, int]:
         """The steps taken under earlier setups, and those already taken under `setup`."""
         if self.history and self.history[-1][0] == setup:
@@ -46,8 +51,8 @@ class Position:
 
     def aside(self) -> "Position":
         """The start of a pass beside a loop that stands here."""
-        after, steps = self.next_epoch(), sum(steps for _, steps in self.history)
-        aside = randomness.key("aside", self.epoch, steps, self.past.repeats, self.past.aside)
+        after = self.next_epoch()
+        aside = randomness.key("aside", self.epoch, self.step, self.past.repeats, self.past.aside)
         return replace(after, past=replace(after.past, aside=aside >> 2))
 
     def redrawn(self, number: int) -> "Position":

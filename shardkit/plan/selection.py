@@ -78,6 +78,10 @@ class Selection:
             found["weights"] = _digest(array.data for array in arrays)
         return found
 
+    @property
+    def is_weighted(self) -> bool:
+        return "weights" in self.digests
+
     @functools.cached_property
     def order_digest(self) -> str | None:
         return None if self.order is None else _digest([self.order.astype("<i8").data])

@@ -100,7 +100,7 @@ class Dataset(StoredDataset):
 
     @property
     def is_weighted(self) -> bool:
-        return "weights" in self._source.selection.digests
+        return self._source.selection.is_weighted
 
     @property
     def pixels(self) -> Pixels | None:

@@ -235,7 +235,7 @@ class BatchSpec:
 
     def _check_sampling(self, source: Composition) -> None:
         for name, is_given in {
-            "the dataset's weights": "weights" in source.selection.digests,
+            "the dataset's weights": source.selection.is_weighted,
             "`Buckets`": self.buckets is not None,
             "`max_pixels`": self.is_ragged and self.max_pixels is not None,
         }.items():

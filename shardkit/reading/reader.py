@@ -360,13 +360,10 @@ class Reader:
 
     def __repr__(self) -> str:
         options, position = self._engine.planner.options, self._engine.passes.position
-        step, closed = (
-            sum(steps for _, steps in position.history),
-            ", closed" * self._engine.is_closed,
-        )
+        closed = ", closed" * self._engine.is_closed
         return (
             f"Reader({self._dataset!r}, batch_size={self.batch_size}, shuffle={options.shuffle!r}, "
-            f"seed={options.seed}, epoch={position.epoch}, step={step}{closed})"
+            f"seed={options.seed}, epoch={position.epoch}, step={position.step}{closed})"
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.arrays import encode_array, for_numpy, holds_numbers, to_numpy
-from shardkit.format.manifest import MAX_BANDS
+from shardkit.format.record import MAX_BANDS
 from shardkit.imaging.bands import EITHER_END, bands_last, is_picture
 from shardkit.imaging.depth import Findings, Range, array_to_eight_bits
 from shardkit.sources import names

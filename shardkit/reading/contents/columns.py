@@ -103,9 +103,7 @@ def _pieces(component: Component, file: ColumnFile, name: str) -> tuple[set[str]
 
 def _has_numbers_as_text(manifest: Manifest, file: ColumnFile, name: str) -> bool:
     """Without TYPED_FIELDS, all of a CSV's cells are strings. The whole column decides."""
-    options = manifest.origin.get("options")
-    kind = options.get("kind") if isinstance(options, dict) else None
-    if TYPED_FIELDS in manifest.origin or kind not in _KINDS_WITH_TABLES:
+    if TYPED_FIELDS in manifest.origin or manifest.options.get("kind") not in _KINDS_WITH_TABLES:
         return False
     values = (v for shard in range(len(manifest.shards)) for v in file.values(shard, name))
     cells = (v if isinstance(v, str) else "x" for v in values if v is not None)

@@ -42,9 +42,7 @@ class Sample(StoredSample):
                 return decode_npy(self.encoded).copy()
             return np.require(decode_rgb(self.encoded), requirements=["C", "W"])
         except BadImage as error:
-            raise DataError(
-                f"Cannot decode sample {self.index} ({self.key!r}) in shard {self.shard}: {error}."
-            ) from error
+            raise DataError(f"Cannot decode {self._where}: {error}.") from error
 
     def mask(self) -> np.ndarray:
         """H,W uint8 or uint16: the number of each of the image's pixels."""
@@ -62,26 +60,28 @@ class Sample(StoredSample):
         with self._reading(f"paired picture {name!r}", is_there, f"--paired {name}=WHERE"):
             return np.require(decode_twin(self.fields, name), requirements=["C", "W"])
 
+    @property
+    def _where(self) -> str:
+        return f"sample {self.index} ({self.key!r}) in shard {self.shard}"
+
     @contextlib.contextmanager
     def _reading(self, what: str, is_there: bool, flag: str) -> Iterator[None]:
-        sample = f"sample {self.index} ({self.key!r}) in shard {self.shard}"
         if not is_there:
-            raise UsageError(f"There is no {what} in {sample}. Pack it with {flag}.")
+            raise UsageError(f"There is no {what} in {self._where}. Pack it with {flag}.")
         try:
             yield
         except ValueError as error:
-            raise DataError(f"Cannot decode {sample}: {error}.") from error
+            raise DataError(f"Cannot decode {self._where}: {error}.") from error
 
     def array(self, name: str = UNNAMED) -> np.ndarray:
         """The array of this name, in its own type and shape. bfloat16 comes as float32."""
-        where = f"sample {self.index} ({self.key!r}) in shard {self.shard}"
         if not (data := self.fields.get(find_member(name, self.fields) or "")):
             listed = ", ".join(outlines(self.fields)) or "none"
-            raise UsageError(f"There is no array {name!r} in {where}. It has: {listed}.")
+            raise UsageError(f"There is no array {name!r} in {self._where}. It has: {listed}.")
         try:
             return own_copy(view_array(data))
         except ValueError as error:
-            raise DataError(f"Cannot read {where}: its array {name!r} {error}.") from None
+            raise DataError(f"Cannot read {self._where}: its array {name!r} {error}.") from None
 
 
 def check_largest_picture(index: Index) -> None:

@@ -113,7 +113,7 @@ def _dataset_terms(planner: Planner) -> Terms:
 def _settings(planner: Planner) -> Terms:
     """Without what changes nothing, such as the seed of a reader that does not shuffle."""
     order, buckets = planner.options.order(planner.ranks), planner.membership
-    is_weighted = "weights" in planner.source.selection.digests
+    is_weighted = planner.source.selection.is_weighted
     return {
         **_dataset_terms(planner),
         "`world_size`": planner.ranks.find()[1],
@@ -127,7 +127,7 @@ def _settings(planner: Planner) -> Terms:
 
 
 def _progress(schedule: Schedule, start: Position, broke_off: bool) -> Terms:
-    progress: Terms = {"the step": sum(steps for _, steps in start.history)}
+    progress: Terms = {"the step": start.step}
     if not schedule.order.shuffle:  # every epoch is the same
         return progress
     return {

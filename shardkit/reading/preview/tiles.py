@@ -52,7 +52,7 @@ def draw_next_batch(engine: Engine, count: int | None) -> Image.Image:
 def _heading(peek: Peek, shown: int) -> str:
     if peek.size is None:
         return "Not the next batch: the sampler cannot be asked for it without being moved."
-    step = sum(steps for _, steps in peek.position.history)
+    step = peek.position.step
     rank = f", rank {peek.rank}" * (peek.setup.world_size > 1)
     part = f"the first {shown:,} of " * (shown < peek.size)
     return f"Epoch {peek.position.epoch}, step {step:,}{rank}: {part}{counted(peek.size, 'sample')}"

@@ -58,7 +58,7 @@ class Feed:
     def steps_left(self, position: Position) -> int:
         """At least two until the sampler ends, whatever length it claims."""
         drawn = len(self._batches) - (self._steps_to(position) or 0)
-        claimed = (self.steps or 0) - sum(steps for _, steps in position.history)
+        claimed = (self.steps or 0) - position.step
         return drawn if self.has_ended else max(drawn, claimed)
 
     def batch_at(self, position: Position) -> Group:

@@ -25,8 +25,7 @@ from numpy.lib import format as npy
 
 from shardkit.errors import ShardkitError, UsageError, warn
 from shardkit.format.arrays import encode_array, holds_numbers, member_for
-from shardkit.format.manifest import MAX_BANDS
-from shardkit.format.record import NO_LABEL
+from shardkit.format.record import MAX_BANDS, NO_LABEL
 from shardkit.imaging.depth import Range, array_to_eight_bits
 from shardkit.sources import imageless, names
 from shardkit.sources.base import (
