@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import PngImagePlugin
 
-from shardkit.format.png import HEADER, SIGNATURE, unfiltered_png
+from shardkit.format.png import HEADER, PNG_START, unfiltered_png
 from shardkit.format.record import MAX_PIXELS
 
 MASK = "mask.png"
@@ -28,7 +28,7 @@ def mask_shape(data: bytes | memoryview) -> tuple[int, int]:
     """Height and width, without decoding. Raises ValueError for all but a plain grey PNG."""
     if not len(data):
         raise ValueError("it has no mask")
-    if data[:16] != SIGNATURE + b"\0\0\0\rIHDR" or len(data) < 33:
+    if data[:16] != PNG_START or len(data) < 33:
         raise ValueError("its mask is not a PNG")
     width, height, bits, *others = HEADER.unpack_from(data, 16)
     if bits not in (8, 16) or any(others):

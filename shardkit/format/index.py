@@ -38,6 +38,7 @@ _TRUSTED_BYTES = 16 << 20
 _HASHED_AT_OPENING = 8 << 20
 
 CACHE_BYTES = 100 << 30
+SIZES_PER_BLOCK = 4096
 
 
 class DamagedIndex(DataError):
@@ -216,6 +217,11 @@ class Index:
             self.store.distrust(self.sizes_name)
             cause = "it is missing" if isinstance(error, FileNotFoundError) else cause
             raise _DamagedSizes(f"Cannot read {where}: {cause}. {self._remedy()}") from error
+
+    def block_of_sizes(self, block: int) -> np.ndarray:
+        """`original_sizes` in equal blocks, for callers that keep some and look up single ones."""
+        start = block * SIZES_PER_BLOCK
+        return self.original_sizes(start, min(start + SIZES_PER_BLOCK, self.samples))
 
     @_again_if_cached
     def marks(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_START = SIGNATURE + b"\0\0\0\rIHDR"  # all that comes before the header's fields
 HEADER = struct.Struct(">IIBBBBB")  # width, height, bits, colour, compression, filter, interlace
 
 # About what a photograph takes in a default pack, so a disk that keeps up with one keeps up with

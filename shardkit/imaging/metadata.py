@@ -9,6 +9,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+from shardkit.format.png import PNG_START
 from shardkit.imaging import blanking
 from shardkit.imaging.headers import UPRIGHT, exif_orientation, png_chunks, png_orientation
 
@@ -25,7 +26,7 @@ def without_metadata(data: bytes) -> bytes:
     """Of a JPEG, PNG, WebP, GIF, TIFF, AVIF or HEIC. Any other bytes return as they are."""
     if data[:3] == b"\xff\xd8\xff":
         return b"".join(_jpeg(data))
-    if data[:16] == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR":
+    if data[:16] == PNG_START:
         return b"".join(_png(data))
     if data[:4] == b"RIFF" and data[8:15] == b"WEBPVP8" and len(data) > 20:
         return _webp(data)

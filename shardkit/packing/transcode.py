@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ImageFile
 
 from shardkit.format.arrays import encode_array
-from shardkit.format.png import bare_png, is_small
+from shardkit.format.png import PNG_START, bare_png, is_small
 from shardkit.format.record import MAX_SIDE, Codec
 from shardkit.format.shard import StoredImage
 from shardkit.imaging import native, planes
@@ -208,7 +208,7 @@ def _is_progressive(data: bytes) -> bool:
 
 
 def _is_plain_png(data: bytes) -> bool:
-    if data[:16] != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR":
+    if data[:16] != PNG_START:
         return False
     depth, colour, _, _, interlaced = data[24:29]
     unusual = any(chunk in data for chunk in (b"tRNS", b"eXIf", b"Xtexif"))

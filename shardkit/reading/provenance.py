@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.format.index import Index
+from shardkit.format.index import SIZES_PER_BLOCK, Index
 from shardkit.imaging.annotations import are_flipped, crop_boxes, matrices
 from shardkit.reading.contents.composition import Composition
 from shardkit.reading.contents.keys import keys_of
 from shardkit.reading.decode.interface import Encoded, hand_over
 from shardkit.reading.options import BatchSpec
 
-_SIZES_PER_READ = 4096
 _READS_KEPT = 256  # enough for the chunks of a reader's window
 _NO_NUMBERS = np.empty(0, np.int64)
 _NAMES = ("keys", "original_sizes", "crop_boxes", "flipped", "matrices", "source_indices")
+
+_block = functools.lru_cache(_READS_KEPT)(Index.block_of_sizes)
 
 
 class Provenance:
@@ -100,12 +101,6 @@ class Provenance:
 def _original_sizes(source: Composition, numbers: np.ndarray) -> np.ndarray:
     sizes = np.empty((len(numbers), 2), np.int64)
     for index, rows, samples in source.by_component(numbers):
-        places = (divmod(sample, _SIZES_PER_READ) for sample in samples.tolist())
+        places = (divmod(sample, SIZES_PER_BLOCK) for sample in samples.tolist())
         sizes[rows] = [_block(index, block)[row] for block, row in places]
     return sizes
-
-
-@functools.lru_cache(_READS_KEPT)
-def _block(index: Index, block: int) -> np.ndarray:
-    start = block * _SIZES_PER_READ
-    return index.original_sizes(start, min(start + _SIZES_PER_READ, index.samples))

@@ -10,7 +10,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from shardkit.sources.text import trim
+
 _BLOCK_VALUES = 4096
+
+
+def as_cell(value: object) -> str:
+    return "" if value is None else trim(str(value))
 
 
 class Cells:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.format.tar import MAX_NAME_BYTES
 from shardkit.sources.base import SourceOptions, flag_of
-from shardkit.sources.cells import Cells
+from shardkit.sources.cells import Cells, as_cell
 from shardkit.sources.names import IMAGE_EXTENSIONS, base_name, is_image
 from shardkit.sources.rules import columns
 from shardkit.sources.rules.columns import Exists, Roles
@@ -131,20 +131,16 @@ def _rows(
     image, label, caption, split = roles
     first_word = columns.simplify(label or "") == "predictionstring"  # Kaggle's boxes follow
     for line, values in records:
-        path = _path(_cell(values.pop(image, None)))
-        cell = unicodedata.normalize("NFC", _cell(values.pop(label, None))) if label else None
+        path = _path(as_cell(values.pop(image, None)))
+        cell = unicodedata.normalize("NFC", as_cell(values.pop(label, None))) if label else None
         part = (
-            splits.of(_cell(values.pop(split or "", None)), f"{title}, line {line}")
+            splits.of(as_cell(values.pop(split or "", None)), f"{title}, line {line}")
             if splits
             else ""
         )
         cell = cell.partition(" ")[0] if cell and first_word else cell
-        paths = {key: _path(_cell(values.pop(name, None))) for key, name in overlays.items()}
+        paths = {key: _path(as_cell(values.pop(name, None))) for key, name in overlays.items()}
         yield Row(line, path, cell, part, as_fields(values, caption), paths)
-
-
-def _cell(value: Any) -> str:
-    return "" if value is None else trim(str(value))
 
 
 def _path(cell: str) -> str:
@@ -179,7 +175,7 @@ class _JsonLines:
         table: dict[str, Cells] = defaultdict(Cells)
         for _, values in self.records():
             for column, value in values.items():
-                cell = _cell(value)
+                cell = as_cell(value)
                 table[column].update([abridge(cell) if len(cell) > _LONGEST_COUNTED else cell])
         return dict(table)
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from shardkit.format.arrays import encode_array
-from shardkit.format.manifest import PIXEL_TYPES, Pixels
-from shardkit.format.record import Codec
+from shardkit.format.manifest import Pixels
+from shardkit.format.record import PIXEL_TYPES, Codec
 from shardkit.imaging import native, planes
 from shardkit.imaging.augment import operations
 from shardkit.imaging.augment.programs import Code, Draft, Output, plain_programs, shape_of

@@ -11,7 +11,7 @@ from shardkit.errors import UsageError
 from shardkit.format.annotations import BOXES, MASK, encode_mask
 from shardkit.format.arrays import encode_array, for_numpy, to_numpy
 from shardkit.format.classes import ClassTable
-from shardkit.format.index import Index
+from shardkit.format.index import SIZES_PER_BLOCK, Index
 from shardkit.format.paired import noun_of
 from shardkit.imaging.bands import is_picture
 from shardkit.imaging.convert import BadImage, failures_as_bad_image
@@ -19,8 +19,6 @@ from shardkit.imaging.masks import as_numbers
 from shardkit.sources import objects, packed
 from shardkit.sources.base import Boxes, Item, Overlay, Skip, Source, SourceOptions, Unreadable
 from shardkit.sources.class_lists import read_classes
-
-_SIZES_PER_READ = 4096
 
 
 class Annotator:
@@ -33,7 +31,7 @@ class Annotator:
         self._box_classes = ClassTable(self._given, of_boxes=True)  # grows with each packed dataset
         self._datasets: dict[str, packed.Geometry] = {}
         self._expected: set[str] | None = None
-        self._sizes = functools.lru_cache(16)(_original_sizes)
+        self._sizes = functools.lru_cache(16)(Index.block_of_sizes)
 
     def describe(self, source: Source) -> None:
         expected = self._expected or ()
@@ -88,7 +86,7 @@ class Annotator:
             named = bool(self._box_classes and not self._given)
             self._expected = set(packed.common_annotations(self._datasets, named))
         if index.manifest.original_sizes:
-            block, row = divmod(number, _SIZES_PER_READ)
+            block, row = divmod(number, SIZES_PER_BLOCK)
             height, width = self._sizes(index, block)[row].tolist()
             item = replace(item, original_size=(height, width))
         return geometry.restore(item, self._box_classes)
@@ -118,11 +116,6 @@ class Annotator:
             for each in labels
         ]
         return Boxes(corners.tolist(), checked, canvas and (canvas[1], canvas[0]))
-
-
-def _original_sizes(index: Index, block: int) -> np.ndarray:
-    start = block * _SIZES_PER_READ
-    return index.original_sizes(start, min(start + _SIZES_PER_READ, index.samples))
 
 
 def _overlay(key: str, value: Any, where: str) -> Overlay:

@@ -39,6 +39,7 @@ from shardkit.sources.base import (
     flag_of,
     plural_of,
 )
+from shardkit.sources.cells import as_cell
 from shardkit.sources.class_lists import Numbering
 from shardkit.sources.containers import ROW_BITS, field_name, open_splits
 from shardkit.sources.kinds import Found
@@ -54,7 +55,6 @@ from shardkit.sources.rules.columns import (
 )
 from shardkit.sources.rules.splits import COLUMN_NAMES, RARE_COLUMN_NAMES, CellSplits
 from shardkit.sources.tables import as_fields
-from shardkit.sources.text import trim
 from shardkit.sources.volumes import Member
 from shardkit.sources.volumes.folder import FolderVolume, path_of
 
@@ -174,11 +174,7 @@ def _cells(parts: list["RowGroupPart"], column: str) -> Iterator[tuple["RowGroup
                 )
             for part in own:
                 batches = file.batches(part.group, 4096, [column])
-                yield part, [_text(cell) for each in batches for cell in each[0].to_pylist()]
-
-
-def _text(value: object) -> str:
-    return "" if value is None else trim(str(value))
+                yield part, [as_cell(cell) for each in batches for cell in each[0].to_pylist()]
 
 
 @dataclass
@@ -212,7 +208,7 @@ class RowGroupPart(Part):
             )
             if self.wanted:
                 column, cells = self.wanted
-                rows = (each for each in rows if _text(each[1].pop(column)) in cells)
+                rows = (each for each in rows if as_cell(each[1].pop(column)) in cells)
             yield from itertools.starmap(self._entry, itertools.islice(rows, start, None))
 
     def _rows(self, batch: Any) -> Iterator[dict[str, Any]]:
