@@ -35,7 +35,7 @@ FAITHFUL_QUALITY = 99
 
 # Pillow's other plug-ins read things that are not photographs, and some run programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI")
-_TURNS = {
+_TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -94,7 +94,7 @@ def decode_reduced(
             return np.asarray(image), image.size
         orientation = orientation_in(file, data, rules)
         if orientation != UPRIGHT:
-            image = image.transpose(_TURNS[orientation])
+            image = image.transpose(_TRANSPOSITIONS[orientation])
         return np.asarray(image), (size[::-1] if orientation >= 5 else size)
 
 
@@ -102,7 +102,7 @@ def orientation_in(image: Image.Image, data: bytes | memoryview, rules: PixelRul
     """The EXIF orientation of the file `data`, which is open as `image`."""
     if image.format == "TIFF":
         found = image.getexif().get(ExifTags.Base.Orientation)
-        return found if found in _TURNS else UPRIGHT
+        return found if found in _TRANSPOSITIONS else UPRIGHT
     if image.format == "PNG":
         if not rules.as_version_0_1:
             return png_orientation(data)

@@ -42,7 +42,7 @@ class RandomResizedCrop:
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        _settle(self)
+        _check_size_and_filter(self)
         _check_bounds("scale", self.scale)
         _check_bounds("ratio", self.ratio)
 
@@ -102,7 +102,7 @@ class CenterCrop:
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        _settle(self)
+        _check_size_and_filter(self)
         if self.resize is not None:
             _shape(self.resize, "resize")
 
@@ -136,7 +136,7 @@ class RandomCrop:
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        _settle(self)
+        _check_size_and_filter(self)
         if not isinstance(self.resize, RandomSize | None):
             _shape(self.resize, "resize")
         object.__setattr__(self, "padding", _four_sides(self.padding))
@@ -195,7 +195,7 @@ class Resize:
                 f"Resize takes (height, width), not {self.size}. To keep the aspect ratio, use "
                 f"CenterCrop({self.size}, resize={self.size})."
             )
-        _settle(self)
+        _check_size_and_filter(self)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -225,7 +225,7 @@ class ScaleJitter:
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        _settle(self)
+        _check_size_and_filter(self)
         _check_bounds("scale", self.scale)
         object.__setattr__(self, "fill", colour(self.fill))
 
@@ -255,7 +255,7 @@ class Letterbox:
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        _settle(self)
+        _check_size_and_filter(self)
         object.__setattr__(self, "fill", colour(self.fill))
 
     @property
@@ -304,7 +304,7 @@ class Buckets:
                     "any picture. Keep one."
                 )
         object.__setattr__(self, "shapes", tuple(shapes))
-        _settle(self)
+        _check_size_and_filter(self)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -482,7 +482,7 @@ def _check_bounds(name: str, bounds: Any) -> None:
         raise UsageError(f"`{name}` must be (low, high) with 0 < low <= high, not {bounds}.")
 
 
-def _settle(crop: Crop) -> None:
+def _check_size_and_filter(crop: Crop) -> None:
     _ = crop.shape  # which checks it
     if crop.interpolation != "random":
         object.__setattr__(crop, "interpolation", interpolation_name(crop.interpolation))

@@ -31,7 +31,7 @@ from shardkit.sources.volumes.tar import is_tar
 from shardkit.storage import StorageOptions
 from shardkit.storage.urls import is_url, without_secrets
 
-_FOLDER_KINDS = ("classes", "flat")  # these apply to a folder or an archive
+_LAYOUT_KINDS = ("classes", "flat")  # these apply to a folder or an archive
 _KINDS_WITH_COLUMNS = ("list", "parquet", "arrow", "archive")  # the last with `--labels`
 _LARGEST_POINTER = 1024
 
@@ -83,7 +83,7 @@ def _kind_and_files(
     listed: _Contents, location: str, options: SourceOptions
 ) -> tuple[str, Sequence[Member]]:
     kind = (
-        None if options.kind in _FOLDER_KINDS else options.kind and options.kind.partition("-")[0]
+        None if options.kind in _LAYOUT_KINDS else options.kind and options.kind.partition("-")[0]
     )
     if isinstance(listed, Tree):
         kind = kind or _kind_of_folder(listed, options)
@@ -128,7 +128,7 @@ def _open_files(kind: str, found: Found, options: SourceOptions) -> Detected:
         raise UsageError(f"--split-column cannot split {location}, a source of the kind {kind}.")
     files = {path_of(file): (file.size, file.detail) for file in found.files}
     detected = _open(kind, found, options)
-    by_name = detected.kind in ("archive", "list", *_FOLDER_KINDS)  # these pair files themselves
+    by_name = detected.kind in ("archive", "list", *_LAYOUT_KINDS)  # these pair files themselves
     if options.boxes and not by_name:
         raise UsageError(f"--boxes does not apply to {location}, of the kind {detected.kind}.")
     if not by_name and kind not in ("parquet", "arrow"):

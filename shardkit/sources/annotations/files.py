@@ -234,10 +234,10 @@ class _Pairing:
     def apply(self) -> None:
         """Give the split's samples their annotations, and its source what follows from them."""
         files: list[Member] = []
-        self._settled: dict[Member, SpooledOverlay | Skip] = {}
+        self._early: dict[Member, SpooledOverlay | Skip] = {}
         for key, column in self.columns.items():
             files += (own := [each for each in column if isinstance(each, Member)])
-            self._settled |= _settle(own, noun_of(key))
+            self._early |= _read_early(own, noun_of(key))
         counts: Counter[int] = Counter()
         contents: list[str] = []
         plain, kept = self._split.sample, bytearray(len(self.paths))
@@ -263,7 +263,7 @@ class _Pairing:
 
     def _values(self, row: int) -> dict[str, Any]:
         own = ((name, self.columns[name][row]) for name in sorted(self.columns))
-        return {k: self._settled.get(v, v) if isinstance(v, Member) else v for k, v in own}
+        return {k: self._early.get(v, v) if isinstance(v, Member) else v for k, v in own}
 
     def _describe(self, row: int) -> Iterator[object]:
         """For the fingerprint, so without a file's folder or time."""
@@ -284,18 +284,18 @@ def _stems(images: set[str]) -> set[str]:
     return images | {name.rpartition(".")[0] for name in images}
 
 
-def _settle(files: Sequence[Member], noun: str) -> dict[Member, SpooledOverlay | Skip]:
+def _read_early(files: Sequence[Member], noun: str) -> dict[Member, SpooledOverlay | Skip]:
     """Those that a worker cannot read: too large, or in a stream, which is read now."""
     files = [file for file in files if file.volume.sequential or file.size > MAX_FILE_BYTES]
     spool = Spool()
-    settled: dict[Member, SpooledOverlay | Skip] = {}
+    early: dict[Member, SpooledOverlay | Skip] = {}
     for number, data in boxes.read_all(files, MAX_FILE_BYTES):
         file = files[number]
         if isinstance(data, Unreadable):
-            settled[file] = Skip("", f"its {noun} {file.name}: {data}")
+            early[file] = Skip("", f"its {noun} {file.name}: {data}")
         else:
-            settled[file] = SpooledOverlay(spool, Overlay(data, file.name))
-    return settled
+            early[file] = SpooledOverlay(spool, Overlay(data, file.name))
+    return early
 
 
 def _holds_boxes(path: str, options: SourceOptions, tree: Tree) -> bool:
