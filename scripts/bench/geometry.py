@@ -12,7 +12,6 @@ import io
 import itertools
 import os
 import random
-import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ import numpy as np
 import torch
 from harness import argument_parser, in_new_process
 from PIL import Image, ImageFilter, ImageOps
-from racing import time_round
+from racing import LEADS_HEADING, print_leads, time_round
 from torchvision import tv_tensors
 from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
@@ -119,17 +118,13 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         prepare(args.images, Path(scratch))
-        print(f"{'recipe':<14}{'loader':<14}{'img/s':>8}{'CPU ms':>8}{'lead':>7}{'by CPU':>8}")
+        print(LEADS_HEADING)
         for recipe in ("segmentation", "buckets"):
             runs: dict[str, list[Any]] = {"shardkit": [], "pillow": [], "decode_image": []}
             for _, name in itertools.product(range(args.rounds), runs):
                 run = Path(scratch), recipe, name, args.cores, args.seconds
                 runs[name].append(in_new_process(time_loader, *run))
-            medians = {n: list(map(statistics.median, zip(*runs[n], strict=True))) for n in runs}
-            our_rate, our_cost = medians["shardkit"]
-            for name, (rate, cost) in medians.items():
-                lead = f"{our_rate / rate:>7.1f}{cost / our_cost:>8.1f}" * (name != "shardkit")
-                print(f"{recipe:<14}{name:<14}{rate:>8,.0f}{cost:>8.2f}{lead}", flush=True)
+            print_leads(recipe, runs)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,7 @@ one's rounds is reported.
 """
 
 import io
-import json
 import os
-import statistics
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +18,7 @@ import numpy as np
 import torch
 from harness import argument_parser
 from PIL import Image
-from racing import time_round
+from racing import print_against_dataloader, time_round
 from synthetic import photograph
 
 import shardkit
@@ -110,16 +108,7 @@ def main() -> None:
         for loader in made.values():
             if isinstance(loader, shardkit.Reader):
                 loader.close()
-    for name in racers:
-        ratios = [each[name][0] / each["DataLoader"][0] for each in rounds]
-        result = {
-            "loader": name,
-            "workers": args.workers,
-            "images_per_second": round(statistics.median(each[name][0] for each in rounds)),
-            "cpu_ms_per_image": round(statistics.median(each[name][1] for each in rounds), 2),
-            "against_dataloader": round(statistics.median(ratios), 2),
-        }
-        print(json.dumps(result))
+    print_against_dataloader(rounds, args.workers)
 
 
 if __name__ == "__main__":

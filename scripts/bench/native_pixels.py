@@ -10,7 +10,6 @@ cost it no decoding at all. The loaders run in turn.
 
 import itertools
 import os
-import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ import tifffile
 import torch
 from harness import argument_parser
 from PIL import Image
-from racing import time_round
+from racing import LEADS_HEADING, print_leads, time_round
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
@@ -86,11 +85,7 @@ def race(title: str, loaders: dict[str, Any], rounds: int, seconds: float, cores
         sum(itertools.islice(batches, WARM_UP))
         runs[name].append(time_round(seconds, batches, cores))
         del batches, loader
-    medians = {n: list(map(statistics.median, zip(*runs[n], strict=True))) for n in runs}
-    our_rate, our_cost = next(iter(medians.values()))
-    for name, (rate, cost) in medians.items():
-        lead = f"{our_rate / rate:>7.2f}{cost / our_cost:>8.2f}"
-        print(f"{title:<14}{name:<18}{rate:>8,.0f}{cost:>8.3f}{lead}", flush=True)
+    print_leads(title, runs)
 
 
 def main() -> None:
@@ -116,7 +111,7 @@ def main() -> None:
             multiprocessing_context="fork",
         )
 
-    print(f"{'pictures':<14}{'loader':<18}{'img/s':>8}{'CPU ms':>8}{'lead':>7}{'by CPU':>8}")
+    print(LEADS_HEADING)
     for case, (_, _, extension, _) in CASES.items():
         with tempfile.TemporaryDirectory() as scratch:
             prepare(folder := Path(scratch) / "files", case, args.samples)

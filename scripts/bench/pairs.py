@@ -14,7 +14,6 @@ import importlib.util
 import itertools
 import os
 import random
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ import numpy as np
 import torch
 from harness import argument_parser, in_new_process
 from PIL import Image, ImageOps
-from racing import time_round
+from racing import LEADS_HEADING, print_leads, time_round
 
 import shardkit
 
@@ -116,7 +115,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="the least time for each run")
     parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
-    print(f"{'case':<8}{'loader':<14}{'img/s':>8}{'CPU ms':>8}{'lead':>7}{'by CPU':>8}")
+    print(LEADS_HEADING)
     for case in args.cases:
         with tempfile.TemporaryDirectory() as scratch:
             more = 12 if case == "tiles" else 1  # for as many pixels
@@ -126,11 +125,7 @@ def main() -> None:
             for _, name in itertools.product(range(args.rounds), runs):
                 run = Path(scratch), name, args.cores, args.seconds
                 runs[name].append(in_new_process(time_loader, *run))
-        medians = {n: list(map(statistics.median, zip(*runs[n], strict=True))) for n in runs}
-        our_rate, our_cost = medians["shardkit"]
-        for name, (rate, cost) in medians.items():
-            lead = f"{our_rate / rate:>7.1f}{cost / our_cost:>8.1f}" * (name != "shardkit")
-            print(f"{case:<8}{name:<14}{rate:>8,.0f}{cost:>8.2f}{lead}", flush=True)
+        print_leads(case, runs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """What the races against a DataLoader share: the same bytes for both sides, and a timed round."""
 
 import itertools
+import json
+import statistics
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,9 @@ import psutil
 import shardkit
 
 FORMATS = {"jpg": "jpeg", "png": "png"}
+LEADS_HEADING = f"{'case':<14}{'loader':<18}{'img/s':>8}{'CPU ms':>8}{'lead':>7}{'by CPU':>8}"
+
+Round = tuple[float, float]  # images a second, and CPU milliseconds an image
 
 
 def write_files(folder: Path, contents: Iterable[bytes], extension: str) -> Path:
@@ -49,9 +54,32 @@ def take_for(seconds: float, batches: Iterator[int], cores: int) -> int:
     return images
 
 
-def time_round(seconds: float, batches: Iterator[int], cores: int) -> tuple[float, float]:
-    """Images a second, and CPU milliseconds an image."""
+def time_round(seconds: float, batches: Iterator[int], cores: int) -> Round:
     take_for(seconds / 3, batches, cores)  # what the loader had made ahead
     started, cpu = time.perf_counter(), cpu_seconds()
     images = take_for(seconds, batches, cores)
     return images / (time.perf_counter() - started), 1000 * (cpu_seconds() - cpu) / images
+
+
+def print_leads(title: str, runs: dict[str, list[Round]]) -> None:
+    """Each loader's medians, and the first one's lead over it by the clock and by CPU time."""
+    medians = {name: list(map(statistics.median, zip(*runs[name], strict=True))) for name in runs}
+    our_rate, our_cost = next(iter(medians.values()))
+    for name, (rate, cost) in medians.items():
+        lead = f"{our_rate / rate:>7.2f}{cost / our_cost:>8.2f}"
+        print(f"{title:<14}{name:<18}{rate:>8,.0f}{cost:>8.3f}{lead}", flush=True)
+
+
+def print_against_dataloader(rounds: list[dict[str, Round]], workers: int) -> None:
+    """A line of JSON for each loader, which is compared with "DataLoader" round by round."""
+    for name in rounds[0]:
+        ratios = [each[name][0] / each["DataLoader"][0] for each in rounds]
+        result = {
+            "loader": name,
+            "workers": workers,
+            "images_per_second": round(statistics.median(each[name][0] for each in rounds)),
+            "cpu_ms_per_image": round(statistics.median(each[name][1] for each in rounds), 2),
+            "against_dataloader": round(statistics.median(ratios), 2),
+            "each_round": [round(ratio, 2) for ratio in ratios],
+        }
+        print(json.dumps(result))

@@ -7,8 +7,6 @@ and the DataLoader reads files with the very bytes that the shards hold. All is 
 The loaders take turns at an epoch each, and the median of each one's rounds is reported.
 """
 
-import json
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from typing import Any
 import timm.data
 import torch
 from harness import argument_parser
-from racing import cpu_seconds, stored_bytes, write_both_ways
+from racing import cpu_seconds, print_against_dataloader, stored_bytes, write_both_ways
 from synthetic import write_class_folder
 from torchvision.datasets import ImageFolder
 
@@ -75,17 +73,7 @@ def main() -> None:
         write_both_ways(Path(scratch), jpegs, "jpg", args.images)
         racers = loaders(Path(scratch), args.workers, args.batch_size)
         rounds = [{name: epoch(make) for name, make in racers.items()} for _ in range(args.rounds)]
-    for name in racers:
-        ratios = [each[name][0] / each["DataLoader"][0] for each in rounds]
-        result = {
-            "loader": name,
-            "workers": args.workers,
-            "images_per_second": round(statistics.median(each[name][0] for each in rounds)),
-            "cpu_ms_per_image": round(statistics.median(each[name][1] for each in rounds), 2),
-            "against_dataloader": round(statistics.median(ratios), 2),
-            "each_round": [round(ratio, 2) for ratio in ratios],
-        }
-        print(json.dumps(result))
+    print_against_dataloader(rounds, args.workers)
 
 
 if __name__ == "__main__":
