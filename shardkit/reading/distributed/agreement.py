@@ -25,10 +25,10 @@ from shardkit.plan.passes import Pass
 from shardkit.plan.position import Position
 from shardkit.plan.schedule import Schedule
 from shardkit.reading import threads
-from shardkit.reading.claims import Board, Claim, Roll, Terms, digest
-from shardkit.reading.groups import distributed, stores_by_group
+from shardkit.reading.distributed.claims import Board, Claim, Roll, Terms, digest
+from shardkit.reading.distributed.groups import distributed, stores_by_group
+from shardkit.reading.distributed.ranks import Ranks
 from shardkit.reading.planner import Planner
-from shardkit.reading.ranks import Ranks
 
 # Ranks that train in step all stop at this step, by when each has heard, so that none is left in a
 # collective. A short epoch could be over before the store has answered, so it waits for the store.
@@ -113,7 +113,7 @@ def _dataset_terms(planner: Planner) -> Terms:
 def _settings(planner: Planner) -> Terms:
     """Without what changes nothing, such as the seed of a reader that does not shuffle."""
     order, buckets = planner.options.order(planner.ranks), planner.membership
-    is_weighted = "weights" in planner.source.selection.digests
+    is_weighted = planner.source.selection.is_weighted
     return {
         **_dataset_terms(planner),
         "`world_size`": planner.ranks.find()[1],
@@ -127,7 +127,7 @@ def _settings(planner: Planner) -> Terms:
 
 
 def _progress(schedule: Schedule, start: Position, broke_off: bool) -> Terms:
-    progress: Terms = {"the step": sum(steps for _, steps in start.history)}
+    progress: Terms = {"the step": start.step}
     if not schedule.order.shuffle:  # every epoch is the same
         return progress
     return {
