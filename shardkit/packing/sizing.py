@@ -16,7 +16,8 @@ from shardkit.format.manifest import EVALUATION, TRAINING
 from shardkit.format.stored import StoredDataset
 from shardkit.option import flag
 from shardkit.packing.destination import Destination, Target
-from shardkit.packing.options import EVAL_SIZE, PackOptions, check_values, restart_mcus_of
+from shardkit.packing.options import EVAL_SIZE, PackOptions, check_values
+from shardkit.packing.origin import restart_mcus_of
 from shardkit.packing.siblings import Siblings
 from shardkit.sources.names import base_name, purpose_of
 from shardkit.storage.urls import is_url, without_secrets
@@ -44,7 +45,7 @@ class Sizing:
         if not (target or "size" in given):
             if isinstance(source, StoredDataset) or options.pixels == "native":
                 size = eval_size = 0
-            elif options.overwrite or not (old := _packed_by_acf97a0(dest)):
+            elif options.overwrite or not (old := _packed_by_version_0_1(dest)):
                 eval_size = EVAL_SIZE
             elif "eval_size" not in given:
                 shrunk = (split for split in old if self.purpose(split) == EVALUATION)
@@ -70,7 +71,7 @@ class Sizing:
 
     def options_for(self, split: str) -> PackOptions:
         if self._target and (own := self._target.manifests.get(self._named(split))):
-            return dataclasses.replace(self._options, **_size_and_format(own.origin.get("options")))
+            return dataclasses.replace(self._options, **_size_and_format(own.options))
         return dataclasses.replace(self._options, size=self._sizes[self.purpose(split)])
 
     def evaluation_size(self, split: str) -> int | None:
@@ -138,7 +139,7 @@ def _size_and_format(noted: Any) -> dict[str, Any]:
     return empty | check_values({name: values.get(name) for name in empty})
 
 
-def _packed_by_acf97a0(dest: Destination) -> list[str]:
+def _packed_by_version_0_1(dest: Destination) -> list[str]:
     """Its splits, finished or not. It had one size for all, which the same command must keep."""
     try:
         origins = {split: each.origin for split, each in dest.datasets().items()}
