@@ -8,6 +8,8 @@ import pytest
 from support.pictures import write_dataset
 from training.launch import ROOT, run_to_end
 
+from shardkit.reading.decode.transform.reach import fingerprint
+
 TIMM_SCRIPT = os.environ.get("TIMM_TRAIN_SCRIPT")  # its train.py, which no package holds
 NEEDS_SCRIPT = pytest.mark.skipif(not TIMM_SCRIPT, reason="TIMM_TRAIN_SCRIPT is not set")
 TINY_CLIP = {
