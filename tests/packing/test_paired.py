@@ -15,7 +15,8 @@ from support.annotated import pair
 from support.in_process import shardkit_command as run
 
 from shardkit import Dataset, ShardkitError, ShardkitWarning, UsageError, pack
-from shardkit.format.tiles import TYPES, Tiles, encode_tiles
+from shardkit.format.record import PIXEL_TYPES
+from shardkit.format.tiles import Tiles, encode_tiles
 
 
 def encoded(pixels, format="PNG", **options):
@@ -145,7 +146,7 @@ def test_every_form_is_stored_without_loss_or_metadata_in_a_file_that_pillow_ope
     assert json.loads((tmp_path / "out/manifest.json").read_text())["version"] == 1
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", PIXEL_TYPES)
 def test_tiles_give_any_part_and_refuse_damage(dtype):
     pixels = np.random.default_rng(0).integers(2**15, size=(70, 130, 3)).astype(dtype)
     data = encode_tiles(pixels)
