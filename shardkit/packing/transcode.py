@@ -1,6 +1,7 @@
 """One source image to the image that is stored: the hot loop of a pack."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -55,8 +56,8 @@ def transcode(
     spares_lossless: bool = False,
 ) -> StoredImage:
     """Bring the short side down to `size` (0 keeps it). Raises BadImage."""
-    header, pixels, flaw = jpeg_header(data), None, ""
-    keep = False
+    header, pixels = jpeg_header(data), None
+    keep = is_flawed = False
     if header and _is_plain(header):
         full = header.width, header.height
         check_size(*full)
@@ -71,14 +72,11 @@ def transcode(
         if turbo_library() and not scalable and pixels is None:
             try:
                 pixels = decode_flawless(data, grey=keep)
-            except IrregularJpeg as complaint:
+            except IrregularJpeg:
                 # Pillow forgives what is harmless, and encoding anew spares the readers.
-                keep, flaw = False, str(complaint)
+                keep, is_flawed = False, True
     if pixels is None:
-        with strict_and_quiet_pillow():
-            pixels, full = decode_reduced(data, _SCALING_MARGIN * size, rules)
-        if _ends_early(flaw, pixels):
-            raise BadImage("the image is truncated")
+        pixels, full = _decode_whole(data, _SCALING_MARGIN * size, rules, is_flawed)
     if keep:
         return StoredImage(data, "jpg", *full, Codec.JPEG)
 
@@ -90,12 +88,11 @@ def transcode(
         pixels = resize(pixels, width, height, interpolation)
     faithful = False
     if format == "jpeg" and (width, height) == full and not rules.as_version_0_1:
-        if faithful := data.startswith(b"\xff\xd8"):
-            rules.note(REENCODED, "")
-        elif faithful := spares_lossless and _is_lossless(data):
-            # A PNG would have another member name, which other readers do not expect among JPEGs.
-            rules.note("lossless", "")
+        # A PNG would have another member name, which other readers do not expect among JPEGs.
+        if spared := spares_lossless and _is_lossless(data):
             quality = 100
+        if faithful := spared or data.startswith(b"\xff\xd8"):
+            rules.note(REENCODED, "")
     if format == "png" and is_small(width, height) and not rules.as_version_0_1:
         encoded = bare_png(pixels)
     else:
@@ -161,22 +158,20 @@ def are_kept_by_png(images: Sequence[bytes], size: int) -> bool:
 
 def as_stored(data: bytes, extension: str, rules: PixelRules = USUAL) -> StoredImage:
     """An image that stays as it is, once it is seen to decode. Raises BadImage."""
-    header, flaw = jpeg_header(data), ""
+    header, is_flawed = jpeg_header(data), False
     plain = header is not None and _is_plain(header) and (header.baseline or _is_progressive(data))
     if header and plain and turbo_library():
         check_size(header.width, header.height)
         try:
             decode_flawless(data, grey=True)
             return StoredImage(data, extension, header.width, header.height, Codec.JPEG)
-        except IrregularJpeg as complaint:
-            flaw = str(complaint)
-    with strict_and_quiet_pillow():
-        pixels, (width, height) = decode_reduced(data, 1, rules)
-    if _ends_early(flaw, pixels):
-        raise BadImage("the image is truncated")
+        except IrregularJpeg:
+            is_flawed = True
+    _, (width, height) = _decode_whole(data, 1, rules, is_flawed)
     if max(width, height) > MAX_SIDE:
         raise BadImage(f"{width} x {height} pixels is too long: the limit is {MAX_SIDE:,} a side")
-    codec = Codec.JPEG if plain and not flaw else Codec.PNG if _is_plain_png(data) else Codec.OTHER
+    plain = plain and not is_flawed
+    codec = Codec.JPEG if plain else Codec.PNG if _is_plain_png(data) else Codec.OTHER
     return StoredImage(data, extension, width, height, codec)
 
 
@@ -216,9 +211,30 @@ def _is_plain_png(data: bytes) -> bool:
     return depth == 8 and colour in (0, 2) and not interlaced and not unusual
 
 
-def _ends_early(flaw: str, pixels: np.ndarray) -> bool:
-    """A cut file that was given an end marker: libjpeg only warns, and fills in grey."""
-    return "premature end" in flaw.lower() and bool((pixels[-1] == 128).all())
+def _decode_whole(
+    data: bytes, least_side: int, rules: PixelRules, is_flawed: bool
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """As `decode_reduced`, but it refuses a JPEG that was cut and then given an end marker.
+
+    libjpeg fills the rest of such a file with grey. Its pixels change with any bytes that are put
+    before the marker, and those of a whole file do not.
+    """
+    with strict_and_quiet_pillow():
+        pixels, size = decode_reduced(data, least_side, rules)
+        if not (header := jpeg_header(data)):
+            return pixels, size
+        if rules.as_version_0_1:
+            may_be_cut = is_flawed and (pixels[-1] == 128).all()
+        else:
+            corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]  # EXIF may have turned the end to any
+            may_be_cut = header.components == 4 or (corners == 128).all(1).any()
+        if may_be_cut:
+            scans, marker, trailer = data.rpartition(b"\xff\xd9")
+            longer = scans + b"\x55" * 256 + marker + trailer
+            quiet = dataclasses.replace(rules, note=USUAL.note)
+            if marker and not np.array_equal(pixels, decode_reduced(longer, least_side, quiet)[0]):
+                raise BadImage("the image is truncated")
+    return pixels, size
 
 
 @contextlib.contextmanager

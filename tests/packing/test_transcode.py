@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, JpegImagePlugin, features
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, features
 from support.pictures import encode, picture
 
 from shardkit.errors import ShardkitError
@@ -104,11 +104,23 @@ def test_truncated_files_are_refused_whatever_pillow_was_told(size, monkeypatch)
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
-def test_a_cut_file_with_an_end_marker_is_refused():
-    if not turbo_library():
-        pytest.skip("Pillow does not pass on libjpeg's warnings")
+@pytest.mark.parametrize("size", [0, 32, 8], ids=["kept", "resized", "decoded small"])
+@pytest.mark.parametrize("kind", ["plain", "markers", "turned", "CMYK"])
+def test_a_cut_file_with_an_end_marker_is_refused(kind, size):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    options = {"markers": {"restart_marker_rows": 1}, "turned": {"exif": exif}}.get(kind, {})
+
+    def saved(pixels):
+        image = Image.fromarray(pixels).convert("CMYK" if kind == "CMYK" else "RGB")
+        image.save(file := io.BytesIO(), "JPEG", quality=95, **options)
+        return file.getvalue()
+
+    whole = saved(PIXELS)
     with pytest.raises(BadImage, match="truncated"):
-        run(JPEG[: len(JPEG) // 2] + b"\xff\xd9")
+        run(whole[: len(whole) // 2] + b"\xff\xd9", size)
+    truly_grey = saved(np.full_like(PIXELS, 128))
+    assert error(run(truly_grey[:-2] + b"xx" + truly_grey[-2:], size), 128) < 1
 
 
 @pytest.mark.parametrize(
