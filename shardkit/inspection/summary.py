@@ -22,7 +22,11 @@ _SKIPS_SHOWN = 10
 
 
 def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
-    """What `info --json` prints. Unless `exact`, a very large index is read in part."""
+    """What `info --json` prints. Unless `exact`, a very large index is read in part.
+
+    `id` is the index's SHA-256, `counted` the samples that the class counts cover, and `appends`
+    the number of samples that each append added.
+    """
     manifest = index.manifest
     labels: Counter[int] = Counter()
     sides = {name: np.zeros(MAX_SIDE + 1, np.int64) for name in ("width", "height")}
@@ -35,7 +39,6 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         image_bytes += int(records["image_size"].sum())
     counted, unlabelled = labels.total(), labels.pop(NO_LABEL, 0)
     names, images = dict(enumerate(manifest.classes)), manifest.index
-    options = manifest.origin.get("options")
     return {
         "path": index.store.location,
         "format_version": manifest.version,
@@ -68,7 +71,7 @@ def summarise(index: Index, exact: bool = False) -> dict[str, Any]:
         "original_sizes": bool(manifest.original_sizes),
         "training_size": manifest.training_size or None,
         "shuffled": manifest.shuffled,
-        "options": options if isinstance(options, dict) else {},
+        "options": manifest.options,
         "skipped": manifest.skipped,
         "skipped_examples": _skips(index) if manifest.skipped else [],
     }

@@ -21,11 +21,11 @@ from shardkit.packing.dry_run import DryRun, foresee, foresee_addition, summary
 from shardkit.packing.findings import WouldBeWrong
 from shardkit.packing.labels import shared_classes, with_classes_of
 from shardkit.packing.opening import AnySource, OpenSource
-from shardkit.packing.options import (
+from shardkit.packing.options import PackOptions
+from shardkit.packing.origin import (
     JPEG_GIVEN,
     LABELS_GIVEN,
     REENCODED_PICTURES,
-    PackOptions,
     count_in,
     origin_of,
     with_late_options,
@@ -70,7 +70,7 @@ class PackedDataset:
         repaired: The files that were rebuilt.
         added: How many samples an append added.
         changed: Always empty, as a changed sample stops an append.
-        reencoded: How many unresized JPEGs could not keep their exact pixels, such as CMYK ones.
+        reencoded: How many unresized pictures a JPEG could not keep exactly: CMYK or PNG, say.
     """
 
     path: str

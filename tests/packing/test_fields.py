@@ -172,7 +172,7 @@ def test_many_rare_fields_cost_the_other_samples_nothing(tmp_path):
 def test_a_repair_pads_as_the_pack_did(tmp_path, monkeypatch, all_padded, lost):
     out = tmp_path / "out"
     with monkeypatch.context() as patch:
-        if all_padded:  # as acf97a0 packed
+        if all_padded:  # as version 0.1 packed
             as_text(patch)
             patch.setattr(fields, "MOST_RARE_PADDED", 99)
         pack(with_notes(tmp_path, range(12), 12), out)

@@ -18,7 +18,7 @@ from shardkit.plan.order import Window
 from shardkit.plan.position import History, Position
 from shardkit.plan.schedule import Schedule
 from shardkit.plan.state import MAX_WORLD_SIZE
-from shardkit.reading.composition import Composition
+from shardkit.reading.contents.composition import Composition
 from shardkit.reading.sampling.samplers import CallersSampler
 
 # A window is so many samples or batches, whichever comes first: enough to hide NumPy's cost for
@@ -58,7 +58,7 @@ class Feed:
     def steps_left(self, position: Position) -> int:
         """At least two until the sampler ends, whatever length it claims."""
         drawn = len(self._batches) - (self._steps_to(position) or 0)
-        claimed = (self.steps or 0) - sum(steps for _, steps in position.history)
+        claimed = (self.steps or 0) - position.step
         return drawn if self.has_ended else max(drawn, claimed)
 
     def batch_at(self, position: Position) -> Group:

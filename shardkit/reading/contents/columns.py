@@ -13,8 +13,8 @@ from shardkit.format.arrays import find_member, for_numpy
 from shardkit.format.columns import FIELD, ColumnFile, DamagedColumns, scan_columns, write_columns
 from shardkit.format.manifest import TYPED_FIELDS, Manifest
 from shardkit.progress import Progress
-from shardkit.reading.composition import Component, Composition
-from shardkit.reading.samples import chosen_samples
+from shardkit.reading.contents.composition import Component, Composition
+from shardkit.reading.contents.samples import chosen_samples
 from shardkit.storage import LocalStore
 from shardkit.storage.cache import cache_folder
 from shardkit.text import EXACT_IN_FLOATS, are_numbers, as_number, fold
@@ -103,9 +103,7 @@ def _pieces(component: Component, file: ColumnFile, name: str) -> tuple[set[str]
 
 def _has_numbers_as_text(manifest: Manifest, file: ColumnFile, name: str) -> bool:
     """Without TYPED_FIELDS, all of a CSV's cells are strings. The whole column decides."""
-    options = manifest.origin.get("options")
-    kind = options.get("kind") if isinstance(options, dict) else None
-    if TYPED_FIELDS in manifest.origin or kind not in _KINDS_WITH_TABLES:
+    if TYPED_FIELDS in manifest.origin or manifest.options.get("kind") not in _KINDS_WITH_TABLES:
         return False
     values = (v for shard in range(len(manifest.shards)) for v in file.values(shard, name))
     cells = (v if isinstance(v, str) else "x" for v in values if v is not None)
