@@ -27,7 +27,7 @@ from shardkit.format.record import SIZES_NAME
 from shardkit.format.sections import INDEX_NAME
 from shardkit.packing.gather import shard_name
 from shardkit.packing.options import PackOptions
-from shardkit.packing.origin import changes, with_own_options
+from shardkit.packing.origin import changes, note_on_version, with_own_options
 from shardkit.packing.publishing import Publisher
 from shardkit.packing.sifting import FINGERPRINTS_NAME
 from shardkit.packing.workspace import APPENDED_TO, REPLACING, Origins, SplitWork, Workspace
@@ -158,7 +158,8 @@ class Destination:
                     next(iter(causes)) == "source"
                 )
                 where = self.folder.child(split).location
-                raise ShardkitError(_refusal(f"{where} holds a dataset", causes) + grown)
+                refusal = _refusal(f"{where} holds a dataset", causes) + grown
+                raise ShardkitError(refusal + note_on_version(manifest.origin))
             found[split] = manifest
         return {split: found[split] for split in job if split in found}
 
@@ -417,7 +418,8 @@ class Target:
         if "" not in splits and ("" in self.manifests or self.named_split):
             raise UsageError(
                 f"The source has splits ({', '.join(splits)}), and {where} is a single dataset. "
-                "Give one split as the source."
+                "Give one split as the source. If a column or a list gives the splits, "
+                "--split-column none takes them together."
             )
         if "" in splits and "" not in self.manifests and not self.named_split:
             raise UsageError(

@@ -27,6 +27,7 @@ from shardkit.packing.origin import (
     LABELS_GIVEN,
     REENCODED_PICTURES,
     count_in,
+    note_on_version,
     origin_of,
     with_late_options,
     with_markers_of,
@@ -338,7 +339,7 @@ class _PackJob:
                 raise ShardkitError(
                     f"{result.path} holds a dataset that was made differently: the source has "
                     f"changed ({difference}). Undo that, choose another destination, or add "
-                    "--overwrite to replace it."
+                    f"--overwrite to replace it.{note_on_version(old.origin)}"
                 )
             return result
         build = self._build(split)

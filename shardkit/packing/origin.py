@@ -47,10 +47,23 @@ def restart_mcus_of(origin: Mapping[str, Any]) -> int | None:
     return mcus
 
 
+def is_from_version_0_1(origin: Mapping[str, Any]) -> bool:
+    """Later packs note the interval between restart markers. Indexed tars note no options."""
+    return "options" in origin and origin.get(_RESTART) is None
+
+
+def note_on_version(origin: Mapping[str, Any]) -> str:
+    """For a refusal whose cause may be the upgrade, and nothing that the user changed."""
+    return is_from_version_0_1(origin) * (
+        " If you changed nothing: shardkit 0.1 packed it, and read some sources differently. "
+        "You can go on using it as it is."
+    )
+
+
 def spares_lossless(origin: Mapping[str, Any]) -> bool:
     """Whether JPEG and its quality are only the defaults. Version 0.1 did not note that."""
     is_usual = origin["options"].get("quality") == OPTIONS["quality"].default
-    return is_usual and _RESTART in origin and JPEG_GIVEN not in origin
+    return is_usual and not is_from_version_0_1(origin) and JPEG_GIVEN not in origin
 
 
 def count_in(origin: Mapping[str, Any], name: str) -> int:

@@ -17,7 +17,7 @@ from shardkit.format.stored import StoredDataset
 from shardkit.option import flag
 from shardkit.packing.destination import Destination, Target
 from shardkit.packing.options import EVAL_SIZE, PackOptions, check_values
-from shardkit.packing.origin import restart_mcus_of
+from shardkit.packing.origin import is_from_version_0_1
 from shardkit.packing.siblings import Siblings
 from shardkit.sources.names import base_name, purpose_of
 from shardkit.storage.urls import is_url, without_secrets
@@ -143,11 +143,8 @@ def _packed_by_version_0_1(dest: Destination) -> list[str]:
     """Its splits, finished or not. It had one size for all, which the same command must keep."""
     try:
         origins = {split: each.origin for split, each in dest.datasets().items()}
-        return [
-            split
-            for split, origin in ((dest.workspace.job() or {}) | origins).items()
-            if "options" in origin and restart_mcus_of(origin) is None
-        ]
+        origins = (dest.workspace.job() or {}) | origins
+        return [split for split, origin in origins.items() if is_from_version_0_1(origin)]
     except (ShardkitError, OSError) as error:  # the pack itself explains it
         raise_if_unavailable(error)
         return []

@@ -11,7 +11,7 @@ import pytest
 from packing.support import contents, jpeg
 from sources.helpers import write_files
 
-from shardkit import Dataset, UsageError, pack
+from shardkit import Dataset, ShardkitWarning, UsageError, pack
 
 pytestmark = pytest.mark.filterwarnings("error::shardkit.ShardkitWarning")
 
@@ -32,6 +32,18 @@ def same_libraries(tmp_path):
     )
     if now != then:
         pytest.skip("these image libraries give other bytes than those that made the datasets")
+
+
+def test_an_append_of_splits_to_one_piece_names_the_flag(photos, tmp_path):
+    """Version 0.1 packed some split columns as one dataset."""
+    dest = shutil.copytree(HERE / "base-names", tmp_path / "dest")
+    rows = "path,label,split\n8.jpg,cat,train\n9.jpg,dog,test\n"
+    write_files(photos, {"8.jpg": jpeg(8), "9.jpg": jpeg(9), "new.csv": rows.encode()})
+    with pytest.raises(UsageError, match=r"is a single dataset.*--split-column none"):
+        pack(photos / "new.csv", dest, append=True, workers=0)
+    with pytest.warns(ShardkitWarning, match="have json"):  # it holds the column
+        result = pack(photos / "new.csv", dest, append=True, split_column="none", workers=0)
+    assert result.datasets[0].added == 2
 
 
 def source_for(name, photos):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardkit import Dataset, pack
+from shardkit import Dataset, ShardkitError, pack
 from shardkit.format.manifest import read_manifest
 from shardkit.storage import LocalStore
 
@@ -49,6 +49,15 @@ def test_it_is_packed_already(source, tmp_path):
     dest = copy_of("packed", tmp_path)
     assert pack(source, dest, **OPTIONS).datasets[0].status == "already packed"
     assert files(dest) == files(HERE / "packed")
+
+
+def test_a_refusal_says_that_the_upgrade_may_be_its_cause(source, tmp_path):
+    """Version 0.1 chose JPEG for some sources that are PNG now."""
+    with pytest.raises(ShardkitError, match=r"--format was jpeg.*shardkit 0\.1 packed it"):
+        pack(source, copy_of("packed", tmp_path), format="png", **OPTIONS)
+    pack(source, tmp_path / "new", **OPTIONS)
+    with pytest.raises(ShardkitError, match=r"--format was jpeg.*to replace it\.$"):
+        pack(source, tmp_path / "new", format="png", **OPTIONS)
 
 
 @pytest.mark.parametrize("lost", ["shard-000001.tar", "index.bin"])
