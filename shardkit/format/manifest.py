@@ -339,7 +339,8 @@ def decode_manifest(data: bytes | bytearray, where: str) -> Manifest:
         table = table or ShardTable.of(_parse(list[Shard], body.get("shards"), "shards"))
         manifest: Manifest = _parse(Manifest, _OPTIONAL | body | {"shards": table}, "manifest")
         table.check()
-        _check_summary(manifest.index, manifest.samples)
+        for summary in (manifest.index, *(each.index for each in manifest.earlier)):
+            _check_summary(summary, manifest.samples)
         _check_pixels(manifest.pixels)
         if not (manifest.has_images or manifest.fields):
             raise ValueError("its samples have no members")
@@ -414,6 +415,8 @@ def _parse(kind: Any, value: Any, name: str) -> Any:
 
 
 def _check_summary(summary: IndexSummary, samples: int) -> None:
+    if not re.fullmatch("[0-9a-f]{64}", summary.sha256):
+        raise ValueError("its index's 'sha256' is not a hash")
     least, most = summary.min_width * summary.min_height, summary.max_width * summary.max_height
     if not (
         0 < summary.min_width <= summary.max_width <= MAX_SIDE

@@ -66,6 +66,14 @@ def test_an_impossible_number(value):
         decode_manifest(sealed(body), "here")
 
 
+@pytest.mark.parametrize("value", ["", "\ud800", "0" * 63 + " ", "0" * 65])
+def test_an_impossible_hash(value):
+    body = json.loads(MANIFEST.encode())
+    body["index"]["sha256"] = value
+    with pytest.raises(DataError, match="'sha256' is not a hash"):
+        decode_manifest(sealed(body), "here")
+
+
 @pytest.mark.parametrize("pixels", [NO_IMAGES, Pixels("uint16", 13)])
 def test_only_other_pixels_than_rgb_need_version_3(pixels):
     assert b'pixels": {' not in MANIFEST.encode() and MANIFEST.version == 1
