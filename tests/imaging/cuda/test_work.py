@@ -14,6 +14,7 @@ PICTURES = 12
 COUNTED = {
     "resized": (256, "crop", (321, 232_000, 426_000)),
     "resized, with DeiT's recipe": (256, "deit", (321, 232_000, 610_000)),
+    "originals": (0, "crop", (408, 620_000, 673_000)),
     "stored without markers": (0, "crop", (2912, 3_134_000, 683_000)),
 }
 
@@ -25,11 +26,14 @@ def bench(monkeypatch):
 
 
 @pytest.mark.parametrize("name", COUNTED)
-def test_a_batch_takes_one_round_and_no_more_work_than_it_did(name, bench, tmp_path):
+def test_a_batch_takes_one_round_and_no_more_work_than_it_did(name, bench, tmp_path, monkeypatch):
     size, recipe, counted = COUNTED[name]
     work, synthetic = bench("gpu_work"), bench("synthetic")
     photographs = [(synthetic.photograph(500, 375, seed), seed % 2) for seed in range(PICTURES)]
-    shardkit.pack(photographs, tmp_path / "out", size=size, workers=0, progress=False)
+    with monkeypatch.context() as packing:
+        if name == "stored without markers":
+            packing.setattr("shardkit.imaging.native.kernel", None)
+        shardkit.pack(photographs, tmp_path / "out", size=size, workers=0, progress=False)
     # A batch needs more than a third of this memory.
     options = {"gpu_bytes": 12 << 20, **(work.deit() if recipe == "deit" else work.CROP)}
     counts = work.count_work(shardkit.Dataset(tmp_path / "out"), **options)
