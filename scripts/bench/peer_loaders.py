@@ -1,6 +1,6 @@
 """The loaders that reader.py compares, each set up as its own documentation advises.
 
-Each takes a packed dataset and returns a function that runs an epoch and counts the images.
+Each takes a folder of tar shards and returns a function that runs an epoch and counts the images.
 All but `decode_only` shuffle, take a random resized crop with a flip, and yield uint8 batches,
 except that TurboLoader can only yield float32.
 """

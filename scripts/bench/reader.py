@@ -1,9 +1,12 @@
-"""Time `Reader` against other loaders, on the same shards and cores.
+"""Time `Reader` against other loaders, on the same images and cores.
 
     python scripts/bench/reader.py IMAGES [--size 256] [--ffcv-python VENV/bin/python]
 
 IMAGES is a folder of photographs. They are repeated to `--samples`, packed, and read from memory.
 `--size 0` keeps them at their own size, and takes up to four times their bytes in scratch space.
+The peers get shards of their own, with the same images as plain JPEGs, because the restart markers
+that `pack` writes would slow them down. A JPEG that needs no resizing is there as it came.
+
 The loaders take turns, each in a process of its own that times whole epochs after one to warm up.
 Medians are compared. A peer that is not installed is left out, with a note. `--against` names
 a built checkout of another version of shardkit, to time as well.
@@ -23,11 +26,13 @@ from __future__ import annotations  # FFCV runs on older Pythons
 import argparse
 import contextlib
 import functools
+import io
 import os
 import signal
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 from subprocess import PIPE
@@ -36,10 +41,11 @@ from typing import Any
 import peer_loaders
 from harness import argument_parser, images_per_second
 from peer_loaders import BATCH, SIDE, Epoch
+from PIL import Image, ImageOps
 from repeat import repeat_images
 
 PEERS = ["dali", "ffcv", "turboloader", "webdataset", "decode_only"]
-OTHER, RATE = "other_", "images/s: "
+OTHER, RATE, PLAIN = "other_", "images/s: ", "plain"
 NOT_INSTALLED = 3
 
 
@@ -88,6 +94,7 @@ def serve(name: str, dataset: Path, cores: int, seconds: float) -> None:
 
 def start(args: argparse.Namespace, name: str, dataset: Path) -> subprocess.Popen[str]:
     python = args.ffcv_python if name == "ffcv" else sys.executable
+    dataset = dataset.with_name(PLAIN) if name in PEERS else dataset
     command = [python, __file__, dataset, f"--run={name.removeprefix(OTHER)}"]
     command += [f"--cores={args.cores}", f"--seconds={args.seconds}"]
     path = {"PYTHONPATH": str(args.against)} if name.startswith(OTHER) else {}
@@ -116,11 +123,31 @@ def prepare(args: argparse.Namespace, scratch: Path) -> Path:
     packed_bytes = args.samples * args.size**2 // 2 if args.size else original_bytes  # roughly
     shard_size = packed_bytes // (4 * args.cores)  # several for each worker
     shardkit.pack(source, dataset, size=args.size, shard_size=shard_size)
-    if set(args.loaders) & set(PEERS) and (
-        len(peer_loaders.members(dataset, "jpg")) != args.samples
-    ):
-        sys.exit("The peers are set up for JPEGs, and some of these images are not stored so.")
+    if set(args.loaders) & set(PEERS):
+        write_plain_shards(source, shardkit.Dataset(dataset), scratch / PLAIN, 4 * args.cores)
     return dataset
+
+
+def write_plain_shards(source: Path, dataset: Any, folder: Path, count: int) -> None:
+    @functools.cache
+    def plain(data: bytes, size: tuple[int, int]) -> bytes:
+        image = ImageOps.exif_transpose(original := Image.open(io.BytesIO(data)))
+        if (original.format, original.size) == ("JPEG", size) and original.mode != "CMYK":
+            return data
+        resized = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
+        resized.save(file := io.BytesIO(), "JPEG", quality=90)
+        return file.getvalue()
+
+    folder.mkdir()
+    for shard in range(count):
+        with tarfile.open(folder / f"{shard}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+            for number in range(shard, len(dataset), count):
+                sample = dataset[number]
+                jpeg = plain((source / sample.key).read_bytes(), sample.image().shape[1::-1])
+                for extension, data in ("jpg", jpeg), ("cls", b"%d" % sample.label):
+                    member = tarfile.TarInfo(f"{number:010d}.{extension}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
 
 
 def compare(args: argparse.Namespace, dataset: Path) -> None:
