@@ -67,7 +67,10 @@ STEPS: dict[str, dict[str, Any]] = {
 
 def record(dataset: Path, samples: int, options: dict[str, Any]) -> emulation.Call:
     """The first batch."""
-    with emulation.recording() as calls, Reader(dataset, samples, seed=0, **options) as reader:
+    with (
+        emulation.recording() as calls,
+        Reader(dataset, samples, seed=0, upscale=True, **options) as reader,
+    ):
         next(iter(reader))
     return next(call for call in calls if call[0] == "submit")
 
